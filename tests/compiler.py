@@ -1,0 +1,112 @@
+"""Compiles recorded launches for a GPU that isn't there.
+
+It runs as a program of its own, because Triton can't compile in a process that interprets:
+`python -m tests.compiler TARGET < pickled launches` prints the number of binaries made for each kernel, as JSON.
+"""
+
+import collections
+import json
+import os
+import pickle
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import KernelInterface
+
+KIB = 1024
+# The target and the shared memory that one program may have on it.
+TARGETS = {
+    "sm_75": (GPUTarget("cuda", 75, 32), 64 * KIB),
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 * KIB),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * KIB),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 * KIB),
+    "sm_120": (GPUTarget("cuda", 120, 32), 99 * KIB),
+    "gfx90a": (GPUTarget("hip", "gfx90a", 64), 64 * KIB),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * KIB),
+    "gfx1030": (GPUTarget("hip", "gfx1030", 32), 64 * KIB),
+    "gfx1100": (GPUTarget("hip", "gfx1100", 32), 64 * KIB),
+}
+MAX_THREADS = 1024
+ROOT = Path(__file__).parent.parent
+
+
+class Pointer(NamedTuple):
+    """All that Triton specialises a tensor argument on."""
+
+    dtype: torch.dtype
+    aligned: bool
+
+
+class Function(NamedTuple):
+    name: str
+
+
+def describe(value):
+    """A picklable stand-in for a launch's kernel or arguments."""
+    if isinstance(value, torch.Tensor):
+        return Pointer(value.dtype, value.data_ptr() % 16 == 0)
+    if isinstance(value, KernelInterface):
+        return Function(f"{value.fn.__module__}:{value.fn.__name__}")
+    return tuple(map(describe, value)) if isinstance(value, tuple) else value
+
+
+def restore(value):
+    if isinstance(value, Pointer):
+        return torch.empty(2, dtype=value.dtype)[0 if value.aligned else 1 :]
+    if isinstance(value, Function):
+        return pkgutil.resolve_name(value.name)
+    return tuple(map(restore, value)) if isinstance(value, tuple) else value
+
+
+def described(launches):
+    return [describe((launch.kernel, launch.args, tuple(launch.kwargs.items()))) for launch in launches]
+
+
+def compile_for(target, descriptions):
+    """Compiles `described` launches, and returns the number of distinct binaries for each kernel."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "reference"), *sys.path])
+    command = [sys.executable, "-m", "tests.compiler", target]
+    done = subprocess.run(command, input=pickle.dumps(descriptions), capture_output=True, env=environment, cwd=ROOT)
+    assert done.returncode == 0, done.stderr.decode()[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+class AbsentDevice:
+    def __init__(self, target):
+        self.target = target
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def main():
+    from tests import compiler  # the pickle names this module, not __main__
+
+    target, shared_limit = TARGETS[sys.argv[1]]
+    triton.runtime.driver.set_active(AbsentDevice(target))
+    binaries = collections.defaultdict(set)
+    for description in pickle.load(sys.stdin.buffer):
+        kernel, args, kwargs = compiler.restore(description)
+        name, binary = description[0].name, kernel.warmup(*args, grid=(1,), **dict(kwargs))
+        assert binary.asm["cubin" if target.backend == "cuda" else "hsaco"], name
+        assert binary.metadata.shared <= shared_limit, f"{name} needs {binary.metadata.shared} B of shared memory"
+        assert binary.metadata.num_warps * target.warp_size <= MAX_THREADS, f"{name} has too many threads"
+        binaries[name].add(binary.hash)
+    print(json.dumps({name: len(hashes) for name, hashes in binaries.items()}))
+
+
+if __name__ == "__main__":
+    main()

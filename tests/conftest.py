@@ -1,0 +1,61 @@
+"""Chooses where kernels run: the PTX simulator if asked, else a GPU if present, else Triton's interpreter."""
+
+import os
+import sys
+
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    # The route fixtures hold no state.
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim, which must be importable")
+    parser.addoption("--all-variants", action="store_true", help="compile every specialisation for every target")
+
+
+def pytest_configure(config):
+    if config.getoption("--ptxsim"):
+        import ptxsim
+
+        ptxsim.install(int(os.environ.get("PTXSIM_ARCH", "90")))
+    elif "ptxsim" not in sys.modules and not (torch.cuda.is_available() or torch.xpu.is_available()):
+        os.environ["TRITON_INTERPRET"] = "1"
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+
+
+def pytest_report_header():
+    from tests import routes
+
+    return f"kernels run on: {routes.RUNNER}"
+
+
+def pytest_itemcollected(item):
+    if "kernel" in item.fixturenames:
+        item.add_marker("kernel")
+
+
+@pytest.fixture
+def kernel():
+    from tests import routes
+
+    return routes.kernel
+
+
+@pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
+def route(request):
+    """Runs the test once on each route."""
+    from tests import routes
+
+    return getattr(routes, request.param)

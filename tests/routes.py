@@ -1,0 +1,90 @@
+"""Calls a function on one route, and proves that this route did the work."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.jit import KernelInterface
+
+import tritonops
+from tritonops import _bridge
+from tritonops.testing.table import map_tensors
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    RUNNER, DEVICE = "interpreter", "cpu"
+elif "ptxsim" in sys.modules:
+    RUNNER, DEVICE = "ptxsim", "cpu"
+else:
+    RUNNER, DEVICE = "gpu", "cuda" if torch.cuda.is_available() else "xpu"
+
+compiled_only = pytest.mark.skipif(RUNNER == "interpreter", reason="too large for the interpreter: needs ptxsim or GPU")
+
+
+@dataclass
+class Launch:
+    kernel: Any
+    args: tuple
+    kwargs: dict
+
+
+@contextlib.contextmanager
+def recorded_launches():
+    launches, bind_grid = [], KernelInterface.__getitem__
+
+    def recording(kernel, grid):
+        def launch(*args, **kwargs):
+            launches.append(Launch(kernel, args, kwargs))
+            return bind_grid(kernel, grid)(*args, **kwargs)
+
+        return launch
+
+    with mock.patch.object(KernelInterface, "__getitem__", recording):
+        yield launches
+
+
+def moved(value, device):
+    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, offsets and zero strides."""
+
+    def move(tensor):
+        if tensor.device.type == device:
+            return tensor
+        storage = tensor.untyped_storage()
+        flat = tensor.new_empty(0).set_(storage).to(device)
+        copy = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return copy.detach().requires_grad_(tensor.requires_grad)
+
+    return map_tensors(move, value)
+
+
+@dataclass(frozen=True)
+class Route:
+    backend: str
+    device: str
+
+    @contextlib.contextmanager
+    def active(self, launches=True):
+        """Selects the route. The kernel route must launch, unless `launches` is false, and never reach NumPy."""
+        if self.backend == "reference":
+            with tritonops.backend("reference"), recorded_launches() as seen:
+                yield seen
+            assert not seen, "the reference route launched a kernel"
+            return
+        no_reference = mock.patch.object(_bridge, "to_numpy", side_effect=AssertionError("fell back to the reference"))
+        with tritonops.backend("triton"), no_reference, recorded_launches() as seen:
+            yield seen
+        assert seen or not launches, "no kernel ran"
+
+    def __call__(self, function, *args, launches=True, **kwargs):
+        """Calls `function` with its tensors on this route's device, and returns the results on the CPU."""
+        args, kwargs = moved((args, kwargs), self.device)
+        with self.active(launches):
+            return map_tensors(torch.Tensor.cpu, function(*args, **kwargs))
+
+
+reference = Route("reference", "cpu")
+kernel = Route("triton", DEVICE)

@@ -1,0 +1,45 @@
+"""Bad arguments get an error that names them."""
+
+import pytest
+import torch
+
+import tritonops
+from tests.table import entries
+from tritonops.testing.cases import TABLE
+from tritonops.testing.table import map_tensors, tensors_in
+
+
+@pytest.mark.parametrize(
+    ("entry", "bad"), [pytest.param(e, b, id=f"{e.name}-{b.argument}") for e in TABLE for b in e.bad_calls]
+)
+def test_bad_argument_is_named(entry, bad):
+    with pytest.raises(bad.error, match=rf"\b{bad.argument}\b"):
+        entry.function(**entry.samples[0].make() | {bad.argument: bad.value})
+
+
+def tensor_arguments(entry):
+    return [name for name, value in entry.samples[0].make().items() if tensors_in(value)]
+
+
+@entries()
+@pytest.mark.parametrize("spoil", [lambda t: t.to(torch.complex64), lambda t: t.to_sparse(), lambda t: "text"])
+def test_tensor_of_a_wrong_type_is_named(entry, spoil):
+    for name in tensor_arguments(entry):
+        arguments = entry.samples[0].make()
+        with pytest.raises(TypeError, match=rf"\b{name}\b"):
+            entry.function(**arguments | {name: map_tensors(spoil, arguments[name])})
+
+
+@entries(lambda entry: len(tensor_arguments(entry)) > 1)
+def test_tensor_on_another_device_is_named(entry):
+    for name in tensor_arguments(entry):
+        arguments = entry.samples[0].make()
+        with pytest.raises(ValueError, match=rf"\b{name}\b"):
+            entry.function(**arguments | {name: map_tensors(lambda t: t.to("meta"), arguments[name])})
+
+
+def test_every_public_function_has_an_entry():
+    covered = {entry.function for entry in TABLE}
+    public = {name: getattr(tritonops, name) for name in tritonops.__all__}
+    operators = {name for name, f in public.items() if f.__module__.startswith("tritonops.ops.") and name.islower()}
+    assert {name for name in operators if public[name] not in covered} == set()

@@ -1,0 +1,125 @@
+"""The one wrapper: turns a declaration into a torch operator that runs either the kernel or the reference.
+
+A declaration is a function that returns empty outputs of the right shapes, types and strides:
+
+    @operator("nms")
+    def nms_padded(boxes: Tensor, ...) -> tuple[Tensor, Tensor]:
+        return boxes.new_empty(...), boxes.new_empty(...)
+
+Its signature is the schema and its body the fake implementation. The functions of that name (less leading
+underscores) in `tritonops.kernels.nms` and `tritonops_reference.nms` take the same arguments and do the work.
+
+Autocast needs no rule: it leaves these operators' inputs alone, and each widens what it loads.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from tritonops import _backend, _bridge
+from tritonops._checks import check_one_device
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Operator(Generic[P, R]):
+    """`torch.ops.tritonops.<name>`. It takes the backend as a last argument, so that a traced graph records it."""
+
+    def __init__(self, family: str, declaration: Callable[P, R]) -> None:
+        self.family, self.name = family, declaration.__name__.lstrip("_")
+        self.declaration: Callable[..., R] = declaration
+        self.parameters = tuple(inspect.signature(declaration).parameters)
+        arguments, returns = torch.library.infer_schema(declaration, mutates_args=()).split(") -> ")
+        schema = f"{arguments}, str backend) -> {returns}"
+        self._definition = torch.library.custom_op(f"tritonops::{self.name}", self._run, mutates_args=(), schema=schema)
+        self._definition.register_fake(lambda *args: self.declaration(*args[:-1]))
+        self._definition.register_autograd(self._refuse_gradient)
+        self.overload = getattr(torch.ops.tritonops, self.name).default
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        check_one_device(self.parameters, args)
+        return self.overload(*args, _backend.choice.name, **kwargs)
+
+    def register_autograd(self, backward: Callable[..., Sequence[Any]], setup_context: Callable[..., None]) -> None:
+        """As in `torch.library`, but `backward` takes forward's route and may leave out trailing `None`s."""
+
+        def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.backend = inputs[-1]
+            setup_context(ctx, inputs[:-1], output)
+
+        def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            with _backend.backend(ctx.backend):
+                results = tuple(backward(ctx, *grads))
+            return results + (None,) * (len(self.parameters) + 1 - len(results))
+
+        self._definition.register_autograd(differentiate, setup_context=setup)
+
+    def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> None:
+        if self.name.endswith("_backward"):
+            raise NotImplementedError(f"tritonops has no second derivative of {self.name.removesuffix('_backward')}")
+        raise NotImplementedError(f"tritonops has no gradient of {self.name}")
+
+    def _run(self, *args_and_backend: Any) -> R:
+        *args, backend = args_and_backend
+        device = (args[0] if isinstance(args[0], Tensor) else args[0][0]).device
+        if not _backend.uses_kernel(backend, device):
+            result = _load("tritonops_reference", self.family, self.name)(*map(_bridge.to_numpy, args))
+            return _bridge.from_numpy(result, self.declaration(*args))
+        _require_triton(device.type)
+        launch = _load("tritonops.kernels", self.family, self.name)
+        if device.type not in _backend.GPU_TYPES:
+            return launch(*args)
+        with torch.accelerator.device_index(device.index):  # Triton launches on the current device
+            return launch(*args)
+
+
+def operator(family: str) -> Callable[[Callable[P, R]], Operator[P, R]]:
+    """Declares an operator. Its first parameter is a tensor or a non-empty list of them; calls are positional."""
+    return functools.partial(Operator, family)
+
+
+def unknown_size() -> Any:
+    """For declarations: a length that depends on the data. It may be 0 or 1."""
+    try:
+        context = torch.library.get_ctx()
+    except RuntimeError:
+        context = None
+    # Outside tracing only the reference route asks, and it takes the length from its result.
+    return context.new_dynamic_size() if context else 0
+
+
+@functools.cache
+def _load(package: str, family: str, name: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"{package}.{family}"), name)
+
+
+@functools.cache
+def _require_triton(device_type: str) -> None:
+    try:
+        import triton
+    except ImportError as error:
+        raise RuntimeError(
+            "tritonops' kernels need the triton package, which exists for Linux only. Install it, "
+            "or compute in NumPy with TRITONOPS_BACKEND=reference or tritonops.backend('reference')"
+        ) from error
+    # Triton's own library functions are built for the mode in force when it was imported.
+    interprets = not isinstance(triton.language.cdiv, triton.JITFunction)
+    if interprets != triton.knobs.runtime.interpret:
+        raise RuntimeError("set TRITON_INTERPRET before triton is imported, which importing torchvision can do")
+    if interprets or device_type in _backend.GPU_TYPES:
+        return
+    try:
+        driven = triton.runtime.driver.active.get_active_torch_device().type
+    except RuntimeError:  # no driver at all
+        driven = None
+    if driven != device_type:
+        raise RuntimeError(
+            f"backend 'triton' can't run {device_type} tensors here. Move them to a GPU, set TRITON_INTERPRET=1 "
+            "before triton is imported, or use backend 'auto'"
+        )

@@ -1,0 +1,3 @@
+from tritonops.testing.table import Entry
+
+ENTRIES: tuple[Entry, ...] = ()
