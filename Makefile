@@ -3,7 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: test test-targets test-ptxsim lint
+.DEFAULT_GOAL := test
+.PHONY: demo test test-targets test-ptxsim lint bench gpu-report
+
+demo: $(VENV)/.demo
+	$(BIN)/python -m demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST)
@@ -19,6 +23,14 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	mkdir -p build
+	$(BIN)/python -m pytest bench -q --benchmark-json=build/bench.json --benchmark-columns=min,median,iqr,rounds $(ARGS)
+
+# Installs nothing: a GPU machine has its own build of torch, and may have no network.
+gpu-report:
+	PYTHONPATH=reference$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.gpu_report $(ARGS)
 
 # One stamp file for each extra that is installed.
 $(VENV)/.%: pyproject.toml

@@ -1,0 +1,42 @@
+"""Which device is present, and what a result must say about it to be comparable."""
+
+import importlib
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+
+PACKAGES = ("tritonops", "torch", "triton", "torchvision", "numpy")
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu")
+
+
+def describe(device: torch.device) -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "cuda": torch.version.cuda, "hip": torch.version.hip}
+    return {
+        "device": {"type": device.type, "name": device_name(device)},
+        "host": {"cpu": _cpu_name(), "system": platform.system(), "torch_threads": torch.get_num_threads()},
+        "versions": versions | {package: _version(package) for package in PACKAGES},
+    }
+
+
+def device_name(device: torch.device) -> str:
+    return _cpu_name() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+
+
+def _cpu_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.processor() or platform.machine())
+
+
+def _version(package: str) -> str | None:
+    # Not from package metadata: tritonops may run uninstalled, and Triton ships under several names.
+    try:
+        return str(importlib.import_module(package).__version__)
+    except ImportError:
+        return None
