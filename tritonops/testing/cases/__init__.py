@@ -1,6 +1,6 @@
 """The case table: one entry per public function, one module per family. Every generic test reads it."""
 
-from tritonops.testing.cases import boxes, nms
+from tritonops.testing.cases import boxes, nms, overlap
 from tritonops.testing.table import Entry
 
-TABLE: tuple[Entry, ...] = (*nms.ENTRIES, *boxes.ENTRIES)
+TABLE: tuple[Entry, ...] = (*nms.ENTRIES, *boxes.ENTRIES, *overlap.ENTRIES)
