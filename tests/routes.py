@@ -33,13 +33,14 @@ class Launch:
 
 
 @contextlib.contextmanager
-def recorded_launches():
+def recorded_launches(run=True):
+    """Collects the launches made inside. Without `run` they do nothing, and leave their outputs unwritten."""
     launches, bind_grid = [], KernelInterface.__getitem__
 
     def recording(kernel, grid):
         def launch(*args, **kwargs):
             launches.append(Launch(kernel, args, kwargs))
-            return bind_grid(kernel, grid)(*args, **kwargs)
+            return bind_grid(kernel, grid)(*args, **kwargs) if run else None
 
         return launch
 
@@ -79,7 +80,7 @@ class Route:
             yield seen
         assert seen or not launches, "no kernel ran"
 
-    def __call__(self, function, *args, launches=True, **kwargs):
+    def __call__(self, function, /, *args, launches=True, **kwargs):
         """Calls `function` with its tensors on this route's device, and returns the results on the CPU."""
         args, kwargs = moved((args, kwargs), self.device)
         with self.active(launches):

@@ -48,7 +48,9 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return f"{self.function.__module__}.{self.function.__name__}".removeprefix("tritonops.").split(".", 1)[1]
+        """The function's name within the package, such as `nms` or `compat.mmcv.nms`."""
+        module = self.function.__module__.removeprefix("tritonops.")
+        return self.function.__name__ if module.startswith("ops.") else f"{module}.{self.function.__name__}"
 
     def cast(self, arguments: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         """`arguments` with its floating-point tensors in `dtype`."""

@@ -1,3 +1,140 @@
-from tritonops.testing.table import Entry
+"""Cases for non-maximum suppression."""
 
-ENTRIES: tuple[Entry, ...] = ()
+from functools import partial
+from math import inf, nan
+from typing import Any
+
+import torch
+
+from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops.ops.nms import batched_nms, nms, nms_padded
+from tritonops.testing.inputs import chain, clustered_boxes, distinct_scores, grid_boxes, labels
+from tritonops.testing.table import BadCall, Entry, Sample
+
+
+def _clustered(count: int, iou_threshold: float = 0.5) -> dict[str, Any]:
+    return {"boxes": clustered_boxes(count, count), "scores": distinct_scores(count), "iou_threshold": iou_threshold}
+
+
+def _tied(count: int, iou_threshold: float = 0.5) -> dict[str, Any]:
+    """Equal scores and IoUs on the threshold, in numbers that every type holds."""
+    return {"boxes": grid_boxes(count), "scores": labels(count, 9).float(), "iou_threshold": iou_threshold}
+
+
+def _chain(count: int) -> dict[str, Any]:
+    boxes, scores = chain(count)
+    return {"boxes": boxes, "scores": scores, "iou_threshold": 0.5}
+
+
+def _odd_scores() -> dict[str, Any]:
+    values = torch.tensor([nan, -nan, inf, -inf, 0.0, -0.0, 1e-45, -1e-45, 3e38, -3e38, 1.0, -1.0])
+    return _tied(60) | {"scores": values[labels(60, len(values))]}
+
+
+def _odd_boxes() -> dict[str, Any]:
+    arguments = _tied(120, 0.25)
+    values = torch.tensor([nan, inf, -inf, 3e38, -3e38, 0.0, 20.0])
+    arguments["boxes"][torch.arange(60), labels(60, 4)] = values[labels(60, len(values), seed=1)]
+    return arguments
+
+
+def _scaled(factor: float) -> dict[str, Any]:
+    return _clustered(70) | {"boxes": clustered_boxes(70) * factor}
+
+
+def _labelled(make: Any, classes: int = 3) -> dict[str, Any]:
+    arguments = make()
+    return arguments | {"idxs": labels(len(arguments["scores"]), classes, seed=2)}
+
+
+def _images(images: int, count: int, max_output: int, **options: Any) -> dict[str, Any]:
+    return {
+        "boxes": clustered_boxes(images * count, per_object=10 * images or 1).view(images, count, 4),
+        "scores": distinct_scores(images * count).view(images, count),
+        "iou_threshold": 0.5,
+        "max_output": max_output,
+        **options,
+    }
+
+
+def _tied_images() -> dict[str, Any]:
+    boxes, scores, iou_threshold = _tied(80).values()
+    arguments = {"boxes": boxes.view(2, 40, 4), "scores": scores.view(2, 40), "iou_threshold": iou_threshold}
+    return arguments | {"max_output": 30, "idxs": labels(80, 2, seed=2).view(2, 40), "score_threshold": 1.0}
+
+
+def _ragged() -> dict[str, Any]:
+    arguments = _images(3, 50, 20, score_threshold=-inf)
+    arguments["scores"][0, 7:], arguments["scores"][1], arguments["scores"][2, ::3] = -inf, -inf, nan
+    return arguments
+
+
+def _bad_calls(*leading: int) -> tuple[BadCall, ...]:
+    return (
+        BadCall("boxes", torch.zeros(*leading, 40, 5)),
+        BadCall("boxes", torch.zeros(1, *leading, 40, 4)),
+        BadCall("boxes", torch.zeros(*leading, 40, 4, dtype=torch.bool), TypeError),
+        BadCall("scores", torch.zeros(*leading, 39)),
+        BadCall("scores", torch.zeros(*leading, 40, 1)),
+        *(BadCall("iou_threshold", value) for value in (-0.1, 1.1, nan)),
+        *(BadCall("iou_threshold", value, TypeError) for value in ("0.5", None, torch.zeros(2))),
+    )
+
+
+_NMS = Entry(
+    nms,
+    (
+        Sample("ties", partial(_tied, 40)),
+        Sample("no boxes", partial(_clustered, 0), launches=False),
+        *(Sample(f"{count} boxes", partial(_clustered, count)) for count in (1, 2, 33, 257, 600)),
+        *(Sample(f"threshold {value}", partial(_tied, 70, value)) for value in (0, 0.25, 1)),
+        Sample("chain", partial(_chain, 140)),
+        Sample("odd scores", _odd_scores),
+        Sample("odd boxes", _odd_boxes, peer_agrees=False),
+        Sample("areas underflow", partial(_scaled, 1e-24)),
+        Sample("areas overflow", partial(_scaled, 1e17)),
+    ),
+    _bad_calls(),
+    peer="torchvision.ops.nms",
+    dtypes=FLOATS + INTEGERS,
+    syncs=1,
+)
+
+_BATCHED_NMS = Entry(
+    batched_nms,
+    (
+        Sample("ties", partial(_labelled, partial(_tied, 40))),
+        Sample("no boxes", partial(_labelled, partial(_clustered, 0)), launches=False),
+        *(Sample(f"{count} boxes", partial(_labelled, partial(_clustered, count))) for count in (1, 600)),
+        Sample("odd boxes", partial(_labelled, _odd_boxes), peer_agrees=False),
+    ),
+    (*_bad_calls(), BadCall("idxs", torch.zeros(1)), BadCall("idxs", None, TypeError)),
+    peer="torchvision.ops.batched_nms",
+    dtypes=(*FLOATS, torch.int64),
+    syncs=1,
+)
+
+_NMS_PADDED = Entry(
+    nms_padded,
+    (
+        Sample("ties", _tied_images),
+        Sample("no images", partial(_images, 0, 5, 3), launches=False),
+        Sample("no boxes", partial(_images, 2, 0, 3), launches=False),
+        Sample("no output", partial(_images, 2, 5, 0), launches=False),
+        Sample("one box", partial(_images, 1, 1, 1)),
+        Sample("limit reached", partial(_images, 3, 100, 5)),
+        Sample("limit past the boxes", partial(_images, 2, 30, 1100)),
+        Sample("two windows", partial(_images, 1, 700, 150)),
+        Sample("ragged", _ragged),
+    ),
+    (
+        *_bad_calls(2),
+        BadCall("idxs", torch.zeros(40)),
+        BadCall("max_output", -1),
+        BadCall("max_output", 2.0, TypeError),
+        BadCall("score_threshold", nan),
+    ),
+    dtypes=(*FLOATS, torch.int64),
+)
+
+ENTRIES = (_NMS, _BATCHED_NMS, _NMS_PADDED)

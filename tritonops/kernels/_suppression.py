@@ -1,0 +1,84 @@
+"""Whether one axis-aligned box suppresses another: all that the greedy core knows about geometry.
+
+A table holds an image's boxes as FIELDS rows of `pitch` values: x1, y1, x2, y2 and area.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels._math import divide
+
+FIELDS = tl.constexpr(5)
+FAR = tl.constexpr(2.0**49)
+MARGIN = tl.constexpr(2.0**-18)
+STEP = tl.constexpr(8)
+
+
+@triton.jit
+def store_boxes(at, pitch, x1, y1, x2, y2, mask):
+    """Writes table entries. A box that can overlap nothing becomes one inverted box, which needs no further care."""
+    finite = (tl.abs(x1) < float("inf")) & (tl.abs(y1) < float("inf")) & (x2 < float("inf")) & (y2 < float("inf"))
+    real = finite & (x2 > x1) & (y2 > y1)
+    tl.store(at, tl.where(real, x1, FAR), mask)
+    tl.store(at + pitch, tl.where(real, y1, FAR), mask)
+    tl.store(at + 2 * pitch, tl.where(real, x2, -FAR), mask)
+    tl.store(at + 3 * pitch, tl.where(real, y2, -FAR), mask)
+    tl.store(at + 4 * pitch, tl.where(real, (x2 - x1) * (y2 - y1), 1), mask)
+
+
+@triton.jit
+def load_boxes(at, pitch):
+    return tl.load(at), tl.load(at + pitch), tl.load(at + 2 * pitch), tl.load(at + 3 * pitch), tl.load(at + 4 * pitch)
+
+
+@triton.jit
+def _compare(table, pitch, rows, box):
+    """The width and height, unclamped, that the boxes at `rows` share with `box`, and their own areas, as columns."""
+    x1, y1, x2, y2, area = load_boxes(table + rows, pitch)
+    width = tl.minimum(x2[:, None], box[2]) - tl.maximum(x1[:, None], box[0])
+    height = tl.minimum(y2[:, None], box[3]) - tl.maximum(y1[:, None], box[1])
+    return width, height, area[:, None]
+
+
+@triton.jit
+def _as_bits(flags):
+    return tl.sum(tl.where(flags, 1 << tl.arange(0, STEP)[:, None], 0), 0, keep_dims=True).to(tl.uint32)
+
+
+@triton.jit
+def suppressor_bits(table, labels, pitch, first, columns, threshold):
+    """For each box at `columns` [1, C], a word whose bit i says that its IoU with box `first + i` is above `threshold`.
+
+    IoU > t is intersection > t / (1 + t) * (area + area), which needs no division. Rounding moves the difference of
+    the two sides by less than MARGIN of either box's area, so further from zero than that its sign is the exact
+    verdict, provided that nothing overflows or underflows. In the rare other case the word is redone with division.
+    """
+    box = load_boxes(table + columns, pitch)
+    if labels is not None:
+        label = tl.load(labels + columns)
+    share = -threshold / (1 + threshold)
+    word = tl.zeros(columns.shape, tl.uint32)
+    closest = tl.full(columns.shape, float("inf"), threshold.dtype)
+    for bit in tl.range(0, 32, STEP):
+        rows = first + bit + tl.arange(0, STEP)
+        width, height, area = _compare(table, pitch, rows, box)
+        # A negative height needs no clamp: it only lowers the excess.
+        excess = tl.fma(tl.maximum(width, 0), height, share * area + share * box[4])
+        if labels is not None:
+            excess = tl.where(tl.load(labels + rows)[:, None] == label, excess, float("-inf"))
+        word |= _as_bits(excess > 0) << bit
+        closest = tl.minimum(closest, tl.min(tl.abs(excess), 0, keep_dims=True))
+
+    reach = tl.maximum(tl.maximum(tl.abs(box[0]), tl.abs(box[1])), tl.maximum(tl.abs(box[2]), tl.abs(box[3])))
+    certain = (closest > box[4] * MARGIN) & (reach <= FAR) & (box[4] * FAR * FAR > 1)
+    if tl.min(certain.to(tl.int32)) == 0 or threshold < MARGIN:
+        word = tl.zeros_like(word)
+        for bit in tl.range(0, 32, STEP):
+            rows = first + bit + tl.arange(0, STEP)
+            width, height, area = _compare(table, pitch, rows, box)
+            intersection = tl.maximum(width, 0) * tl.maximum(height, 0)
+            hit = divide(intersection, area + box[4] - intersection) > threshold
+            if labels is not None:
+                hit &= tl.load(labels + rows)[:, None] == label
+            word |= _as_bits(hit) << bit
+    return word

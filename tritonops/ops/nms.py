@@ -1,0 +1,101 @@
+"""Non-maximum suppression."""
+
+import torch
+from torch import Tensor
+
+from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._op import operator, unknown_size
+
+MAX_BOXES = 2**30  # the kernels number an image's boxes in 32 bits
+LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool)
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """Visits boxes by falling score and keeps each whose IoU with every kept box is at most `iou_threshold`.
+
+    Equal scores go to the lowest index, and NaN scores come first. A box that is empty or not finite overlaps nothing.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
+        scores: `[N]`.
+        iou_threshold: in [0, 1].
+
+    Returns:
+        int64 `[K]`: the indices of the kept boxes, by falling score. Reading `K` costs one host sync.
+    """
+    check_candidates(boxes, scores)
+    return _nms(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), None)
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+    """`nms` in which only boxes of the same category suppress each other.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
+        scores: `[N]`.
+        idxs: `[N]` categories. Any values will do: they are only compared for equality.
+        iou_threshold: in [0, 1].
+
+    Returns:
+        int64 `[K]`: the indices of the kept boxes, by falling score over all categories.
+    """
+    check_candidates(boxes, scores)
+    check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
+    return _nms(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), idxs)
+
+
+def nms_padded(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int,
+    *,
+    idxs: Tensor | None = None,
+    score_threshold: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`nms` of many images at once, with a fixed output shape and no host sync. It stops at `max_output`.
+
+    Args:
+        boxes: `[B, N, 4]` as `(x1, y1, x2, y2)`.
+        scores: `[B, N]`.
+        iou_threshold: in [0, 1].
+        max_output: the most boxes to keep in an image. It may exceed `N`.
+        idxs: `[B, N]` categories, as in `batched_nms`.
+        score_threshold: if given, only boxes with a score above it take part. To batch images with different numbers
+            of boxes, pad their scores with `-inf` and pass `-inf` here.
+
+    Returns:
+        int64 indices `[B, max_output]`, by falling score and padded with -1, and int64 counts `[B]`.
+    """
+    check_candidates(boxes, scores, "B")
+    if idxs is not None:
+        check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
+    if score_threshold is not None:
+        score_threshold = checked_float("score_threshold", score_threshold)
+    iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
+    return _nms_padded(boxes, scores, iou_threshold, checked_int("max_output", max_output), idxs, score_threshold)
+
+
+def check_candidates(boxes: Tensor, scores: Tensor, *leading: str) -> None:
+    check_tensor("boxes", boxes, *leading, "N", 4)
+    check_tensor("scores", scores, *boxes.shape[:-1])
+    torch._check_value(boxes.shape[-2] <= MAX_BOXES, lambda: "boxes must hold at most 2**30 boxes for an image")
+
+
+@operator("nms")
+def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, idxs: Tensor | None) -> Tensor:
+    return boxes.new_empty(unknown_size(), dtype=torch.int64)
+
+
+@operator("nms")
+def _nms_padded(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int,
+    idxs: Tensor | None,
+    score_threshold: float | None,
+) -> tuple[Tensor, Tensor]:
+    images = boxes.shape[0]
+    return boxes.new_empty(images, max_output, dtype=torch.int64), boxes.new_empty(images, dtype=torch.int64)
