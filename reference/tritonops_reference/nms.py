@@ -55,8 +55,8 @@ def greedy(
     corners = np.where(np.isfinite(corners).all(axis=0), corners, np.nan)
 
     def suppresses(first: Array, second: Array) -> Array:
-        hits = _overlap_above(corners.take(first, axis=1), corners.take(second, axis=1), iou_threshold)
-        return hits if labels is None else hits & (labels[first, None] == labels[second])
+        rivals = True if labels is None else labels[first, None] == labels[second]
+        return _overlap_above(corners.take(first, axis=1), corners.take(second, axis=1), iou_threshold, rivals)
 
     kept, count = np.empty(len(order), np.int64), 0
     for start in range(0, len(order), BLOCK):
@@ -76,10 +76,11 @@ def greedy(
     return kept[:count][:limit]
 
 
-def _overlap_above(a: Array, b: Array, threshold: float) -> Array:
-    """[N, M]: whether IoU > threshold, for corners [4, N] and [4, M]. It is symmetric, bit for bit."""
+def _overlap_above(a: Array, b: Array, threshold: float, rivals: Array | bool) -> Array:
+    """[N, M]: which `rivals` have IoU > threshold, for corners [4, N] and [4, M]. It is symmetric, bit for bit."""
     # Few pairs touch, and only those need arithmetic.
     result = (a[0, :, None] < b[2]) & (b[0] < a[2, :, None]) & (a[1, :, None] < b[3]) & (b[1] < a[3, :, None])
+    result &= rivals
     rows, columns = np.divmod(np.flatnonzero(result), max(b.shape[1], 1))
     a, b = a.take(rows, axis=1), b.take(columns, axis=1)
     with np.errstate(all="ignore"):

@@ -36,7 +36,7 @@ def empty_candidates(like: Tensor, images: int, count: int, label_type: torch.dt
 
 
 @triton.jit
-def store_candidates(buffers, image, count, rank, source, label, x1, y1, x2, y2, mask):
+def store_candidates(buffers, image, count, rank, source, label, x1, y1, x2, y2, mask) -> None:
     """Fills the slots `rank` of `buffers`, which are the tensors of a `Candidates`."""
     table, labels, sources, suppressed = buffers
     pitch = tl.cdiv(count, TILE).to(tl.int64) * TILE
@@ -49,7 +49,7 @@ def store_candidates(buffers, image, count, rank, source, label, x1, y1, x2, y2,
 
 
 @triton.jit
-def pad_candidates(buffers, image, count):
+def pad_candidates(buffers, image, count) -> None:
     """Fills the slots past `count`. One program of each image calls it."""
     rank = count // TILE * TILE + tl.arange(0, TILE)
     zero = tl.zeros((TILE,), buffers[0].dtype.element_ty)
@@ -67,7 +67,7 @@ def pad_candidates(buffers, image, count):
 def _sort_kernel(
     boxes, scores, idxs, order, buffers, count, filtering, score_threshold: tl.float64,
     box_image, box_row, box_column, score_image, score_row, label_image, label_row, ROWS: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Moves ROWS boxes to their ranks: gathered if `order` is given, scattered by counting if not."""
     programs = tl.cdiv(count, ROWS)
     image, first = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs * ROWS

@@ -30,7 +30,7 @@ MAX_IMAGES = 8 * MAX_MASK_BYTES // TILE.value**2  # with more, windows of one ti
 
 
 @triton.jit
-def _tile_of_mask(mask, image, window_tiles, tile):
+def _tile_of_mask(mask, image, window_tiles, tile) -> tl.tensor:
     """[words, TILE]: bit i of `[w, j]` says that the window's candidate 32 w + i would suppress the tile's jth."""
     return mask + (image * window_tiles + tile) * window_tiles * (WORDS * TILE)
 
@@ -38,7 +38,7 @@ def _tile_of_mask(mask, image, window_tiles, tile):
 @triton.jit(do_not_specialize=["tiles", "first_tile", "window_tiles", "limit"])
 def _mask_kernel(
     table, labels, sources, suppressed, counts, mask, tiles, first_tile, window_tiles, limit, threshold: tl.float64
-):
+) -> None:
     """Fills the window's `mask`, and marks in `suppressed` what the boxes kept before the window suppress."""
     image, block, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     pitch, start, window = tiles.to(tl.int64) * TILE, first_tile * TILE, tl.num_programs(2) * GROUP
@@ -72,19 +72,19 @@ def _mask_kernel(
 
 
 @triton.jit
-def _low_bits(count):
+def _low_bits(count) -> tl.tensor:
     ones = tl.full((), 0xFFFFFFFF, tl.uint32)
     return tl.where(count >= 32, ones, ones ^ (ones << (tl.maximum(count, 0) & 31).to(tl.uint32)))
 
 
 @triton.jit
-def _pack(flags):
+def _pack(flags) -> tl.tensor:
     """[TILE] booleans as [WORDS] words."""
     return tl.sum(tl.reshape(flags.to(tl.uint32), (WORDS, 32)) << tl.arange(0, 32)[None, :], 1)
 
 
 @triton.jit
-def _resolve_tile(bits, kept_words, tile, alive):
+def _resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
     """Which of a tile's `alive` candidates are kept, given their words of the mask and the earlier tiles' verdicts."""
     lanes, words = tl.arange(0, TILE), tl.arange(0, WORDS)
     # The mask kernel writes no word that lies wholly past a candidate.
@@ -113,7 +113,7 @@ def _resolve_tile(bits, kept_words, tile, alive):
 )
 def _scan_kernel(
     table, labels, sources, suppressed, counts, mask, kept_words, indices, tiles, first_tile, window_tiles, limit, width
-):
+) -> None:
     """Appends the window's survivors to `indices[image]`. After the last window, pads it to `width`."""
     image, pitch = tl.program_id(0).to(tl.int64), tiles.to(tl.int64) * TILE
     table += image * FIELDS * pitch

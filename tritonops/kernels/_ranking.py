@@ -13,7 +13,7 @@ MAX_COUNTED_PAIRS = 2**28  # about where a radix sort's several launches become 
 
 
 @triton.jit
-def widen_scores(scores):
+def widen_scores(scores) -> tl.tensor:
     if scores.dtype.is_floating() and scores.dtype != tl.float64:
         wide = scores.to(tl.float32)
     else:
@@ -22,7 +22,7 @@ def widen_scores(scores):
 
 
 @triton.jit
-def score_keys(scores):
+def score_keys(scores) -> tl.tensor:
     """Integers in the order of the widened `scores`. None is the largest integer, so adding one is safe."""
     if scores.dtype == tl.float64:
         bits, infinity = scores.to(tl.int64, bitcast=True), 0x7FF << 52
@@ -34,7 +34,7 @@ def score_keys(scores):
 
 
 @triton.jit
-def count_ranks(scores, stride, count, first, ROWS: tl.constexpr, STEP: tl.constexpr):
+def count_ranks(scores, stride, count, first, ROWS: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
     """The ranks of scores `first` to `first + ROWS` among `count`."""
     rows = first + tl.arange(0, ROWS)
     keys = score_keys(widen_scores(tl.load(scores + rows.to(tl.int64) * stride, rows < count, 0)))
@@ -53,7 +53,7 @@ def count_ranks(scores, stride, count, first, ROWS: tl.constexpr, STEP: tl.const
 
 
 @triton.jit(do_not_specialize=["total", "count", "list_stride", "stride"], do_not_specialize_on_alignment=["scores"])
-def _keys_kernel(scores, keys, total, count, list_stride, stride, BLOCK: tl.constexpr):
+def _keys_kernel(scores, keys, total, count, list_stride, stride, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     loaded = tl.load(scores + at // count * list_stride + at % count * stride, at < total)
     tl.store(keys + at, score_keys(widen_scores(loaded)), at < total)

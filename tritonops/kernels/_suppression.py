@@ -15,7 +15,7 @@ STEP = tl.constexpr(8)
 
 
 @triton.jit
-def store_boxes(at, pitch, x1, y1, x2, y2, mask):
+def store_boxes(at, pitch, x1, y1, x2, y2, mask) -> None:
     """Writes table entries. A box that can overlap nothing becomes one inverted box, which needs no further care."""
     finite = (tl.abs(x1) < float("inf")) & (tl.abs(y1) < float("inf")) & (x2 < float("inf")) & (y2 < float("inf"))
     real = finite & (x2 > x1) & (y2 > y1)
@@ -27,12 +27,12 @@ def store_boxes(at, pitch, x1, y1, x2, y2, mask):
 
 
 @triton.jit
-def load_boxes(at, pitch):
+def load_boxes(at, pitch) -> tuple[tl.tensor, ...]:
     return tl.load(at), tl.load(at + pitch), tl.load(at + 2 * pitch), tl.load(at + 3 * pitch), tl.load(at + 4 * pitch)
 
 
 @triton.jit
-def _compare(table, pitch, rows, box):
+def _compare(table, pitch, rows, box) -> tuple[tl.tensor, ...]:
     """The width and height, unclamped, that the boxes at `rows` share with `box`, and their own areas, as columns."""
     x1, y1, x2, y2, area = load_boxes(table + rows, pitch)
     width = tl.minimum(x2[:, None], box[2]) - tl.maximum(x1[:, None], box[0])
@@ -41,12 +41,12 @@ def _compare(table, pitch, rows, box):
 
 
 @triton.jit
-def _as_bits(flags):
+def _as_bits(flags) -> tl.tensor:
     return tl.sum(tl.where(flags, 1 << tl.arange(0, STEP)[:, None], 0), 0, keep_dims=True).to(tl.uint32)
 
 
 @triton.jit
-def suppressor_bits(table, labels, pitch, first, columns, threshold):
+def suppressor_bits(table, labels, pitch, first, columns, threshold) -> tl.tensor:
     """For each box at `columns` [1, C], a word whose bit i says that its IoU with box `first + i` is above `threshold`.
 
     IoU > t is intersection > t / (1 + t) * (area + area), which needs no division. Rounding moves the difference of
