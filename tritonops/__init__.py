@@ -1,5 +1,6 @@
 """Object detection operators: a Triton kernel on GPUs, a NumPy reference elsewhere, and the same answer on both."""
 
+from tritonops import compat
 from tritonops._backend import backend
 from tritonops.ops.boxes import (
     box_area,
@@ -9,8 +10,12 @@ from tritonops.ops.boxes import (
     degenerate_boxes,
     remove_small_boxes,
 )
+from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from tritonops.ops.proposal import multi_proposal, proposal
+from tritonops.ops.rpn import rpn_proposals
+from tritonops.ops.soft_nms import non_max_suppression_with_scores
 
 __version__ = "0.1.0"
 
@@ -22,11 +27,17 @@ __all__ = [
     "box_iou",
     "check_boxes",
     "clip_boxes_to_image",
+    "combined_non_max_suppression",
+    "compat",
     "complete_box_iou",
     "degenerate_boxes",
     "distance_box_iou",
     "generalized_box_iou",
+    "multi_proposal",
     "nms",
     "nms_padded",
+    "non_max_suppression_with_scores",
+    "proposal",
     "remove_small_boxes",
+    "rpn_proposals",
 ]

@@ -5,6 +5,7 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,6 +73,25 @@ def checked_int(name: str, value: Any, low: int | None = 0) -> int:
     if low is not None and number < low:
         raise ValueError(f"{name} must be at least {low}, got {number}")
     return number
+
+
+def checked_host_values(name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A few numbers, such as image sizes, that may come as a list, an array or a CPU tensor: a tensor on `device`."""
+    if not isinstance(value, Tensor):
+        try:
+            value = torch.tensor(_plain(value), dtype=dtype, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor, an array or a list of numbers ({error})") from None
+    check_tensor(name, value, ...)
+    value = value.detach()
+    # The clone is unpinned, so it is staged before `to` returns: no wait for the device, and no race with the caller.
+    return value.clone().to(device, non_blocking=True) if value.is_cpu and device.type != "cpu" else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, Tensor | np.ndarray) else value
 
 
 def _scalar(value: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Greedy non-maximum suppression."""
+"""Greedy non-maximum suppression.
+
+`corners` names a convention. "plain" is (x1, y1, x2, y2). With "inclusive" the second corner is a pixel inside the
+box, so every side is one longer. With "unordered" either end of a side may come first.
+"""
 
 import numpy as np
 
@@ -8,9 +12,18 @@ from tritonops_reference._types import Array, compute_type
 BLOCK, KEPT_BLOCK = 256, 2048
 
 
-def nms(boxes: Array, scores: Array, iou_threshold: float, idxs: Array | None = None) -> Array:
+def nms(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: float,
+    max_output: int | None = None,
+    idxs: Array | None = None,
+    score_threshold: float | None = None,
+    corners: str = "plain",
+) -> Array:
     """Indices of the boxes that are kept, best first. Boxes with different `idxs` leave each other alone."""
-    return greedy(boxes, best_first(scores), iou_threshold, labels=idxs)
+    order = best_first(scores, score_threshold)
+    return greedy(boxes, order, iou_threshold, limit=max_output, labels=idxs, corners=corners)
 
 
 def nms_padded(
@@ -21,24 +34,22 @@ def nms_padded(
     idxs: Array | None = None,
     score_threshold: float | None = None,
 ) -> tuple[Array, Array]:
-    """For each image, the first `max_output` indices that `nms` keeps, padded with -1, and their number."""
+    """For each image, the indices that `nms` keeps, padded with -1, and their number."""
     indices = np.full((len(boxes), max_output), -1, np.int64)
     for image, row in enumerate(indices):
-        order = best_first(scores[image], score_threshold)
         labels = None if idxs is None else idxs[image]
-        kept = greedy(boxes[image], order, iou_threshold, labels=labels, limit=max_output)
+        kept = nms(boxes[image], scores[image], iou_threshold, max_output, labels, score_threshold)
         row[: len(kept)] = kept
     return indices, (indices >= 0).sum(axis=1, dtype=np.int64)
 
 
+@np.errstate(over="ignore")
 def best_first(scores: Array, threshold: float | None = None) -> Array:
     """Indices by falling score, NaN first and ties by rising index. With a threshold, only scores above it."""
     scores = scores.astype(compute_type(scores) if scores.dtype.kind == "f" else np.float64)
-    order = len(scores) - 1 - np.argsort(scores[::-1], kind="stable")[::-1]
-    if threshold is None:
-        return order
-    with np.errstate(over="ignore"):
-        return order[scores[order] > scores.dtype.type(threshold)]
+    indices = np.arange(len(scores)) if threshold is None else np.flatnonzero(scores > scores.dtype.type(threshold))
+    indices = indices[::-1]
+    return indices[np.argsort(scores[indices], kind="stable")][::-1]
 
 
 def greedy(
@@ -46,17 +57,17 @@ def greedy(
     order: Array,
     iou_threshold: float,
     *,
-    labels: Array | None = None,
     limit: int | None = None,
+    labels: Array | None = None,
+    corners: str = "plain",
 ) -> Array:
     """Visits `order` and keeps each box that no kept box suppresses, until `limit` are kept."""
-    corners = np.ascontiguousarray(boxes.T, compute_type(boxes))
-    # No comparison with NaN holds, so a box with a non-finite corner overlaps nothing.
-    corners = np.where(np.isfinite(corners).all(axis=0), corners, np.nan)
+    edges = edges_of(boxes, corners == "unordered")
 
     def suppresses(first: Array, second: Array) -> Array:
-        rivals = True if labels is None else labels[first, None] == labels[second]
-        return _overlap_above(corners.take(first, axis=1), corners.take(second, axis=1), iou_threshold, rivals)
+        rivals = None if labels is None else labels[first, None] == labels[second]
+        a, b = edges.take(first, axis=1), edges.take(second, axis=1)
+        return _overlap_above(a, b, iou_threshold, rivals, corners == "inclusive")
 
     kept, count = np.empty(len(order), np.int64), 0
     for start in range(0, len(order), BLOCK):
@@ -76,16 +87,32 @@ def greedy(
     return kept[:count][:limit]
 
 
-def _overlap_above(a: Array, b: Array, threshold: float, rivals: Array | bool) -> Array:
-    """[N, M]: which `rivals` have IoU > threshold, for corners [4, N] and [4, M]. It is symmetric, bit for bit."""
+def edges_of(boxes: Array, unordered: bool) -> Array:
+    """[4, N] in the compute type. A box that isn't finite becomes all NaN, for which no comparison holds."""
+    edges = np.ascontiguousarray(boxes.T, compute_type(boxes))
+    if unordered:
+        edges = np.concatenate([np.minimum(edges[:2], edges[2:]), np.maximum(edges[:2], edges[2:])])
+    return np.where(np.isfinite(edges).all(axis=0), edges, np.nan)
+
+
+@np.errstate(all="ignore")
+def paired_iou(a: Array, b: Array, inclusive: bool) -> Array:
+    """The IoU of each box with its partner, for edges [4, N] that broadcast. An empty union gives NaN."""
+    extra = int(inclusive)
+    width, height = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]) + extra, 0)
+    areas = [(box[2] - box[0] + extra) * (box[3] - box[1] + extra) for box in (a, b)]
+    return width * height / (areas[0] + areas[1] - width * height)
+
+
+def _overlap_above(a: Array, b: Array, threshold: float, rivals: Array | None, inclusive: bool) -> Array:
+    """[N, M]: which `rivals` have IoU > threshold, for edges [4, N] and [4, M]. It is symmetric, bit for bit."""
     # Few pairs touch, and only those need arithmetic.
-    result = (a[0, :, None] < b[2]) & (b[0] < a[2, :, None]) & (a[1, :, None] < b[3]) & (b[1] < a[3, :, None])
-    result &= rivals
+    a_end, b_end = a[2:] + int(inclusive), b[2:] + int(inclusive)
+    result = (a[0, :, None] <= b_end[0]) & (b[0] <= a_end[0, :, None])
+    result &= (a[1, :, None] <= b_end[1]) & (b[1] <= a_end[1, :, None])
+    if rivals is not None:
+        result &= rivals
     rows, columns = np.divmod(np.flatnonzero(result), max(b.shape[1], 1))
-    a, b = a.take(rows, axis=1), b.take(columns, axis=1)
-    with np.errstate(all="ignore"):
-        sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
-        intersection = sides[0] * sides[1]
-        union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - intersection
-        result[rows, columns] = intersection / union > a.dtype.type(threshold)
+    iou = paired_iou(a.take(rows, axis=1), b.take(columns, axis=1), inclusive)
+    result[rows, columns] = iou > iou.dtype.type(threshold)
     return result

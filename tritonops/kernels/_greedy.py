@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops.kernels._candidates import TILE, Candidates
-from tritonops.kernels._suppression import FIELDS, load_boxes, suppressor_bits
+from tritonops.kernels._suppression import FIELDS, load_entries, suppressor_bits
 
 WORDS = tl.constexpr(TILE.value // 32)
 COLUMNS = tl.constexpr(256)  # a mask program compares this many candidates
@@ -37,8 +37,9 @@ def _tile_of_mask(mask, image, window_tiles, tile) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["tiles", "first_tile", "window_tiles", "limit"])
 def _mask_kernel(
-    table, labels, sources, suppressed, counts, mask, tiles, first_tile, window_tiles, limit, threshold: tl.float64
-) -> None:
+    table, labels, sources, suppressed, counts, mask, tiles, first_tile, window_tiles, limit, threshold: tl.float64,
+    INCLUSIVE: tl.constexpr,
+) -> None:  # fmt: skip
     """Fills the window's `mask`, and marks in `suppressed` what the boxes kept before the window suppress."""
     image, block, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     pitch, start, window = tiles.to(tl.int64) * TILE, first_tile * TILE, tl.num_programs(2) * GROUP
@@ -61,7 +62,7 @@ def _mask_kernel(
     position = group * GROUP - tl.where(in_triangle, window, 0)
     while position < kept:
         first = tl.multiple_of(tl.where(position < 0, start + window + position, position), 32)
-        word = suppressor_bits(table, labels, pitch, first, columns, iou_threshold)
+        word = suppressor_bits(table, labels, pitch, first, columns, iou_threshold, INCLUSIVE)
         if position < 0:
             tl.store(bits + (first - start) // 32 * TILE + lanes, word & _low_bits(columns - first))
         else:
@@ -128,7 +129,7 @@ def _scan_kernel(
         rank = (first_tile + tile) * TILE + lanes
         source = tl.load(sources + image * pitch + rank)
         alive = (source >= 0) & (tl.load(suppressed + image * pitch + rank) == 0)
-        box = load_boxes(table + rank, pitch)
+        box = load_entries(table + rank, pitch)
         if labels is not None:
             label = tl.load(labels + image * pitch + rank)
         keep = _resolve_tile(_tile_of_mask(mask, image, window_tiles, tile), kept_words, tile, alive)
@@ -181,7 +182,9 @@ def suppress(candidates: Candidates, iou_threshold: float, max_output: int) -> t
     for first, size in windows:
         window = min(size * TILE.value, candidates.length - first * TILE.value)
         grid = (images, triton.cdiv(window, COLUMNS.value), triton.cdiv(window, GROUP.value))
-        state = (*candidates[1:], counts, mask)
-        _mask_kernel[grid](*state, tiles, first, size, limit, iou_threshold, num_warps=2, enable_fp_fusion=False)
+        state = (*candidates.buffers, counts, mask)
+        _mask_kernel[grid](
+            *state, tiles, first, size, limit, iou_threshold, candidates.inclusive, num_warps=2, enable_fp_fusion=False
+        )
         _scan_kernel[(images,)](*state, kept_words, indices, tiles, first, size, limit, max_output, num_warps=16)
     return indices, counts

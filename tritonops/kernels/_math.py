@@ -27,6 +27,27 @@ def minimum(a, b) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
+@triton.jit
+def all_finite(values) -> tl.tensor:
+    """For a tuple of tensors, where none of them is infinite or NaN."""
+    finite = tl.abs(values[0]) < float("inf")
+    for i in tl.static_range(1, len(values)):
+        finite &= tl.abs(values[i]) < float("inf")
+    return finite
+
+
+@triton.jit
+def exp(x) -> tl.tensor:
+    """Computed in float64 and rounded once. In float32, `tl.exp` is approximate and differs between targets."""
+    return tl.exp(x.to(tl.float64)).to(x.dtype)
+
+
+@triton.jit
+def rounded(number, like) -> tl.tensor:
+    """A kernel argument that is annotated `tl.float64`, rounded to the type of the tensor `like`."""
+    return tl.full((), number, tl.float64).to(like.dtype)
+
+
 QUARTER_PI = tl.constexpr(math.pi / 4)
 TAN_EIGHTH_PI = tl.constexpr(math.tan(math.pi / 8))
 

@@ -1,12 +1,13 @@
 """Whether one axis-aligned box suppresses another: all that the greedy core knows about geometry.
 
-A table holds an image's boxes as FIELDS rows of `pitch` values: x1, y1, x2, y2 and area.
+A table holds an image's boxes as FIELDS rows of `pitch` values: x1, y1, x2, y2 and area. With INCLUSIVE, the second
+corner is a pixel inside the box, so every side is one longer.
 """
 
 import triton
 import triton.language as tl
 
-from tritonops.kernels._math import divide
+from tritonops.kernels._math import all_finite, divide
 
 FIELDS = tl.constexpr(5)
 FAR = tl.constexpr(2.0**49)
@@ -15,28 +16,34 @@ STEP = tl.constexpr(8)
 
 
 @triton.jit
-def store_boxes(at, pitch, x1, y1, x2, y2, mask) -> None:
+def side(low, high, INCLUSIVE: tl.constexpr) -> tl.tensor:
+    return high - low + 1 if INCLUSIVE else high - low
+
+
+@triton.jit
+def store_entries(at, pitch, corners, mask, INCLUSIVE: tl.constexpr) -> None:
     """Writes table entries. A box that can overlap nothing becomes one inverted box, which needs no further care."""
-    finite = (tl.abs(x1) < float("inf")) & (tl.abs(y1) < float("inf")) & (x2 < float("inf")) & (y2 < float("inf"))
-    real = finite & (x2 > x1) & (y2 > y1)
+    x1, y1, x2, y2 = corners
+    width, height = side(x1, x2, INCLUSIVE), side(y1, y2, INCLUSIVE)
+    real = all_finite(corners) & (width > 0) & (height > 0)
     tl.store(at, tl.where(real, x1, FAR), mask)
     tl.store(at + pitch, tl.where(real, y1, FAR), mask)
     tl.store(at + 2 * pitch, tl.where(real, x2, -FAR), mask)
     tl.store(at + 3 * pitch, tl.where(real, y2, -FAR), mask)
-    tl.store(at + 4 * pitch, tl.where(real, (x2 - x1) * (y2 - y1), 1), mask)
+    tl.store(at + 4 * pitch, tl.where(real, width * height, 1), mask)
 
 
 @triton.jit
-def load_boxes(at, pitch) -> tuple[tl.tensor, ...]:
+def load_entries(at, pitch) -> tuple[tl.tensor, ...]:
     return tl.load(at), tl.load(at + pitch), tl.load(at + 2 * pitch), tl.load(at + 3 * pitch), tl.load(at + 4 * pitch)
 
 
 @triton.jit
-def _compare(table, pitch, rows, box) -> tuple[tl.tensor, ...]:
+def _compare(table, pitch, rows, box, INCLUSIVE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The width and height, unclamped, that the boxes at `rows` share with `box`, and their own areas, as columns."""
-    x1, y1, x2, y2, area = load_boxes(table + rows, pitch)
-    width = tl.minimum(x2[:, None], box[2]) - tl.maximum(x1[:, None], box[0])
-    height = tl.minimum(y2[:, None], box[3]) - tl.maximum(y1[:, None], box[1])
+    x1, y1, x2, y2, area = load_entries(table + rows, pitch)
+    width = side(tl.maximum(x1[:, None], box[0]), tl.minimum(x2[:, None], box[2]), INCLUSIVE)
+    height = side(tl.maximum(y1[:, None], box[1]), tl.minimum(y2[:, None], box[3]), INCLUSIVE)
     return width, height, area[:, None]
 
 
@@ -46,14 +53,14 @@ def _as_bits(flags) -> tl.tensor:
 
 
 @triton.jit
-def suppressor_bits(table, labels, pitch, first, columns, threshold) -> tl.tensor:
+def suppressor_bits(table, labels, pitch, first, columns, threshold, INCLUSIVE: tl.constexpr) -> tl.tensor:
     """For each box at `columns` [1, C], a word whose bit i says that its IoU with box `first + i` is above `threshold`.
 
     IoU > t is intersection > t / (1 + t) * (area + area), which needs no division. Rounding moves the difference of
     the two sides by less than MARGIN of either box's area, so further from zero than that its sign is the exact
     verdict, provided that nothing overflows or underflows. In the rare other case the word is redone with division.
     """
-    box = load_boxes(table + columns, pitch)
+    box = load_entries(table + columns, pitch)
     if labels is not None:
         label = tl.load(labels + columns)
     share = -threshold / (1 + threshold)
@@ -61,7 +68,7 @@ def suppressor_bits(table, labels, pitch, first, columns, threshold) -> tl.tenso
     closest = tl.full(columns.shape, float("inf"), threshold.dtype)
     for bit in tl.range(0, 32, STEP):
         rows = first + bit + tl.arange(0, STEP)
-        width, height, area = _compare(table, pitch, rows, box)
+        width, height, area = _compare(table, pitch, rows, box, INCLUSIVE)
         # A negative height needs no clamp: it only lowers the excess.
         excess = tl.fma(tl.maximum(width, 0), height, share * area + share * box[4])
         if labels is not None:
@@ -75,7 +82,7 @@ def suppressor_bits(table, labels, pitch, first, columns, threshold) -> tl.tenso
         word = tl.zeros_like(word)
         for bit in tl.range(0, 32, STEP):
             rows = first + bit + tl.arange(0, STEP)
-            width, height, area = _compare(table, pitch, rows, box)
+            width, height, area = _compare(table, pitch, rows, box, INCLUSIVE)
             intersection = tl.maximum(width, 0) * tl.maximum(height, 0)
             hit = divide(intersection, area + box[4] - intersection) > threshold
             if labels is not None:

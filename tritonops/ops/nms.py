@@ -1,5 +1,7 @@
 """Non-maximum suppression."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -25,7 +27,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
         int64 `[K]`: the indices of the kept boxes, by falling score. Reading `K` costs one host sync.
     """
     check_candidates(boxes, scores)
-    return _nms(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), None)
+    return greedy_nms(boxes, scores, iou_threshold)
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
@@ -42,7 +44,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     """
     check_candidates(boxes, scores)
     check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
-    return _nms(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), idxs)
+    return greedy_nms(boxes, scores, iou_threshold, idxs=idxs)
 
 
 def nms_padded(
@@ -80,11 +82,42 @@ def nms_padded(
 def check_candidates(boxes: Tensor, scores: Tensor, *leading: str) -> None:
     check_tensor("boxes", boxes, *leading, "N", 4)
     check_tensor("scores", scores, *boxes.shape[:-1])
-    torch._check_value(boxes.shape[-2] <= MAX_BOXES, lambda: "boxes must hold at most 2**30 boxes for an image")
+    check_candidate_count("boxes", boxes.shape[-2])
+
+
+def check_candidate_count(name: str, count: int) -> None:
+    if count > MAX_BOXES:
+        raise ValueError(f"{name} must hold at most 2**30 candidates for an image, got {count}")
+
+
+def greedy_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    *,
+    max_output: int | None = None,
+    idxs: Tensor | None = None,
+    score_threshold: float | None = None,
+    corners: Literal["plain", "inclusive", "unordered"] = "plain",
+) -> Tensor:
+    """Every library's NMS of one image. The caller has checked all but `iou_threshold`.
+
+    With "inclusive" corners every side is one longer. With "unordered" ones, either end of a side may come first.
+    """
+    iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
+    return _nms(boxes, scores, iou_threshold, max_output, idxs, score_threshold, corners)
 
 
 @operator("nms")
-def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float, idxs: Tensor | None) -> Tensor:
+def _nms(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    max_output: int | None,
+    idxs: Tensor | None,
+    score_threshold: float | None,
+    corners: str,
+) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 

@@ -42,3 +42,10 @@ def chain(count: int) -> tuple[Tensor, Tensor]:
     """Boxes and scores where each box overlaps only its neighbours by more than 0.5: parallel NMS's worst case."""
     step = torch.arange(count, dtype=torch.float32)
     return step[:, None] * torch.tensor([2.0, 0, 2, 0]) + torch.tensor([0.0, 0, 8, 8]), count - step
+
+
+def spoiled(tensor: Tensor, share: float = 0.1, seed: int = 0) -> Tensor:
+    """A copy in which about `share` of the values are NaN, infinite or huge."""
+    rng = generator(seed)
+    odd = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e38, -3e38])[torch.randint(5, tensor.shape, generator=rng)]
+    return torch.where(torch.rand(tensor.shape, generator=rng) < share, odd, tensor)

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops.compat import mmcv
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.testing.inputs import chain, clustered_boxes, distinct_scores, grid_boxes, labels
 from tritonops.testing.table import BadCall, Entry, Sample
 
 
-def _clustered(count: int, iou_threshold: float = 0.5) -> dict[str, Any]:
+def clustered(count: int, iou_threshold: float = 0.5) -> dict[str, Any]:
     return {"boxes": clustered_boxes(count, count), "scores": distinct_scores(count), "iou_threshold": iou_threshold}
 
 
-def _tied(count: int, iou_threshold: float = 0.5) -> dict[str, Any]:
+def tied(count: int, iou_threshold: float = 0.5) -> dict[str, Any]:
     """Equal scores and IoUs on the threshold, in numbers that every type holds."""
     return {"boxes": grid_boxes(count), "scores": labels(count, 9).float(), "iou_threshold": iou_threshold}
 
@@ -26,23 +27,23 @@ def _chain(count: int) -> dict[str, Any]:
     return {"boxes": boxes, "scores": scores, "iou_threshold": 0.5}
 
 
-def _odd_scores() -> dict[str, Any]:
+def odd_scores() -> dict[str, Any]:
     values = torch.tensor([nan, -nan, inf, -inf, 0.0, -0.0, 1e-45, -1e-45, 3e38, -3e38, 1.0, -1.0])
-    return _tied(60) | {"scores": values[labels(60, len(values))]}
+    return tied(60) | {"scores": values[labels(60, len(values))]}
 
 
-def _odd_boxes() -> dict[str, Any]:
-    arguments = _tied(120, 0.25)
+def odd_boxes() -> dict[str, Any]:
+    arguments = tied(120, 0.25)
     values = torch.tensor([nan, inf, -inf, 3e38, -3e38, 0.0, 20.0])
     arguments["boxes"][torch.arange(60), labels(60, 4)] = values[labels(60, len(values), seed=1)]
     return arguments
 
 
 def _scaled(factor: float) -> dict[str, Any]:
-    return _clustered(70) | {"boxes": clustered_boxes(70) * factor}
+    return clustered(70) | {"boxes": clustered_boxes(70) * factor}
 
 
-def _labelled(make: Any, classes: int = 3) -> dict[str, Any]:
+def labelled(make: Any, classes: int = 3) -> dict[str, Any]:
     arguments = make()
     return arguments | {"idxs": labels(len(arguments["scores"]), classes, seed=2)}
 
@@ -58,7 +59,7 @@ def _images(images: int, count: int, max_output: int, **options: Any) -> dict[st
 
 
 def _tied_images() -> dict[str, Any]:
-    boxes, scores, iou_threshold = _tied(80).values()
+    boxes, scores, iou_threshold = tied(80).values()
     arguments = {"boxes": boxes.view(2, 40, 4), "scores": scores.view(2, 40), "iou_threshold": iou_threshold}
     return arguments | {"max_output": 30, "idxs": labels(80, 2, seed=2).view(2, 40), "score_threshold": 1.0}
 
@@ -84,13 +85,13 @@ def _bad_calls(*leading: int) -> tuple[BadCall, ...]:
 _NMS = Entry(
     nms,
     (
-        Sample("ties", partial(_tied, 40)),
-        Sample("no boxes", partial(_clustered, 0), launches=False),
-        *(Sample(f"{count} boxes", partial(_clustered, count)) for count in (1, 2, 33, 257, 600)),
-        *(Sample(f"threshold {value}", partial(_tied, 70, value)) for value in (0, 0.25, 1)),
+        Sample("ties", partial(tied, 40)),
+        Sample("no boxes", partial(clustered, 0), launches=False),
+        *(Sample(f"{count} boxes", partial(clustered, count)) for count in (1, 2, 33, 257, 600)),
+        *(Sample(f"threshold {value}", partial(tied, 70, value)) for value in (0, 0.25, 1)),
         Sample("chain", partial(_chain, 140)),
-        Sample("odd scores", _odd_scores),
-        Sample("odd boxes", _odd_boxes, peer_agrees=False),
+        Sample("odd scores", odd_scores),
+        Sample("odd boxes", odd_boxes, peer_agrees=False),
         Sample("areas underflow", partial(_scaled, 1e-24)),
         Sample("areas overflow", partial(_scaled, 1e17)),
     ),
@@ -103,10 +104,10 @@ _NMS = Entry(
 _BATCHED_NMS = Entry(
     batched_nms,
     (
-        Sample("ties", partial(_labelled, partial(_tied, 40))),
-        Sample("no boxes", partial(_labelled, partial(_clustered, 0)), launches=False),
-        *(Sample(f"{count} boxes", partial(_labelled, partial(_clustered, count))) for count in (1, 600)),
-        Sample("odd boxes", partial(_labelled, _odd_boxes), peer_agrees=False),
+        Sample("ties", partial(labelled, partial(tied, 40))),
+        Sample("no boxes", partial(labelled, partial(clustered, 0)), launches=False),
+        *(Sample(f"{count} boxes", partial(labelled, partial(clustered, count))) for count in (1, 600)),
+        Sample("odd boxes", partial(labelled, odd_boxes), peer_agrees=False),
     ),
     (*_bad_calls(), BadCall("idxs", torch.zeros(1)), BadCall("idxs", None, TypeError)),
     peer="torchvision.ops.batched_nms",
@@ -137,4 +138,38 @@ _NMS_PADDED = Entry(
     dtypes=(*FLOATS, torch.int64),
 )
 
-ENTRIES = (_NMS, _BATCHED_NMS, _NMS_PADDED)
+_MMCV_NMS = Entry(
+    mmcv.nms,
+    (
+        Sample("ties", lambda: tied(40) | {"offset": 1}),
+        Sample("no boxes", partial(clustered, 0), launches=False),
+        Sample("limits", lambda: clustered(100) | {"score_threshold": 0.3, "max_num": 5}),
+        Sample("odd boxes", lambda: odd_boxes() | {"offset": 1}),
+    ),
+    (*_bad_calls(), BadCall("offset", 2), BadCall("score_threshold", nan), BadCall("max_num", 1.5, TypeError)),
+    syncs=1,
+)
+
+
+def _configured(**options: Any) -> dict[str, Any]:
+    arguments = labelled(partial(tied, 40))
+    arguments["nms_cfg"] = {"iou_threshold": arguments.pop("iou_threshold"), **options}
+    return arguments
+
+
+_MMCV_BATCHED_NMS = Entry(
+    mmcv.batched_nms,
+    (
+        Sample("ties", _configured),
+        Sample("agnostic", partial(_configured, class_agnostic=True, split_thr=10, max_num=9)),
+        Sample("soft", partial(_configured, type="soft_nms", max_num=20)),
+    ),
+    (
+        BadCall("idxs", torch.zeros(1)),
+        BadCall("nms_cfg", "nms", TypeError),
+        *(BadCall("nms_cfg", cfg) for cfg in ({}, {"type": "nms_match"}, {"iou_threshold": 0.5, "sigma": 1})),
+    ),
+    syncs=1,
+)
+
+ENTRIES = (_NMS, _BATCHED_NMS, _NMS_PADDED, _MMCV_NMS, _MMCV_BATCHED_NMS)

@@ -1,0 +1,180 @@
+"""MMCV's operators, with its names, arguments and results."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int
+from tritonops._dtypes import FLOATS, compute_dtype
+from tritonops.ops import soft_nms as soft
+from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms
+
+__all__ = ["batched_nms", "nms", "soft_nms"]
+
+Boxes = TypeVar("Boxes", Tensor, np.ndarray)
+
+
+def nms(
+    boxes: Boxes, scores: Boxes, iou_threshold: float, offset: int = 0, score_threshold: float = 0, max_num: int = -1
+) -> tuple[Boxes, Boxes]:
+    """`mmcv.ops.nms`. It makes one host sync.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
+        scores: `[N]`.
+        iou_threshold: in [0, 1]. A box is suppressed at an IoU above it.
+        offset: 0 or 1, added to the length of every side.
+        score_threshold: if positive, only scores above it take part.
+        max_num: if positive, the most boxes to keep.
+
+    Returns:
+        `[M, 5]` boxes with their scores, by falling score, and their int64 indices `[M]`.
+    """
+    return _detections(_greedy, boxes, scores, None, max_num, iou_threshold, offset, score_threshold)
+
+
+def soft_nms(
+    boxes: Boxes,
+    scores: Boxes,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+) -> tuple[Boxes, Boxes]:
+    """`mmcv.ops.soft_nms`: each selected box lowers the scores of those it overlaps. It makes one host sync.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
+        scores: `[N]`.
+        iou_threshold: in [0, 1]. `"naive"` and `"linear"` act at an IoU of at least this.
+        sigma: the width of `"gaussian"`.
+        min_score: after each selection, boxes with a lower score are dropped.
+        method: the factor on a positive score: 0 for `"naive"`, `1 - iou` for `"linear"`, and `exp(-iou ** 2 / sigma)`
+            for `"gaussian"`.
+        offset: 0 or 1, added to the length of every side.
+
+    Returns:
+        `[M, 5]` boxes with their decayed scores, in the order of selection, and their int64 indices `[M]`.
+    """
+    return _detections(_soft, boxes, scores, None, -1, iou_threshold, sigma, min_score, method, offset)
+
+
+def batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
+) -> tuple[Tensor, Tensor]:
+    """`mmcv.ops.batched_nms`: `nms` or `soft_nms` in which only boxes of the same category act on each other.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
+        scores: `[N]`.
+        idxs: `[N]` categories.
+        nms_cfg: `type` (`"nms"`, the default, or `"soft_nms"`), that function's arguments, and optionally `max_num`,
+            `class_agnostic` and `split_thr`. The last is not needed, since memory is bounded without it. `None` only
+            sorts the boxes.
+        class_agnostic: let all boxes act on each other, unless `nms_cfg` says otherwise.
+
+    Returns:
+        `[M, 5]` boxes with their scores, by falling score, and their int64 indices `[M]`.
+    """
+    check_candidates(boxes, scores)
+    check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
+    check_one_device(("boxes", "scores", "idxs"), (boxes, scores, idxs))
+    if nms_cfg is None:
+        return _detections(_sorted, boxes, scores, None, -1)
+    if not isinstance(nms_cfg, Mapping):
+        raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
+    options = {"iou_threshold" if key == "iou_thr" else key: value for key, value in nms_cfg.items()}
+    kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
+    labels = None if options.pop("class_agnostic", class_agnostic) else idxs
+    options.pop("split_thr", None)
+    check_choice("nms_cfg['type']", kind, tuple(_TYPES))
+    select, names = _TYPES[kind]
+    for key in options:
+        check_choice(f"a key of nms_cfg with type {kind!r}", key, names)
+    if kind == "nms" and "iou_threshold" not in options:
+        raise ValueError("nms_cfg must have the key 'iou_threshold'")
+    return _detections(select, boxes, scores, labels, max_num, **options)
+
+
+def _detections(
+    select: Callable[..., tuple[Tensor, Tensor]],
+    boxes: Any,
+    scores: Any,
+    idxs: Tensor | None,
+    max_num: int,
+    *args: Any,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """Runs `select`, which gives indices and scores, and returns them as MMCV does."""
+    wants_arrays = isinstance(boxes, np.ndarray)
+    boxes, scores = (torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x for x in (boxes, scores))
+    check_candidates(boxes, scores)
+    check_tensor("scores", scores, "N", dtypes=FLOATS)
+    max_num = checked_int("max_num", max_num, None)
+    indices, selected = select(boxes, scores, idxs, min(max_num, MAX_BOXES) if max_num > 0 else None, *args, **options)
+    dtype = compute_dtype(boxes, scores)
+    dets = torch.cat([boxes[indices].to(dtype), selected[:, None].to(dtype)], 1)
+    return (dets.numpy(force=True), indices.numpy()) if wants_arrays else (dets, indices)
+
+
+def _greedy(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    limit: int | None,
+    iou_threshold: float,
+    offset: int = 0,
+    score_threshold: float = 0,
+) -> tuple[Tensor, Tensor]:
+    floor = checked_float("score_threshold", score_threshold)
+    indices = greedy_nms(
+        boxes,
+        scores,
+        iou_threshold,
+        max_output=limit,
+        idxs=idxs,
+        score_threshold=floor if floor > 0 else None,
+        corners="inclusive" if _is_inclusive(offset) else "plain",
+    )
+    return indices, scores[indices]
+
+
+def _soft(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    limit: int | None,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+) -> tuple[Tensor, Tensor]:
+    check_choice("method", method, ("naive", "linear", "gaussian"))
+    iou_threshold, sigma = checked_float("iou_threshold", iou_threshold, 0, 1), checked_float("sigma", sigma, 0)
+    if method == "gaussian" and sigma == 0:
+        raise ValueError("sigma must be positive with method 'gaussian', got 0")
+    rules = (method, iou_threshold, sigma, checked_float("min_score", min_score), _is_inclusive(offset), False)
+    return soft.soft_nms(boxes.detach(), scores.detach(), idxs, limit, *rules)
+
+
+def _sorted(_boxes: Tensor, scores: Tensor, _idxs: None, _limit: None) -> tuple[Tensor, Tensor]:
+    # Some devices sort by the sign bit, which NaN and zero may have.
+    indices = torch.where(scores.isnan(), torch.nan, scores + 0).argsort(descending=True, stable=True)
+    return indices, scores[indices]
+
+
+def _is_inclusive(offset: Any) -> bool:
+    if checked_int("offset", offset) > 1:
+        raise ValueError(f"offset must be 0 or 1, got {offset}")
+    return bool(offset == 1)
+
+
+_TYPES: dict[str, tuple[Callable[..., tuple[Tensor, Tensor]], tuple[str, ...]]] = {
+    "nms": (_greedy, ("iou_threshold", "offset", "score_threshold")),
+    "soft_nms": (_soft, ("iou_threshold", "sigma", "min_score", "method", "offset")),
+}

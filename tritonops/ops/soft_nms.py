@@ -1,0 +1,65 @@
+"""Soft-NMS, and TensorFlow's function that offers it beside greedy NMS."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._dtypes import FLOATS, compute_dtype
+from tritonops._op import operator, unknown_size
+from tritonops.ops.nms import MAX_BOXES, check_candidates, greedy_nms
+
+
+def non_max_suppression_with_scores(
+    boxes: Tensor,
+    scores: Tensor,
+    max_output_size: int,
+    iou_threshold: float = 0.5,
+    score_threshold: float = -math.inf,
+    soft_nms_sigma: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`tf.image.non_max_suppression_with_scores`: greedy NMS, or Gaussian soft-NMS. It makes one host sync.
+
+    Args:
+        boxes: `[N, 4]` as two opposite corners `(y, x, y, x)`.
+        scores: `[N]`.
+        max_output_size: the most boxes to select.
+        iou_threshold: in [0, 1]. Greedy NMS suppresses above it; soft-NMS doesn't use it.
+        score_threshold: boxes whose score isn't, or is no longer, above it are dropped.
+        soft_nms_sigma: if positive, each selection multiplies the other positive scores by
+            `exp(-iou ** 2 / (2 * soft_nms_sigma))`.
+
+    Returns:
+        int32 indices `[M]` in the order of selection, and the scores `[M]` that they had then, without a gradient.
+    """
+    check_candidates(boxes, scores)
+    check_tensor("scores", scores, "N", dtypes=FLOATS)
+    limit = min(checked_int("max_output_size", max_output_size), MAX_BOXES)
+    iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
+    floor, sigma = checked_float("score_threshold", score_threshold), checked_float("soft_nms_sigma", soft_nms_sigma, 0)
+    boxes, scores = boxes.detach(), scores.detach()
+    if sigma > 0:
+        indices, selected = soft_nms(boxes, scores, None, limit, "gaussian", 0.0, 2 * sigma, floor, False, True)
+    else:
+        indices = greedy_nms(boxes, scores, iou_threshold, max_output=limit, score_threshold=floor, corners="unordered")
+        selected = scores[indices].to(compute_dtype(scores))
+    return indices.int(), selected
+
+
+@operator("soft_nms")
+def soft_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    max_output: int | None,
+    method: str,
+    iou_threshold: float,
+    sigma: float,
+    min_score: float,
+    inclusive: bool,
+    tensorflow: bool,
+) -> tuple[Tensor, Tensor]:
+    """Indices and decayed scores, under MMCV's rules or TensorFlow's: the reference says how they differ."""
+    selected = unknown_size()
+    return boxes.new_empty(selected, dtype=torch.int64), boxes.new_empty(selected, dtype=compute_dtype(scores))
