@@ -23,7 +23,21 @@ def nms(
 ) -> Array:
     """Indices of the boxes that are kept, best first. Boxes with different `idxs` leave each other alone."""
     order = best_first(scores, score_threshold)
-    return greedy(boxes, order, iou_threshold, limit=max_output, labels=idxs, corners=corners)
+    if idxs is None or max_output is not None:
+        return greedy(boxes, order, iou_threshold, limit=max_output, labels=idxs, corners=corners)
+    # With no limit to reach, classes can be taken one after another, which spares most comparisons.
+    keep = np.zeros(len(boxes), bool)
+    for group in _whole_classes(order, idxs):
+        kept = greedy(boxes[group], np.arange(len(group)), iou_threshold, labels=idxs[group], corners=corners)
+        keep[group[kept]] = True
+    return order[keep[order]]
+
+
+def _whole_classes(order: Array, labels: Array) -> list[Array]:
+    """`order` split by class. Small classes share a part, so that many of them don't mean many Python steps."""
+    grouped = order[np.argsort(labels[order], kind="stable")]
+    labels = labels[grouped]
+    return np.split(grouped, np.unique(np.searchsorted(labels, labels[BLOCK::BLOCK])))
 
 
 def nms_padded(

@@ -120,7 +120,7 @@ def sorted_candidates(
     if _ranking.worth_counting(scores):
         order, moved, block = None, count, _ranking.ROWS.value
     else:
-        order, moved, block = _ranking.descending_order(scores), length, TILE.value
+        order, moved, block = _ranking.descending_order(scores), length, 256
     _sort_kernel[list_grid(images, moved, block)](
         boxes, scores, idxs, order, candidates.buffers, count, length, images // len(boxes),
         int(corners == "unordered"), int(score_threshold is not None), score_threshold or 0.0,

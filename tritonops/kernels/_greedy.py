@@ -88,15 +88,14 @@ def _pack(flags) -> tl.tensor:
 def _resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
     """Which of a tile's `alive` candidates are kept, given their words of the mask and the earlier tiles' verdicts."""
     lanes, words = tl.arange(0, TILE), tl.arange(0, WORDS)
+    bits += words[:, None] * TILE + lanes
     # The mask kernel writes no word that lies wholly past a candidate.
-    inside = tl.load(bits + (tile * WORDS + words[:, None]) * TILE + lanes, words[:, None] * 32 < lanes, 0)
-    row = 0
-    while row < tile * WORDS:
-        rows = row + tl.arange(0, 2 * WORDS)
-        earlier = rows < tile * WORDS
-        suppressors = tl.load(bits + rows[:, None] * TILE + lanes, earlier[:, None] & alive, 0)
-        alive &= tl.max(suppressors & tl.load(kept_words + rows, earlier, 0)[:, None], 0) == 0
-        row += 2 * WORDS
+    inside = tl.load(bits + tile * (WORDS * TILE), (words[:, None] * 32 < lanes) & alive[None, :], 0)
+    earlier = 0
+    while earlier < tile:
+        suppressors = tl.load(bits + earlier * (WORDS * TILE), alive[None, :], 0)
+        alive &= tl.max(suppressors & tl.load(kept_words + earlier * WORDS + words)[:, None], 0) == 0
+        earlier += 1
 
     # Greedy NMS is the one solution of "kept = alive and not suppressed by a kept earlier box". After n rounds at
     # least the first n flags are final; on real detections all are after a few.
@@ -104,7 +103,6 @@ def _resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
     while changed:
         previous, keep = keep, alive & (tl.max(inside & _pack(keep)[:, None], 0) == 0)
         changed = tl.max((keep != previous).to(tl.int32)) != 0
-    tl.store(kept_words + tile * WORDS + words, _pack(keep))
     return keep
 
 
@@ -124,7 +122,7 @@ def _scan_kernel(
     is_last = first_tile + window_tiles == tiles
     kept = tl.load(counts + image, first_tile > 0, 0).to(tl.int32)
 
-    tile = 0
+    tile, survivors = 0, 0
     while tile < window_tiles and kept < limit:
         rank = (first_tile + tile) * TILE + lanes
         source = tl.load(sources + image * pitch + rank)
@@ -132,7 +130,13 @@ def _scan_kernel(
         box = load_entries(table + rank, pitch)
         if labels is not None:
             label = tl.load(labels + image * pitch + rank)
-        keep = _resolve_tile(_tile_of_mask(mask, image, window_tiles, tile), kept_words, tile, alive)
+        # Empty tiles come in runs, behind a score threshold, so it is worth asking only after one.
+        if survivors == 0:
+            survivors = tl.max(alive.to(tl.int32))
+        keep = alive
+        if survivors != 0:
+            keep = _resolve_tile(_tile_of_mask(mask, image, window_tiles, tile), kept_words, tile, alive)
+        tl.store(kept_words + tile * WORDS + tl.arange(0, WORDS), _pack(keep))
         # The next tile reads `kept_words`, and the stores below overwrite what other threads loaded above.
         tl.debug_barrier()
         slot = kept + tl.cumsum(keep.to(tl.int32), 0) - 1
@@ -142,7 +146,8 @@ def _scan_kernel(
                 tl.store(table + field * pitch + slot, box[field], keep)
             if labels is not None:
                 tl.store(labels + image * pitch + slot, label, keep)
-        kept += tl.sum(keep.to(tl.int32))
+        survivors = tl.sum(keep.to(tl.int32))
+        kept += survivors
         tile += 1
 
     kept = tl.minimum(kept, limit)

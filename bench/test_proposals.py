@@ -1,0 +1,130 @@
+"""Proposals and multi-class NMS. Only `rpn_proposals` has a counterpart in torchvision; the other peers are what its
+users write around `torchvision.ops`."""
+
+import pytest
+import torch
+import torchvision
+from torch import Tensor
+from torchvision.models.detection.rpn import RegionProposalNetwork
+
+import tritonops
+from bench.race import Race
+from bench.test_nms import detections
+from tritonops.compat import mmcv, ultralytics
+from tritonops.testing import inputs
+from tritonops.testing.compare import assert_same
+
+PYRAMID = [201600, 50400, 12600, 3150, 819]  # Faster R-CNN R50-FPN at 800 x 1344
+
+
+def combined_by_class(boxes: Tensor, scores: Tensor, per_class: int, total: int) -> Tensor:
+    columns = scores[0].t()
+    kept = [column[torchvision.ops.nms(boxes[0, :, 0], column, 0.5)[:per_class]] for column in columns]
+    return torch.cat(kept).topk(total).values
+
+
+def test_combined_nms_2048x90(race: Race) -> None:
+    boxes, scores = detections(2048)[0].view(1, -1, 1, 4), inputs.distinct_scores(2048 * 90).view(1, -1, 90)
+    race(
+        tritonops.combined_non_max_suppression, combined_by_class, boxes, scores, 100, 100,
+        agree=lambda ours, best: assert_same(ours.nmsed_scores[0], best),
+    )  # fmt: skip
+
+
+def soft_nms_in_torch(boxes: Tensor, scores: Tensor, selections: int, sigma: float) -> Tensor:
+    scores, selected = scores.clone(), []
+    for _ in range(selections):
+        best = scores.argmax(0, keepdim=True)
+        selected.append(scores[best])
+        scores *= torch.exp(-(torchvision.ops.box_iou(boxes[best], boxes)[0] ** 2) / sigma)
+        scores[best] = 0
+    return torch.cat(selected)
+
+
+def test_tensorflow_soft_nms_1000_to_100(race: Race) -> None:
+    def ours(boxes: Tensor, scores: Tensor, selections: int, sigma: float) -> Tensor:
+        return tritonops.non_max_suppression_with_scores(boxes, scores, selections, soft_nms_sigma=sigma / 2)[1]
+
+    race(ours, soft_nms_in_torch, *detections(1000), 100, 0.5)
+
+
+def test_mmcv_soft_nms_1000(race: Race) -> None:
+    def ours(boxes: Tensor, scores: Tensor, _selections: int, sigma: float) -> Tensor:
+        return mmcv.soft_nms(boxes, scores, sigma=sigma, min_score=0, method="gaussian")[0][:, 4]
+
+    race(ours, soft_nms_in_torch, *detections(1000), 1000, 0.5)
+
+
+def test_mmcv_nms_4819(race: Race) -> None:
+    race(lambda *args: mmcv.nms(*args)[1], torchvision.ops.nms, *detections(4819), 0.7)
+
+
+def test_mmcv_batched_nms_4819x80(race: Race) -> None:
+    def ours(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+        return mmcv.batched_nms(boxes, scores, idxs, {"iou_threshold": iou_threshold})[1]
+
+    race(ours, torchvision.ops.batched_nms, *detections(4819), inputs.labels(4819, 80), 0.5)
+
+
+def proposals_in_torch(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> Tensor:
+    """The scores of MXNet's default layer, for maps without padding and boxes that aren't too small."""
+    bases = torch.tensor([[23.0, 12], [16, 16], [11, 22]], device=cls_prob.device)
+    sizes = (bases[:, None] * bases.new_tensor([4, 8, 16, 32])[:, None]).view(12, 2)
+    rows, columns = (torch.arange(size, device=sizes.device) for size in cls_prob.shape[2:])
+    centres = torch.cartesian_prod(rows, columns).flip(1)[:, None] * 16 + 7.5
+    results = []
+    for scores, deltas, info in zip(cls_prob[:, 12:], bbox_pred, im_info, strict=True):
+        deltas = deltas.permute(1, 2, 0).reshape(-1, 12, 4)
+        middle, half = centres + deltas[..., :2] * sizes, (deltas[..., 2:].exp() * sizes - 1) / 2
+        scores, best = scores.permute(1, 2, 0).flatten().topk(6000)
+        boxes = torch.cat([middle - half, middle + half], 2).view(-1, 4)[best]
+        boxes = boxes.minimum(info[[1, 0, 1, 0]] - 1).clamp(min=0)
+        boxes[:, 2:] += 1
+        results.append(scores[torchvision.ops.nms(boxes, scores, 0.7)[:300]])
+    return torch.cat(results)[:, None]
+
+
+@pytest.mark.parametrize("images", [1, 2])
+def test_multi_proposal_50400_to_300(race: Race, images: int) -> None:
+    def ours(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> Tensor:
+        return tritonops.multi_proposal(cls_prob, bbox_pred, im_info, rpn_min_size=0, output_score=True)[1]
+
+    scores = inputs.distinct_scores(images * 24 * 50 * 84).view(images, 24, 50, 84)
+    deltas = 0.2 * torch.randn(images, 48, 50, 84, generator=inputs.generator())
+    race(ours, proposals_in_torch, scores, deltas, torch.tensor([[800.0, 1344, 1]] * images))
+
+
+@pytest.mark.parametrize("limit", [1000, 2000])
+def test_rpn_proposals_2x268569(race: Race, limit: int) -> None:
+    sizes, limits = [inputs.IMAGE_SIZE] * 2, {"testing": limit}
+    network = RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, limits, limits, 0.7).eval()
+
+    def ours(objectness: Tensor, deltas: Tensor, anchors: Tensor) -> Tensor:
+        return tritonops.rpn_proposals(objectness, deltas, anchors, sizes, PYRAMID, limit, limit)[1]
+
+    def peer(objectness: Tensor, deltas: Tensor, anchors: Tensor) -> Tensor:
+        boxes = network.box_coder.decode(deltas.flatten(0, 1), [anchors] * 2).view_as(deltas)
+        return torch.stack(network.filter_proposals(boxes, objectness, sizes, PYRAMID)[1])
+
+    count = sum(PYRAMID)
+    logits = (8 * inputs.distinct_scores(2 * count) - 8).view(2, count)
+    race(
+        ours, peer, logits, 0.1 * torch.randn(2, count, 4, generator=inputs.generator()), inputs.clustered_boxes(count)
+    )
+
+
+def yolo_by_image(prediction: Tensor) -> list[Tensor]:
+    results = []
+    for image in prediction.mT:
+        score, label = image[:, 4:].max(1, keepdim=True)
+        rows = torch.cat([torchvision.ops.box_convert(image[:, :4], "cxcywh", "xyxy"), score, label], 1)
+        rows = rows[score[:, 0] > 0.25]
+        results.append(rows[torchvision.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)[:300]])
+    return results
+
+
+def test_yolo_16x84x8400(race: Race) -> None:
+    boxes = torchvision.ops.box_convert(detections(8400)[0], "xyxy", "cxcywh").t().expand(16, 4, -1)
+    # About 300 anchors of an image pass, with distinct scores.
+    scores = (2 * torch.randn(16, 80, 8400, generator=inputs.generator()) - 7.75).sigmoid()
+    race(ultralytics.non_max_suppression, yolo_by_image, torch.cat([boxes, scores], 1))
