@@ -1,10 +1,6 @@
 """Routing, and what the wrapper does for every operator."""
 
-import os
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,18 +8,12 @@ import torch
 
 import tritonops
 from tests import routes
+from tests.fresh_process import run_python
 from tritonops import _backend, _bridge
 from tritonops.testing.compare import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes
 
 CALL = "import torch, tritonops; print(tritonops.nms(torch.tensor([[0., 0, 4, 4]] * 2), torch.ones(2), 0.5).tolist())"
-
-
-def python(code, **variables):
-    root = Path(__file__).parent.parent
-    environment = {k: v for k, v in os.environ.items() if k not in ("TRITON_INTERPRET", "TRITONOPS_BACKEND")}
-    environment |= {"PYTHONPATH": os.pathsep.join([str(root), str(root / "reference")]), **variables}
-    return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(
@@ -130,20 +120,21 @@ def test_bridge_protects_inputs_and_keeps_the_promise():
     ids=["unknown", "no device", "interpreter too late", "no triton"],
 )
 def test_unusable_backend_says_what_to_do(prelude, variables, message):
-    assert message in python(prelude + CALL, **variables).stderr
+    assert message in run_python("-c", prelude + CALL, **variables).stderr
 
 
 def test_reference_route_needs_neither_triton_nor_torchvision():
-    done = python("import sys; sys.modules['triton'] = sys.modules['torchvision'] = None;" + CALL)
+    done = run_python("-c", "import sys; sys.modules['triton'] = sys.modules['torchvision'] = None;" + CALL)
     assert done.stdout == "[0]\n", done.stderr
 
 
 def test_reference_package_needs_no_torch():
-    done = python(
+    done = run_python(
+        "-c",
         "import importlib, pkgutil, sys; sys.modules['torch'] = sys.modules['triton'] = None\n"
         "import tritonops_reference as package\n"
         "for module in pkgutil.iter_modules(package.__path__, 'tritonops_reference.'):\n"
-        "    print(importlib.import_module(module.name).__name__)"
+        "    print(importlib.import_module(module.name).__name__)",
     )
     assert done.returncode == 0, done.stderr
     assert "tritonops_reference.nms" in done.stdout.split()

@@ -11,6 +11,7 @@ from tritonops.ops.boxes import (
     remove_small_boxes,
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
+from tritonops.ops.marching_cubes import marching_cubes
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
 from tritonops.ops.proposal import multi_proposal, proposal
@@ -33,6 +34,7 @@ __all__ = [
     "degenerate_boxes",
     "distance_box_iou",
     "generalized_box_iou",
+    "marching_cubes",
     "multi_proposal",
     "nms",
     "nms_padded",

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonops.kernels._bits import low_bits, pack
 from tritonops.kernels._candidates import TILE, Candidates
 from tritonops.kernels._suppression import FIELDS, load_entries, suppressor_bits
 
@@ -64,24 +65,12 @@ def _mask_kernel(
         first = tl.multiple_of(tl.where(position < 0, start + window + position, position), 32)
         word = suppressor_bits(table, labels, pitch, first, columns, iou_threshold, INCLUSIVE)
         if position < 0:
-            tl.store(bits + (first - start) // 32 * TILE + lanes, word & _low_bits(columns - first))
+            tl.store(bits + (first - start) // 32 * TILE + lanes, word & low_bits(columns - first))
         else:
-            tl.store(suppressed + image * pitch + columns, 1, (word & _low_bits(kept - first)) != 0)
+            tl.store(suppressed + image * pitch + columns, 1, (word & low_bits(kept - first)) != 0)
         position += 32
         if position % GROUP == 0:
             position += window - GROUP
-
-
-@triton.jit
-def _low_bits(count) -> tl.tensor:
-    ones = tl.full((), 0xFFFFFFFF, tl.uint32)
-    return tl.where(count >= 32, ones, ones ^ (ones << (tl.maximum(count, 0) & 31).to(tl.uint32)))
-
-
-@triton.jit
-def _pack(flags) -> tl.tensor:
-    """[TILE] booleans as [WORDS] words."""
-    return tl.sum(tl.reshape(flags.to(tl.uint32), (WORDS, 32)) << tl.arange(0, 32)[None, :], 1)
 
 
 @triton.jit
@@ -101,7 +90,7 @@ def _resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
     # least the first n flags are final; on real detections all are after a few.
     keep, changed = alive, True
     while changed:
-        previous, keep = keep, alive & (tl.max(inside & _pack(keep)[:, None], 0) == 0)
+        previous, keep = keep, alive & (tl.max(inside & pack(keep)[:, None], 0) == 0)
         changed = tl.max((keep != previous).to(tl.int32)) != 0
     return keep
 
@@ -136,7 +125,7 @@ def _scan_kernel(
         keep = alive
         if survivors != 0:
             keep = _resolve_tile(_tile_of_mask(mask, image, window_tiles, tile), kept_words, tile, alive)
-        tl.store(kept_words + tile * WORDS + tl.arange(0, WORDS), _pack(keep))
+        tl.store(kept_words + tile * WORDS + tl.arange(0, WORDS), pack(keep))
         # The next tile reads `kept_words`, and the stores below overwrite what other threads loaded above.
         tl.debug_barrier()
         slot = kept + tl.cumsum(keep.to(tl.int32), 0) - 1
