@@ -1,5 +1,7 @@
 """Bad arguments get an error that names them."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -40,6 +42,6 @@ def test_tensor_on_another_device_is_named(entry):
 
 def test_every_public_function_has_an_entry():
     covered = {entry.function for entry in TABLE}
-    public = {name: getattr(tritonops, name) for name in tritonops.__all__}
-    operators = {name for name, f in public.items() if f.__module__.startswith("tritonops.ops.") and name.islower()}
-    assert {name for name in operators if public[name] not in covered} == set()
+    modules = [tritonops, *(getattr(tritonops.compat, name) for name in tritonops.compat.__all__)]
+    public = [getattr(module, name) for module in modules for name in module.__all__]
+    assert {function for function in public if inspect.isfunction(function)} - covered == {tritonops.backend}
