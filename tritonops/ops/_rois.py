@@ -1,0 +1,57 @@
+"""Argument checks and result layouts shared by the RoI operators."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._dtypes import FLOATS, compute_dtype
+
+
+def check_features(name: str, value: Any) -> None:
+    check_tensor(name, value, "N", "C", "H", "W", dtypes=FLOATS)
+
+
+def checked_rois(name: str, boxes: Any) -> Tensor:
+    """[K, 5] rows of (image index, x1, y1, x2, y2), from such a tensor or from one [L, 4] tensor per image."""
+    if isinstance(boxes, Tensor):
+        check_tensor(name, boxes, "K", 5)
+        return boxes.detach()
+    if not isinstance(boxes, list | tuple):
+        raise TypeError(f"{name} must be a [K, 5] tensor or a list of [L, 4] tensors, got {type(boxes).__name__}")
+    if not boxes:
+        raise ValueError(f"{name} must hold one [L, 4] tensor per image, got an empty list")
+    for image, item in enumerate(boxes):
+        check_tensor(f"{name}[{image}]", item, "L", 4)
+        if item.device != boxes[0].device:
+            raise ValueError(f"{name}[{image}] must be on {boxes[0].device} like {name}[0], got {item.device}")
+    dtype = compute_dtype(*boxes)  # bfloat16 can't count past 256 images
+    images = torch.cat([item.new_full((item.shape[0], 1), image, dtype=dtype) for image, item in enumerate(boxes)])
+    return torch.cat([images, torch.cat([item.detach().to(dtype) for item in boxes])], 1)
+
+
+def checked_output_size(output_size: Any) -> tuple[int, int]:
+    """(height, width), from that pair or from one number for both."""
+    sizes = output_size if isinstance(output_size, list | tuple) else (output_size, output_size)
+    if len(sizes) != 2:
+        raise ValueError(f"output_size must be an integer or (height, width), got {len(sizes)} values")
+    return checked_int("output_size", sizes[0], 1), checked_int("output_size", sizes[1], 1)
+
+
+def checked_scale(name: str, value: Any) -> float:
+    """A finite factor, not negative, from the boxes' coordinates to the map's."""
+    return checked_float(name, value, 0, sys.float_info.max)
+
+
+def is_channels_last(features: Tensor) -> bool:
+    """Whether neighbouring channels lie closer in memory than neighbouring columns, as they do in slices too."""
+    return features.shape[1] > 1 and features.stride(1) < features.stride(3)
+
+
+def empty_features(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """An uninitialised [N, C, H, W] map with the type and device of `like`, to hold a gradient."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(tuple(shape), dtype=like.dtype, device=like.device, memory_format=layout)
