@@ -1,0 +1,126 @@
+"""RoIAlign, on one map or on a pyramid.
+
+Bilinear weights are separable, so a RoI's output is `row_weights @ window @ column_weights.T` for each channel, and its
+gradient the same product transposed. RoIs are taken one at a time, so working memory doesn't depend on their number.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tritonops_reference._types import Array, compute_type
+
+WINDOW_ELEMENTS = 1 << 18  # larger windows are taken a few channels at a time
+FEW_SAMPLES = 16
+
+Taps = tuple[Array, Array]  # along one axis: ascending cells, and their weights as [bins, cells]
+
+
+def roi_align(
+    features: Sequence[Array], rois: Array, bins_y: int, bins_x: int,
+    scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
+) -> Array:  # fmt: skip
+    dtype, (images, channels) = compute_type(rois, *features), features[0].shape[:2]
+    out = np.zeros((len(rois), channels, bins_y, bins_x), features[0].dtype)
+    with np.errstate(all="ignore"):
+        for roi, pooled in zip(rois, out, strict=True):
+            level, image, box = _place(roi.astype(dtype), images, scales, split_area)
+            if box is None:
+                pooled[:] = 0 if roi[0] < 0 else np.nan
+                continue
+            planes = features[level][image]
+            rows, columns = _box_taps(box, planes.shape, pooled.shape, sampling_ratio, aligned)
+            for window in _windows(channels, rows[0], columns[0]):
+                pooled[window[0]] = _transform(rows[1], planes[window].astype(dtype, copy=False), columns[1])
+    return out
+
+
+def roi_align_backward(
+    grad: Array, rois: Array, templates: Sequence[Array], channels_last: Sequence[bool],
+    scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
+) -> list[Array]:  # fmt: skip
+    dtype, images, channels = compute_type(rois, *templates), len(templates[0]), grad.shape[1]
+    results = [np.zeros((images, channels, *template.shape[2:]), dtype) for template in templates]
+    with np.errstate(all="ignore"):
+        for roi, upstream in zip(rois, grad, strict=True):
+            level, image, box = _place(roi.astype(dtype), images, scales, split_area)
+            if box is None:
+                continue
+            planes = results[level][image]
+            rows, columns = _box_taps(box, planes.shape, upstream.shape, sampling_ratio, aligned)
+            for window in _windows(channels, rows[0], columns[0]):
+                planes[window] += _transform(rows[1].T, upstream[window[0]].astype(dtype, copy=False), columns[1].T)
+    return results
+
+
+def _place(roi: Array, images: int, scales: Sequence[float], split_area: float) -> tuple[int, int, Array | None]:
+    """A RoI's level, its image, and its corners in that map's cells: None for padding and for an invalid RoI."""
+    image, x1, y1, x2, y2 = roi
+    thresholds = (split_area * 4.0 ** np.arange(len(scales) - 1)).astype(roi.dtype)
+    level = int(np.count_nonzero((x2 - x1) * (y2 - y1) >= thresholds))
+    box = roi[1:] * roi.dtype.type(scales[level])
+    if 0 <= image < images and np.isfinite(box[2:] - box[:2]).all():
+        return level, int(image), box
+    return 0, 0, None
+
+
+def _box_taps(
+    box: Array, map_shape: Sequence[int], out_shape: Sequence[int], sampling_ratio: int, aligned: bool
+) -> tuple[Taps, Taps]:
+    x1, y1, x2, y2 = box - box.dtype.type(0.5) if aligned else box
+    height, width = np.maximum([y2 - y1, x2 - x1], -np.inf if aligned else 1)
+    return (
+        _axis_taps(y1, height, out_shape[1], map_shape[1], sampling_ratio),
+        _axis_taps(x1, width, out_shape[2], map_shape[2], sampling_ratio),
+    )
+
+
+def _axis_taps(start: Any, length: Any, bins: int, size: int, sampling_ratio: int) -> Taps:
+    """Each bin is the mean of evenly spaced samples. One that lies over a cell off the map counts as 0."""
+    real = start.dtype.type
+    bin_size = length / real(bins)
+    samples = real(sampling_ratio) if sampling_ratio > 0 else np.ceil(bin_size)
+    edges = start + np.arange(bins, dtype=real)[:, None] * bin_size
+    if samples <= FEW_SAMPLES or abs(bin_size) <= 1:
+        index = np.arange(max(int(samples), 0), dtype=real)
+    else:  # only those near the map, of what may be billions
+        spacing = bin_size / samples
+        first = np.floor(((-1 if spacing > 0 else size) - edges) / spacing).clip(1, samples) - 1
+        index = first + np.arange(int(min(samples, (size + 1) / abs(spacing) + 4)), dtype=real)
+    positions = edges + (index + real(0.5)) * bin_size / samples
+    counted = (index < samples) & (positions >= -1) & (positions <= size)
+    if not (size and counted.any()):
+        return np.zeros(0, np.intp), np.zeros((bins, 0), real)
+
+    owners, positions = counted.nonzero()[0], positions[counted].clip(0, size - 1)
+    before = positions.astype(np.intp)
+    after, fractions = np.minimum(before + 1, size - 1), positions - before
+    low, span = before.min(), after.max() - before.min() + 1
+    weights = np.bincount(owners * span + before - low, 1 - fractions, bins * span)
+    weights += np.bincount(owners * span + after - low, fractions, bins * span)
+    weights = (weights.reshape(bins, span) / samples).astype(real)
+    # Skipping the cells between sparse samples pays only if they are most.
+    kept = np.arange(span) if span <= 6 * len(positions) else np.flatnonzero(weights.any(0))
+    return low + kept, weights[:, kept]
+
+
+def _windows(channels: int, rows: Array, columns: Array) -> Iterator[tuple[Any, ...]]:
+    """Indices into [C, H, W] that cover these rows and columns of all channels."""
+    if not (len(rows) and len(columns)):
+        return
+    cells: tuple[Any, ...] = (slice(rows[0], rows[-1] + 1), slice(columns[0], columns[-1] + 1))
+    if rows[-1] - rows[0] >= len(rows) or columns[-1] - columns[0] >= len(columns):
+        cells = np.ix_(rows, columns)
+    step = max(WINDOW_ELEMENTS // (len(rows) * len(columns)), 1)
+    for first in range(0, channels, step):
+        yield slice(first, first + step), *cells
+
+
+def _transform(left: Array, values: Array, right: Array) -> Array:
+    """`left @ values @ right.T`, where a value with the weight 0 takes no part even if it is infinite or NaN."""
+    result = (left @ values).reshape(-1, right.shape[1]) @ right.T
+    if np.isfinite(result.sum()):
+        return result.reshape(len(values), len(left), len(right))
+    mixed_rows = np.stack([weights[weights > 0] @ values[:, weights > 0] for weights in left], 1)
+    return np.stack([mixed_rows[..., weights > 0] @ weights[weights > 0] for weights in right], 2)

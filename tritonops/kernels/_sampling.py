@@ -1,0 +1,56 @@
+"""Where RoIAlign's samples lie along one axis, and the two cells that each reads.
+
+An `axis` is the tuple `(start, bin_size, samples, size)`: the RoI's first edge, a bin's signed length, the number of
+samples in a bin and the map's length. All are floats: a RoI may have more samples than an integer can count.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels._math import divide
+
+FEW_SAMPLES = tl.constexpr(8)
+
+
+@triton.jit
+def split_axis(low, high, bins, size, sampling_ratio, aligned) -> tuple[tl.tensor, ...]:
+    """The `axis` of a RoI with the scaled edges `low` and `high`."""
+    shift = tl.where(aligned != 0, 0.5, 0.0).to(low.dtype)
+    start = low - shift
+    length = (high - shift) - start
+    length = tl.where(aligned != 0, length, tl.maximum(length, 1))
+    bin_size = divide(length, bins.to(low.dtype))
+    samples = tl.where(sampling_ratio > 0, sampling_ratio.to(low.dtype), tl.maximum(tl.ceil(bin_size), 0))
+    return start, bin_size, samples, size.to(low.dtype)
+
+
+@triton.jit
+def samples_between(axis, bin_index, low, high) -> tuple[tl.tensor, tl.tensor]:
+    """The first of a bin's samples that may lie in [low, high], and how many may: a number bounded by that length."""
+    start, bin_size, samples, _ = axis
+    first = tl.zeros_like(bin_index).to(start.dtype)
+    count = first + samples
+    if (samples > FEW_SAMPLES) & (tl.abs(bin_size) > 1):
+        per_cell = samples / bin_size
+        edge = start + bin_index.to(start.dtype) * bin_size
+        at_low, at_high = (low - edge) * per_cell, (high - edge) * per_cell
+        first = tl.minimum(tl.maximum(tl.floor(tl.minimum(at_low, at_high)) - 1, 0), samples)
+        stop = tl.minimum(tl.maximum(tl.ceil(tl.maximum(at_low, at_high)) + 1, 0), samples)
+        count = tl.minimum(stop - first, (high - low) * tl.abs(per_cell) + 4)
+    return first, count.to(tl.int32)
+
+
+@triton.jit
+def sample_taps(axis, bin_index, sample, wanted) -> tuple[tl.tensor, ...]:
+    """The cell at or before a sample, its share of the bin's mean, and the next cell's share.
+
+    A share is 0 where the cell must not be read: off the map, or if the sample isn't `wanted`.
+    """
+    start, bin_size, samples, size = axis
+    position = start + bin_index.to(start.dtype) * bin_size + divide((sample + 0.5) * bin_size, samples)
+    counts = wanted & (position >= -1) & (position <= size)
+    position = tl.where(counts, tl.minimum(tl.maximum(position, 0), size - 1), 0)
+    cell = position.to(tl.int32)
+    fraction = position - cell.to(start.dtype)
+    share = tl.where(counts, 1 / samples, 0)
+    return cell, (1 - fraction) * share, fraction * share

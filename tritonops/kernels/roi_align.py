@@ -1,0 +1,125 @@
+"""RoIAlign's forward pass, on one map or on all levels of a pyramid at once.
+
+A program pools up to 8 x 8 bins of one RoI for a block of channels, which share its positions and weights. The cells
+that a row of bins reads lie side by side across a warp, so that a load touches one row of the map, or with
+channels_last a few whole cells. They are summed across the warp only once, at the end.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonops._dtypes import compute_dtype
+from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, packed, pick, relative_scales, unpack
+from tritonops.kernels._roi_align_backward import roi_align_backward
+from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
+from tritonops.ops._rois import is_channels_last
+
+__all__ = ["roi_align", "roi_align_backward"]
+
+BINS = tl.constexpr(8)
+VECTOR = 8  # channels that are loaded at once, if they are adjacent and aligned
+
+
+@triton.jit(
+    do_not_specialize=[
+        "own_levels", "roi_stride", "coordinate_stride", "roi_count", "images", "channel_groups",
+        "bins_y", "bins_x", "sampling_ratio", "aligned",
+    ],
+    do_not_specialize_on_alignment=["rois"],
+)  # fmt: skip
+def roi_align_kernel(
+    maps, layouts, own_levels, rois, roi_stride, coordinate_stride, out, roi_count, images, channel_groups,
+    bins_y, bins_x, sampling_ratio, aligned, scale: tl.float64, scales, split_area: tl.float64,
+    DTYPE: tl.constexpr, CHANNELS_LAST: tl.constexpr, GROUP: tl.constexpr, CHANNELS: tl.constexpr, TAPS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The channel count and the image, row and column strides are in units of `GROUP`, which proves their alignment."""
+    # Channel blocks vary slowest, so the programs that run together share a small part of the maps.
+    blocks_x, blocks_y = tl.cdiv(bins_x, BINS), tl.cdiv(bins_y, BINS)
+    rest, block_x = tl.program_id(0) // blocks_x, tl.program_id(0) % blocks_x
+    rest, block_y = rest // blocks_y, rest % blocks_y
+    channel_block, roi = rest // roi_count, (rest % roi_count).to(tl.int64)
+    level, image, x1, y1, x2, y2, valid, fill = load_roi_on_level(
+        rois + roi * roi_stride, coordinate_stride, images, scale, scales, split_area, DTYPE
+    )
+    if (own_levels >> level) & 1 == 0:
+        return
+    height, width = unpack(layouts, level, 0), unpack(layouts, level, 1)
+    row_stride, column_stride = unpack(layouts, level, 4), unpack(layouts, level, 5)
+    channels = channel_groups * GROUP
+    channel = channel_block * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
+    planes = pick(maps, level) + image * unpack(layouts, level, 2) * GROUP
+    if CHANNELS_LAST:
+        planes += channel
+        readable = channel < channels
+    else:
+        planes += tl.minimum(channel, channels - 1).to(tl.int64) * unpack(layouts, level, 3)
+        readable = True
+
+    bin_y = block_y * BINS + tl.arange(0, BINS)[None, :, None]
+    tap = tl.arange(0, BINS * TAPS)[None, None, :]
+    bin_x = block_x * BINS + tap // TAPS
+    y_axis = split_axis(y1, y2, bins_y, height, sampling_ratio, aligned)
+    x_axis = split_axis(x1, x2, bins_x, width, sampling_ratio, aligned)
+    first_y, count_y = samples_between(y_axis, bin_y, -1, height)
+    first_x, count_x = samples_between(x_axis, bin_x, -1, width)
+    count_y, count_x = tl.where(bin_y < bins_y, count_y, 0), tl.where(bin_x < bins_x, count_x, 0)
+    steps_y, steps_x = tl.max(count_y), tl.where(valid & (height > 0) & (width > 0), tl.max(count_x), 0)
+
+    sums = tl.zeros((CHANNELS, BINS, BINS * TAPS), DTYPE)
+    step_x = 0
+    while step_x < steps_x:
+        sample_x = step_x + tap % TAPS // 2
+        left, left_share, right_share = sample_taps(x_axis, bin_x, first_x + sample_x, sample_x < count_x)
+        share_x = tl.where(tap % 2 == 0, left_share, right_share)
+        column = (left + tap % 2).to(tl.int64) * column_stride
+        step_y = 0
+        while step_y < steps_y:
+            top, top_share, bottom_share = sample_taps(y_axis, bin_y, first_y + step_y, step_y < count_y)
+            cell = top.to(tl.int64) * row_stride + column
+            sums = _add_cells(sums, planes + cell * GROUP, top_share * share_x, readable)
+            sums = _add_cells(sums, planes + (cell + row_stride) * GROUP, bottom_share * share_x, readable)
+            step_y += 1
+        step_x += TAPS // 2
+
+    means = tl.sum(tl.reshape(sums, (CHANNELS, BINS, BINS, TAPS)), 3) + fill
+    out_x = block_x * BINS + tl.arange(0, BINS)[None, None, :]
+    out += ((roi * channels + channel) * bins_y + bin_y) * bins_x + out_x
+    tl.store(out, means, (channel < channels) & (bin_y < bins_y) & (out_x < bins_x))
+
+
+@triton.jit
+def _add_cells(sums, cells, weight, readable) -> tl.tensor:
+    values = tl.load(cells, (weight > 0) & readable, other=0).to(sums.dtype)
+    return tl.fma(values, tl.broadcast_to(weight, sums.shape), sums)
+
+
+def roi_align(
+    features: Sequence[Tensor], rois: Tensor, bins_y: int, bins_x: int,
+    scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
+) -> Tensor:  # fmt: skip
+    images, channels = features[0].shape[:2]
+    out = features[0].new_empty(len(rois), channels, bins_y, bins_x)
+    if not out.numel():
+        return out
+    dtype = tl.float64 if compute_dtype(rois, *features) == torch.float64 else tl.float32
+    bin_blocks = len(rois) * triton.cdiv(bins_y, BINS.value) * triton.cdiv(bins_x, BINS.value)
+    for maps, own_levels in alike_levels(features):
+        strides = [level.stride() for level in maps]
+        channels_last = is_channels_last(maps[0]) and all(stride[1] == 1 for stride in strides)
+        in_vectors = channels_last and not any((channels | n | y | x) % VECTOR for n, _, y, x in strides)
+        group = VECTOR if in_vectors else 1
+        layouts = tuple(
+            packed(*level.shape[2:], n // group, c, y // group, x // group)
+            for level, (n, c, y, x) in zip(maps, strides, strict=True)
+        )
+        block, taps = (32, 2) if channels_last else (16, 4)
+        roi_align_kernel[(bin_blocks * triton.cdiv(channels, block),)](
+            maps, layouts, own_levels, rois, *rois.stride(), out, len(rois), images, channels // group,
+            bins_y, bins_x, sampling_ratio, int(aligned), scales[0], relative_scales(scales), split_area,
+            dtype, channels_last, group, block, taps, num_warps=4, enable_fp_fusion=False,
+        )  # fmt: skip
+    return out

@@ -1,0 +1,125 @@
+"""RoIAlign. One operator serves a single map and a feature pyramid."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from tritonops._checks import check_one_device, checked_int
+from tritonops._op import operator
+from tritonops.ops._rois import (
+    check_features,
+    checked_output_size,
+    checked_rois,
+    checked_scale,
+    empty_features,
+    is_channels_last,
+)
+
+MAX_SAMPLING_RATIO = 1 << 16
+
+
+def roi_align(
+    input: Tensor,
+    boxes: Tensor | Sequence[Tensor],
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+) -> Tensor:
+    """Cuts each box into a grid of bins, and averages bilinear samples of `input` in each, as in Mask R-CNN.
+
+    A box with a negative image index is padding and gives zeros. One with an index past the batch or non-finite
+    coordinates gives NaN. Neither adds to the gradient, which repeats bit for bit.
+
+    Args:
+        input: [N, C, H, W], of any floating-point type and layout.
+        boxes: [K, 5] as (image index, x1, y1, x2, y2), or a list with one [L, 4] tensor per image.
+        output_size: The number of bins, as (height, width) or one number for both.
+        spatial_scale: The factor from the boxes' coordinates to those of `input`.
+        sampling_ratio: Samples per bin along each axis. If not positive, the bin's length in cells, rounded up.
+        aligned: If true, a cell's centre lies half a cell past its index. If false it lies at its index, and boxes
+            are enlarged to at least one cell.
+
+    Returns:
+        [K, C, height, width] with the type of `input`. Differentiable in `input`.
+    """
+    check_features("input", input)
+    rois = checked_rois("boxes", boxes)
+    check_one_device(("input", "boxes"), (input, rois))
+    scale = checked_scale("spatial_scale", spatial_scale)
+    return align_on_levels([input], rois, output_size, [scale], 0.0, sampling_ratio, aligned)
+
+
+class RoIAlign(nn.Module):
+    """`roi_align` as a module."""
+
+    def __init__(
+        self, output_size: int | Sequence[int], spatial_scale: float, sampling_ratio: int, aligned: bool = False
+    ) -> None:
+        super().__init__()
+        self.output_size = output_size
+        self.spatial_scale = spatial_scale
+        self.sampling_ratio = sampling_ratio
+        self.aligned = aligned
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return roi_align(input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
+
+    def extra_repr(self) -> str:
+        return (
+            f"output_size={self.output_size}, spatial_scale={self.spatial_scale}, "
+            f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"
+        )
+
+
+def align_on_levels(
+    features: list[Tensor], rois: Tensor, output_size: Any,
+    scales: list[float], split_area: float, sampling_ratio: Any, aligned: Any,
+) -> Tensor:  # fmt: skip
+    """Checks the options that both public functions have, and calls the operator."""
+    ratio = checked_int("sampling_ratio", sampling_ratio, None)
+    if ratio > MAX_SAMPLING_RATIO:
+        raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {ratio}")
+    if not isinstance(aligned, int):
+        raise TypeError(f"aligned must be a bool, got {type(aligned).__name__}")
+    bins_y, bins_x = checked_output_size(output_size)
+    return _roi_align(features, rois, bins_y, bins_x, scales, split_area, max(ratio, 0), bool(aligned))
+
+
+@operator("roi_align")
+def _roi_align(
+    features: list[Tensor], rois: Tensor, bins_y: int, bins_x: int,
+    scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,
+) -> Tensor:  # fmt: skip
+    """A RoI goes up one level from the area `split_area` on, and one more at each fourfold of that.
+
+    The scales differ by powers of two.
+    """
+    return features[0].new_empty(rois.shape[0], features[0].shape[1], bins_y, bins_x)
+
+
+@operator("roi_align")
+def _roi_align_backward(
+    grad: Tensor, rois: Tensor, templates: list[Tensor], channels_last: list[bool],
+    scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,
+) -> list[Tensor]:  # fmt: skip
+    """`templates` are [N, 0, H, W]: they stand for the maps, which backward needn't keep alive."""
+    return [
+        empty_features(template, (template.shape[0], grad.shape[1], *template.shape[2:]), last)
+        for template, last in zip(templates, channels_last, strict=True)
+    ]
+
+
+def _save_rois(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
+    features, rois = inputs[:2]
+    ctx.save_for_backward(rois, *(level.new_empty(level.shape[0], 0, *level.shape[2:]) for level in features))
+    ctx.options = ([bool(is_channels_last(level)) for level in features], *inputs[4:])
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[list[Tensor]]:
+    rois, *templates = ctx.saved_tensors
+    return (_roi_align_backward(grad, rois, templates, *ctx.options),)
+
+
+_roi_align.register_autograd(_differentiate, _save_rois)
