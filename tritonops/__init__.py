@@ -9,12 +9,28 @@ from tritonops.ops.boxes import (
     degenerate_boxes,
     remove_small_boxes,
 )
+from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from tritonops.ops.ps_roi import (
+    PSRoIAlign,
+    PSRoIPool,
+    deformable_psroi_pooling,
+    ps_roi_align,
+    ps_roi_pool,
+    psroi_pooling,
+)
+from tritonops.ops.roi_align import RoIAlign, roi_align
+from tritonops.ops.roi_pool import RoIPool, roi_pool
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "RoIAlign",
+    "RoIPool",
     "backend",
     "batched_nms",
     "box_area",
@@ -23,10 +39,17 @@ __all__ = [
     "check_boxes",
     "clip_boxes_to_image",
     "complete_box_iou",
+    "deformable_psroi_pooling",
     "degenerate_boxes",
     "distance_box_iou",
     "generalized_box_iou",
+    "multiscale_roi_align",
     "nms",
     "nms_padded",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "psroi_pooling",
     "remove_small_boxes",
+    "roi_align",
+    "roi_pool",
 ]

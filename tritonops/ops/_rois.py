@@ -15,6 +15,13 @@ def check_features(name: str, value: Any) -> None:
     check_tensor(name, value, "N", "C", "H", "W", dtypes=FLOATS)
 
 
+def check_pooled_features(name: str, value: Any) -> None:
+    """For the operators that count cells in float32, which is exact up to 2^24."""
+    check_features(name, value)
+    if value.shape[2] > 2**24 or value.shape[3] > 2**24:
+        raise ValueError(f"{name} must be at most {2**24} cells high and wide, got shape {list(value.shape)}")
+
+
 def checked_rois(name: str, boxes: Any) -> Tensor:
     """[K, 5] rows of (image index, x1, y1, x2, y2), from such a tensor or from one [L, 4] tensor per image."""
     if isinstance(boxes, Tensor):

@@ -1,0 +1,159 @@
+"""One axis of a position-sensitive bin: the cells it reads, called taps, and their weights.
+
+Every rule is separable, so a bin is two axes. An axis is the tuple `(origin, pitch, grid, skipped, points, share)`:
+it has `points` points, each weighing `share`. Under the rules of whole cells, they are the cells from `origin` on and
+each is one tap. Under the others they are samples `skipped`, `skipped + 1`, ... of `grid`, and each has two taps.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels._bins import cell_range, round_half_away
+from tritonops.kernels._math import divide
+from tritonops.kernels._rois import INFINITY, load_roi
+
+
+@triton.jit
+def load_bin(
+    roi, offset_class, row, column, rois, roi_stride, coordinate_stride, trans, trans_strides, parts, sizes,
+    factor, samples, std, RULE: tl.constexpr, DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A bin, or a block of them, as `image, y_axis, x_axis, fill, y_reach, x_reach`.
+
+    A bin that must output `fill` has no points. A reach is how far the bin moves for an offset of 1.
+    """
+    images, height, width, rows, columns = sizes
+    SCALES_FIRST: tl.constexpr = RULE == "ps_roi_pool" or RULE == "ps_roi_align"
+    image, x1, y1, x2, y2, valid, fill = load_roi(
+        rois + roi * roi_stride, coordinate_stride, images, factor if SCALES_FIRST else 1, DTYPE
+    )
+    if trans is not None:
+        offsets = trans + roi * trans_strides[0] + 2 * offset_class * trans_strides[1]
+        offsets += row.to(tl.int64) * parts // rows * trans_strides[2]
+        offsets += column.to(tl.int64) * parts // columns * trans_strides[3]
+        x_shift, y_shift = tl.load(offsets).to(DTYPE) * std, tl.load(offsets + trans_strides[1]).to(DTYPE) * std
+        finite = (tl.abs(x_shift) < INFINITY) & (tl.abs(y_shift) < INFINITY)
+        fill = tl.where(finite, fill, tl.where(valid, float("nan"), fill))
+        valid = tl.where(valid, finite.to(tl.int32), 0) > 0
+    else:
+        x_shift, y_shift = 0, 0
+    y_axis, y_length = _axis(y1, y2, y_shift, row, rows, tl.where(valid, height, 0), factor, samples, RULE)
+    x_axis, x_length = _axis(x1, x2, x_shift, column, columns, tl.where(valid, width, 0), factor, samples, RULE)
+    return image, y_axis, x_axis, fill, y_length * std, x_length * std
+
+
+@triton.jit
+def _axis(low, high, shift, index, bins, size, factor, samples, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    DTYPE: tl.constexpr = low.dtype
+    if RULE == "ps_roi_pool":
+        start = round_half_away(low)
+        length = tl.maximum(round_half_away(high) - start, 1)
+    elif RULE == "ps_roi_align":
+        start = low - 0.5
+        length = (high - 0.5) - start
+    else:
+        start, end = round_half_away(low) * factor, (round_half_away(high) + 1) * factor
+        if RULE == "deformable":
+            start, end = start - 0.5, end - 0.5
+        length = tl.maximum(end - start, tl.full((), 0.1, DTYPE))
+    pitch = divide(length, bins.to(DTYPE))
+    origin = index.to(DTYPE) * pitch + start
+    limit = size.to(DTYPE)
+    grid, skipped = samples.to(DTYPE), 0
+
+    if RULE == "ps_roi_pool":
+        origin, end_cell = cell_range(start, pitch, index, tl.maximum(size - 1, 0))
+        points = end_cell - origin
+        counted = points.to(DTYPE)
+    elif RULE == "psroi_pooling":
+        end = tl.minimum(tl.maximum(tl.ceil((index + 1).to(DTYPE) * pitch + start), 0), limit)
+        origin = tl.minimum(tl.maximum(tl.floor(origin), 0), limit).to(tl.int32)
+        points = end.to(tl.int32) - origin
+        counted = points.to(DTYPE)
+    elif RULE == "ps_roi_align":
+        # Adaptive samples are at least half a cell apart, so few of a huge bin's are near the map. Skip the rest.
+        counted = tl.where(samples > 0, grid, tl.maximum(tl.ceil(pitch), 0))
+        grid = tl.maximum(counted, 1)
+        spacing = tl.maximum(divide(pitch, grid), 0.5)
+        skipped = tl.where(counted > 1, tl.minimum(tl.maximum(tl.floor((-1 - origin) / spacing) - 2, 0), counted), 0)
+        near = tl.minimum(tl.minimum(tl.ceil((limit - origin) / spacing) + 2, counted) - skipped, 2 * limit + 8)
+        skipped = tl.where(samples > 0, 0, skipped)
+        points = tl.where(size > 0, tl.where(samples > 0, samples, tl.maximum(near, 0).to(tl.int32)), 0)
+    else:
+        origin += shift * length
+        pitch = divide(pitch, grid)
+        points = tl.where(size > 0, samples, 0) + 0 * index
+        counted = tl.zeros(origin.shape, DTYPE)
+        sample = tl.full((), 0, tl.int32)
+        while sample < samples:
+            position = origin + sample.to(DTYPE) * pitch
+            counted += ((position >= -0.5) & (position <= limit - 0.5)).to(DTYPE)
+            sample += 1
+    return (origin, pitch, grid, skipped, points, 1 / tl.maximum(counted, 1)), length
+
+
+@triton.jit
+def _sample(axis, point, size, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A sample's position, moved onto the map, and its weight, which is 0 if it is too far off or past the last."""
+    origin, pitch, grid, skipped, points, share = axis
+    limit = size.to(pitch.dtype)
+    if RULE == "ps_roi_align":
+        position = origin + divide((skipped + point.to(pitch.dtype) + 0.5) * pitch, grid)
+        counts = (position >= -1) & (position <= limit) & (point < points)
+    else:
+        position = origin + point.to(pitch.dtype) * pitch
+        counts = (position >= -0.5) & (position <= limit - 0.5) & (point < points)
+    return tl.maximum(tl.minimum(tl.where(counts, position, 0), limit - 1), 0), tl.where(counts, share, 0)
+
+
+@triton.jit
+def tap_count(axis, RULE: tl.constexpr) -> tl.tensor:
+    return axis[4] * (2 if RULE == "ps_roi_align" or RULE == "deformable" else 1)
+
+
+@triton.jit
+def tap(axis, number, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A tap's cell and weight, or with `SLOPE` the weight's derivative. The cell is on the map unless that is 0."""
+    if RULE == "ps_roi_align" or RULE == "deformable":
+        position, weight = _sample(axis, number // 2, size, RULE)
+        below = tl.floor(position)
+        if SLOPE:
+            weight = tl.where(position > below, weight, 0) * (2 * (number % 2) - 1)
+        else:
+            weight *= tl.where(number % 2 + 0 * axis[4] == 1, position - below, 1 - (position - below))
+        cell = below.to(tl.int32) + number % 2
+    else:
+        cell, weight = axis[0] + number, tl.where(number < axis[4], axis[5], 0)
+    return cell, weight
+
+
+@triton.jit
+def may_reach(axis, first_cell, end_cell, RULE: tl.constexpr) -> tl.tensor:
+    """True if any tap is among the cells [first_cell, end_cell), and seldom otherwise."""
+    origin, pitch, grid, skipped, points, _share = axis
+    if RULE == "ps_roi_align" or RULE == "deformable":
+        last = (points - 1).to(pitch.dtype)
+        if RULE == "ps_roi_align":
+            one, other = divide((skipped + 0.5) * pitch, grid), divide((skipped + last + 0.5) * pitch, grid)
+        else:
+            one, other = 0 * last, last * pitch
+        near = (origin + tl.maximum(one, other) >= first_cell - 1) & (origin + tl.minimum(one, other) <= end_cell)
+    else:
+        near = (origin + points > first_cell) & (origin < end_cell)
+    return near & (points > 0)
+
+
+@triton.jit
+def cell_weights(axis, cell, size, RULE: tl.constexpr) -> tl.tensor:
+    """The total weight of one bin's taps on each of a block of cells."""
+    origin, pitch, _grid, _skipped, points, share = axis
+    if RULE == "ps_roi_align" or RULE == "deformable":
+        weights = tl.zeros(cell.shape, pitch.dtype)
+        point = tl.full((), 0, tl.int32)
+        while point < points:
+            position, weight = _sample(axis, point, size, RULE)
+            weights += weight * tl.maximum(1 - tl.abs(position - cell.to(pitch.dtype)), 0)
+            point += 1
+    else:
+        weights = tl.where((cell >= origin) & (cell < origin + points), share, 0)
+    return weights

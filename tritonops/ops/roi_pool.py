@@ -1,0 +1,87 @@
+"""RoI max pooling, as in Fast R-CNN."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonops._op import operator
+from tritonops.ops._rois import (
+    check_pooled_features,
+    checked_output_size,
+    checked_rois,
+    checked_scale,
+    empty_features,
+    is_channels_last,
+)
+
+
+def roi_pool(
+    input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: int | Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
+    """The maximum of each bin of each RoI, with the RoI's corners rounded to whole cells.
+
+    A bin without cells gives 0. Of equal maxima the first in reading order gets the gradient, and NaN never wins.
+
+    Args:
+        input: [N, C, H, W], in any floating-point type and layout.
+        boxes: [K, 5] as (image index, x1, y1, x2, y2), or one [L, 4] tensor per image. A RoI with a negative index
+            gives zeros; one with an index past the batch or a non-finite corner gives NaN.
+        output_size: The number of bins, as (height, width) or one number for both.
+        spatial_scale: The factor from the boxes' coordinates to the map's.
+
+    Returns:
+        [K, C, height, width], in the type of `input`, and differentiable in it.
+    """
+    check_pooled_features("input", input)
+    rois, (rows, columns) = checked_rois("boxes", boxes), checked_output_size(output_size)
+    return _roi_pool(input, rois, rows, columns, checked_scale("spatial_scale", spatial_scale))[0]
+
+
+class RoIPool(nn.Module):
+    """`roi_pool` as a module."""
+
+    def __init__(self, output_size: int | Sequence[int], spatial_scale: float) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = output_size, spatial_scale
+
+    def forward(self, input: Tensor, rois: Tensor | Sequence[Tensor]) -> Tensor:
+        return roi_pool(input, rois, self.output_size, self.spatial_scale)
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
+
+
+def empty_outputs(input: Tensor, boxes: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """The maxima, and the cell `y * W + x` of each as [K, rows, columns, C], with -1 where there is none."""
+    count, (_, channels, height, width) = boxes.shape[0], input.shape
+    index = torch.int32 if height * width < 2**30 else torch.int64  # with room for tiles that overhang the map
+    return input.new_empty(count, channels, rows, columns), input.new_empty(count, rows, columns, channels, dtype=index)
+
+
+@operator("roi_pool")
+def _roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float) -> tuple[Tensor, Tensor]:
+    return empty_outputs(input, boxes, rows, columns)
+
+
+@operator("roi_pool")
+def _roi_pool_backward(
+    grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
+) -> Tensor:
+    return empty_features(grad, shape, channels_last)
+
+
+def _save_argmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    input, boxes, _, _, scale = inputs
+    ctx.save_for_backward(boxes, output[1])
+    ctx.options = input.shape, is_channels_last(input), scale
+    ctx.set_materialize_grads(False)  # or autograd fills a gradient for argmax with zeros
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, _argmax_grad: None) -> tuple[Tensor | None]:
+    boxes, argmax = ctx.saved_tensors
+    return (None if grad is None else _roi_pool_backward(grad, boxes, argmax, *ctx.options),)
+
+
+_roi_pool.register_autograd(_differentiate, _save_argmax)
