@@ -18,6 +18,12 @@ Taps = tuple[Array, Array]  # along one axis: ascending cells, and their weights
 
 
 def roi_align(
+    input: Array, rois: Array, bins_y: int, bins_x: int, scale: float, sampling_ratio: int, aligned: bool
+) -> Array:
+    return pyramid_roi_align([input], rois, bins_y, bins_x, [scale], 0.0, sampling_ratio, aligned)
+
+
+def pyramid_roi_align(
     features: Sequence[Array], rois: Array, bins_y: int, bins_x: int,
     scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
 ) -> Array:  # fmt: skip

@@ -16,15 +16,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, packed, pick, relative_scales, unpack
+from tritonops.kernels._pyramid import alike_levels, blocks, load_roi_on_level, packed, pick, relative_scales, unpack
 from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
 from tritonops.ops._rois import empty_features, is_channels_last
 
-ROWS, COLUMNS, CHANNELS = tl.constexpr(8), tl.constexpr(16), tl.constexpr(16)
+ROWS, COLUMNS, CHANNELS = tl.constexpr(4), tl.constexpr(16), tl.constexpr(32)
 CELLS = tl.constexpr(32)  # are tabulated at once: a whole number of tiles along either axis
+BINS = tl.constexpr(8)  # are tabulated at once
 WORDS = tl.constexpr(32)  # of 32 hit bits, are read at once
 TILES = tl.constexpr(4)  # get their hit bits from one program
-NO_HIT = tl.constexpr(32 * 32)
+NO_HIT = tl.constexpr(32 * WORDS.value)
 WORK_BYTES = 256 << 20  # more RoIs than fit are taken in several rounds
 
 
@@ -66,23 +67,25 @@ def roi_weights_kernel(
 
     first_cell = low // CELLS * CELLS
     while first_cell <= high:
-        cell = first_cell + tl.arange(0, CELLS)
-        first_bin, stop_bin = tl.zeros_like(cell) + bins, tl.zeros_like(cell)
-        bin_index = tl.zeros((), tl.int32)
-        while bin_index < bins:
+        cell = first_cell + tl.arange(0, CELLS)[None, :]
+        first_bin, stop_bin = tl.full((BINS, CELLS), 0, tl.int32) + bins, tl.full((BINS, CELLS), 0, tl.int32)
+        bin_block = 0
+        while bin_block < bins:
+            bin_index = bin_block + tl.arange(0, BINS)[:, None]
             first, count = samples_between(axis, bin_index, first_cell - 1, first_cell + CELLS)
-            weight = tl.zeros((CELLS,), DTYPE)
-            step = 0
-            while step < count:
-                before, own_share, next_share = sample_taps(axis, bin_index, first + step, True)
+            count = tl.where(bin_index < bins, count, 0)
+            weight = tl.full((BINS, CELLS), 0, DTYPE)
+            step, steps = 0, tl.max(count)
+            while step < steps:
+                before, own_share, next_share = sample_taps(axis, bin_index, first + step, step < count)
                 weight += tl.where(cell == before, own_share, tl.where(cell == before + 1, next_share, 0))
                 step += 1
-            tl.store(weights + bin_index.to(tl.int64) * cells + cell, weight)
+            tl.store(weights + bin_index.to(tl.int64) * cells + cell, weight, bin_index < bins)
             first_bin = tl.where(weight > 0, tl.minimum(first_bin, bin_index), first_bin)
             stop_bin = tl.where(weight > 0, bin_index + 1, stop_bin)
-            bin_index += 1
-        tl.store(bin_ranges + cell, first_bin)
-        tl.store(bin_ranges + cells_y + cells_x + cell, stop_bin)
+            bin_block += BINS
+        tl.store(bin_ranges + cell, tl.min(first_bin, 0, keep_dims=True))
+        tl.store(bin_ranges + cells_y + cells_x + cell, tl.max(stop_bin, 0, keep_dims=True))
         first_cell += CELLS
 
 
@@ -113,6 +116,8 @@ def roi_align_backward_kernel(
     weights, bin_ranges, hits, tiles, words, channels, cells_y, cells_x, bins_y, bins_x,
     CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A thread holds one column of the tile. For each row of bins it gathers the few bins that read that column,
+    and spreads their sum over the tile's rows."""
     DTYPE: tl.constexpr = weights.dtype.element_ty
     channel_block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     level, image, top, left = _locate_tile(layouts, tile)
@@ -136,36 +141,36 @@ def roi_align_backward_kernel(
             bin_y, stop_y = tl.min(tl.load(first_bins + row)), tl.max(tl.load(stop_bins + row))
             first_x, stop_x = tl.load(first_bins + cells_y + column), tl.load(stop_bins + cells_y + column)
             taps = tl.max(stop_x - first_x)
-            weights_y = weights + _table_start(roi, 0, bins_y, cells_y, bins_x, cells_x) + row
+            weights_y = weights + _table_start(roi, 0, bins_y, cells_y, bins_x, cells_x) + bin_y.to(tl.int64) * cells_y
             weights_x = weights + _table_start(roi, 1, bins_y, cells_y, bins_x, cells_x) + column
+            weights_x += first_x.to(tl.int64) * cells_x
+            bin_row = roi * roi_stride + bin_y.to(tl.int64) * bin_y_stride + first_x.to(tl.int64) * bin_x_stride
             hit, pending = _take_first_bit(pending)
             while bin_y < stop_y:
-                weight_y = tl.load(weights_y + bin_y.to(tl.int64) * cells_y)[:, None, None]
-                spread = tl.zeros((1, CHANNELS, COLUMNS), DTYPE)
-                tap = 0
+                weight_y = tl.load(weights_y + row)[:, None, None]
+                spread = tl.full((1, CHANNELS, COLUMNS), 0, DTYPE)
+                tap, tap_weights, offset = 0, weights_x, bin_row
                 while tap < taps:
-                    for unrolled in tl.static_range(2):
-                        bin_x = (first_x + tap + unrolled).to(tl.int64)
-                        reads = first_x + tap + unrolled < stop_x
-                        weight_x = tl.load(weights_x + bin_x * cells_x, reads, other=0)[None, None, :]
-                        offset = roi * roi_stride + bin_y.to(tl.int64) * bin_y_stride + bin_x * bin_x_stride
+                    for _ in tl.static_range(2):
+                        reads = tap < stop_x - first_x
+                        weight_x = tl.load(tap_weights, reads, other=0)[None, None, :]
                         upstream = tl.load(grad + offset[None, None, :], reads[None, None, :], other=0).to(DTYPE)
                         spread = tl.fma(upstream, tl.broadcast_to(weight_x, spread.shape), spread)
-                    tap += 2
+                        tap, tap_weights, offset = tap + 1, tap_weights + cells_x, offset + bin_x_stride
                 # Not a product with 0, which would carry an infinite gradient to rows outside the bin.
                 added = tl.fma(tl.broadcast_to(weight_y, sums.shape), tl.broadcast_to(spread, sums.shape), sums)
                 sums = tl.where(weight_y > 0, added, sums)
-                bin_y += 1
+                bin_y, weights_y, bin_row = bin_y + 1, weights_y + cells_y, bin_row + bin_y_stride
         first_word += WORDS
 
     height, width = unpack(layouts, level, 0), unpack(layouts, level, 1)
     y, c, x = row[:, None, None].to(tl.int64), channel[None, :, None].to(tl.int64), column[None, None, :]
     out = pick(maps, level) + image.to(tl.int64) * channels * height * width
     if CHANNELS_LAST:
-        out += (y * width + x) * channels + c
+        out = out + (y * width + x) * channels + c
     else:
-        out += c * height * width + (y * width + x)
-    inside = (y < height) & (c < channels) & (x < width)
+        out = out + (y * width + x) + c * (height.to(tl.int64) * width)
+    inside = (y < height) & (x < width) & (c < channels)
     if ADD:
         sums += tl.load(out, inside)
     tl.store(out, sums, inside)
@@ -205,10 +210,10 @@ def roi_align_backward(
 ) -> list[Tensor]:  # fmt: skip
     images, (channels, bins_y, bins_x) = templates[0].shape[0], grad.shape[1:]
     sizes = [template.shape[2:] for template in templates]
-    tile_counts = [images * triton.cdiv(h, ROWS.value) * triton.cdiv(w, COLUMNS.value) for h, w in sizes]
+    tile_counts = [images * blocks(h, ROWS.value) * blocks(w, COLUMNS.value) for h, w in sizes]
     *first_tiles, tiles = itertools.accumulate(tile_counts, initial=0)
     layouts = tuple(packed(*size, first) for size, first in zip(sizes, first_tiles, strict=True))
-    cells_y, cells_x = (triton.cdiv(max(lengths), CELLS.value) * CELLS.value for lengths in zip(*sizes, strict=True))
+    cells_y, cells_x = (blocks(max(lengths), CELLS.value) * CELLS.value for lengths in zip(*sizes, strict=True))
     dtype, table_size = compute_dtype(rois, *templates), bins_y * cells_y + bins_x * cells_x
     bytes_per_roi = table_size * dtype.itemsize + 8 * (cells_y + cells_x) + 20 + tiles // 8
     round_size = max(WORK_BYTES // bytes_per_roi, 1)
@@ -223,20 +228,20 @@ def roi_align_backward(
         return [result.zero_().to(template.dtype) for result, template in zip(results, templates, strict=True)]
     for start in range(0, len(rois), round_size):
         some_rois, some_grad = rois[start : start + round_size], grad[start : start + round_size]
-        count, words = len(some_rois), triton.cdiv(len(some_rois), 32)
+        count, words = len(some_rois), blocks(len(some_rois), 32)
         weights = grad.new_empty(count, table_size, dtype=dtype)
         bin_ranges = grad.new_empty(count, 2, cells_y + cells_x, dtype=torch.int32)
         bounds, hits = bin_ranges.new_empty(5, count), bin_ranges.new_empty(tiles, words)
         roi_weights_kernel[(count, 2)](
             some_rois, *rois.stride(), layouts, weights, bin_ranges, bounds, count, images, cells_y, cells_x,
             bins_y, bins_x, sampling_ratio, int(aligned), scales[0], relative_scales(scales), split_area,
-            num_warps=1, enable_fp_fusion=False,
+            num_warps=2, enable_fp_fusion=False,
         )  # fmt: skip
-        tile_hits_kernel[(triton.cdiv(tiles, TILES.value), triton.cdiv(words, WORDS.value))](
+        tile_hits_kernel[(blocks(tiles, TILES.value), blocks(words, WORDS.value))](
             bounds, layouts, hits, count, images, tiles, words
         )
         for maps, own_levels in alike_levels(results):
-            roi_align_backward_kernel[(tiles * triton.cdiv(channels, CHANNELS.value),)](
+            roi_align_backward_kernel[(tiles * blocks(channels, CHANNELS.value),)](
                 maps, layouts, own_levels, some_grad, *grad.stride(), weights, bin_ranges, hits, tiles, words,
                 channels, cells_y, cells_x, bins_y, bins_x, is_channels_last(maps[0]), start > 0, num_warps=1,
             )  # fmt: skip

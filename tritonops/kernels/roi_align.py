@@ -13,14 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, packed, pick, relative_scales, unpack
+from tritonops.kernels._pyramid import alike_levels, blocks, load_roi_on_level, packed, pick, relative_scales, unpack
 from tritonops.kernels._roi_align_backward import roi_align_backward
 from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
 from tritonops.ops._rois import is_channels_last
 
-__all__ = ["roi_align", "roi_align_backward"]
+__all__ = ["pyramid_roi_align", "roi_align", "roi_align_backward"]
 
 BINS = tl.constexpr(8)
+PROGRAM_CHANNELS = tl.constexpr(64)  # in several passes, which share the setup
 VECTOR = 8  # channels that are loaded at once, if they are adjacent and aligned
 
 
@@ -49,15 +50,8 @@ def roi_align_kernel(
         return
     height, width = unpack(layouts, level, 0), unpack(layouts, level, 1)
     row_stride, column_stride = unpack(layouts, level, 4), unpack(layouts, level, 5)
-    channels = channel_groups * GROUP
-    channel = channel_block * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
     planes = pick(maps, level) + image * unpack(layouts, level, 2) * GROUP
-    if CHANNELS_LAST:
-        planes += channel
-        readable = channel < channels
-    else:
-        planes += tl.minimum(channel, channels - 1).to(tl.int64) * unpack(layouts, level, 3)
-        readable = True
+    channel_stride, channels = unpack(layouts, level, 3), channel_groups * GROUP
 
     bin_y = block_y * BINS + tl.arange(0, BINS)[None, :, None]
     tap = tl.arange(0, BINS * TAPS)[None, None, :]
@@ -67,28 +61,46 @@ def roi_align_kernel(
     first_y, count_y = samples_between(y_axis, bin_y, -1, height)
     first_x, count_x = samples_between(x_axis, bin_x, -1, width)
     count_y, count_x = tl.where(bin_y < bins_y, count_y, 0), tl.where(bin_x < bins_x, count_x, 0)
-    steps_y, steps_x = tl.max(count_y), tl.where(valid & (height > 0) & (width > 0), tl.max(count_x), 0)
+    steps_y, steps_x = tl.where(valid & (height > 0) & (width > 0), tl.max(count_y), 0), tl.max(count_x)
 
-    sums = tl.zeros((CHANNELS, BINS, BINS * TAPS), DTYPE)
-    step_x = 0
-    while step_x < steps_x:
-        sample_x = step_x + tap % TAPS // 2
-        left, left_share, right_share = sample_taps(x_axis, bin_x, first_x + sample_x, sample_x < count_x)
-        share_x = tl.where(tap % 2 == 0, left_share, right_share)
-        column = (left + tap % 2).to(tl.int64) * column_stride
+    out_x = block_x * BINS + tl.arange(0, BINS)[None, None, :]
+    out += (roi * channels * bins_y + bin_y) * bins_x + out_x
+    first_channel = channel_block * PROGRAM_CHANNELS
+    stop_channel = tl.minimum(first_channel + PROGRAM_CHANNELS, channels)
+    while first_channel < stop_channel:
+        channel = first_channel + tl.arange(0, CHANNELS)[:, None, None]
+        if CHANNELS_LAST:
+            plane, readable = planes + channel, channel < channels
+        else:
+            plane, readable = planes + tl.minimum(channel, channels - 1).to(tl.int64) * channel_stride, True
+        sums = tl.zeros((CHANNELS, BINS, BINS * TAPS), DTYPE) + fill
         step_y = 0
         while step_y < steps_y:
             top, top_share, bottom_share = sample_taps(y_axis, bin_y, first_y + step_y, step_y < count_y)
-            cell = top.to(tl.int64) * row_stride + column
-            sums = _add_cells(sums, planes + cell * GROUP, top_share * share_x, readable)
-            sums = _add_cells(sums, planes + (cell + row_stride) * GROUP, bottom_share * share_x, readable)
+            row = top.to(tl.int64) * row_stride
+            step_x = 0
+            while step_x < steps_x:
+                sample_x = step_x + tap % TAPS // 2
+                left, left_share, right_share = sample_taps(x_axis, bin_x, first_x + sample_x, sample_x < count_x)
+                share_x = tl.where(tap % 2 == 0, left_share, right_share)
+                cell = row + (left + tap % 2).to(tl.int64) * column_stride
+                sums = _add_cells(sums, plane + cell * GROUP, top_share * share_x, readable)
+                sums = _add_cells(sums, plane + (cell + row_stride) * GROUP, bottom_share * share_x, readable)
+                step_x += TAPS // 2
             step_y += 1
-        step_x += TAPS // 2
+        means = _add_neighbours(sums)
+        if TAPS == 4:
+            means = _add_neighbours(means)
+        inside = (channel < channels) & ((bin_y < bins_y) & (out_x < bins_x))
+        tl.store(out + channel.to(tl.int64) * (bins_y.to(tl.int64) * bins_x), means, inside)
+        first_channel += CHANNELS
 
-    means = tl.sum(tl.reshape(sums, (CHANNELS, BINS, BINS, TAPS)), 3) + fill
-    out_x = block_x * BINS + tl.arange(0, BINS)[None, None, :]
-    out += ((roi * channels + channel) * bins_y + bin_y) * bins_x + out_x
-    tl.store(out, means, (channel < channels) & (bin_y < bins_y) & (out_x < bins_x))
+
+@triton.jit
+def _add_neighbours(sums) -> tl.tensor:
+    """Halves the last axis. Unlike a reduction, this leaves no sum repeated across threads."""
+    even, odd = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1], sums.shape[2] // 2, 2)))
+    return even + odd
 
 
 @triton.jit
@@ -98,6 +110,12 @@ def _add_cells(sums, cells, weight, readable) -> tl.tensor:
 
 
 def roi_align(
+    input: Tensor, rois: Tensor, bins_y: int, bins_x: int, scale: float, sampling_ratio: int, aligned: bool
+) -> Tensor:
+    return pyramid_roi_align([input], rois, bins_y, bins_x, [scale], 0.0, sampling_ratio, aligned)
+
+
+def pyramid_roi_align(
     features: Sequence[Tensor], rois: Tensor, bins_y: int, bins_x: int,
     scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
 ) -> Tensor:  # fmt: skip
@@ -106,7 +124,7 @@ def roi_align(
     if not out.numel():
         return out
     dtype = tl.float64 if compute_dtype(rois, *features) == torch.float64 else tl.float32
-    bin_blocks = len(rois) * triton.cdiv(bins_y, BINS.value) * triton.cdiv(bins_x, BINS.value)
+    bin_blocks = len(rois) * blocks(bins_y, BINS.value) * blocks(bins_x, BINS.value)
     for maps, own_levels in alike_levels(features):
         strides = [level.stride() for level in maps]
         channels_last = is_channels_last(maps[0]) and all(stride[1] == 1 for stride in strides)
@@ -117,7 +135,7 @@ def roi_align(
             for level, (n, c, y, x) in zip(maps, strides, strict=True)
         )
         block, taps = (32, 2) if channels_last else (16, 4)
-        roi_align_kernel[(bin_blocks * triton.cdiv(channels, block),)](
+        roi_align_kernel[(bin_blocks * blocks(channels, PROGRAM_CHANNELS.value),)](
             maps, layouts, own_levels, rois, *rois.stride(), out, len(rois), images, channels // group,
             bins_y, bins_x, sampling_ratio, int(aligned), scales[0], relative_scales(scales), split_area,
             dtype, channels_last, group, block, taps, num_warps=4, enable_fp_fusion=False,

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritonops._checks import check_one_device, checked_float, checked_int
-from tritonops.ops._rois import check_features, checked_output_size, checked_rois, checked_scale
-from tritonops.ops.roi_align import align_on_levels
+from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rois, checked_scale
+from tritonops.ops.roi_align import checked_sampling, pyramid_roi_align
 
 MAX_LEVELS = 16
 
@@ -26,7 +26,7 @@ def multiscale_roi_align(
 ) -> Tensor:
     """`roi_align` of each RoI on the level of a pyramid that suits its size, in one pass and with no host sync.
 
-    A map of scale `2 ** -k` is level `k`. A RoI goes to the level nearest to
+    A map of scale `2 ** -k` is level `k`. A RoI goes to the level that is nearest to
     `floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6)`.
 
     Args:
@@ -53,7 +53,8 @@ def multiscale_roi_align(
     if factors[0] == 0 or any(factor * 2**level != factors[0] for level, factor in enumerate(factors)):
         raise ValueError(f"scales must be positive, each half the one before, got {factors}")
     split_area = _split_area(factors[0], canonical_scale, canonical_level)
-    return align_on_levels(list(features), rois, output_size, factors, split_area, sampling_ratio, aligned)
+    bins, sampling = checked_output_size(output_size), checked_sampling(sampling_ratio, aligned)
+    return pyramid_roi_align(list(features), rois, *bins, factors, split_area, *sampling)
 
 
 class MultiScaleRoIAlign(nn.Module):
@@ -101,9 +102,8 @@ class MultiScaleRoIAlign(nn.Module):
         split_area = _split_area(self.scales[0], self.canonical_scale, self.canonical_level)
         # If two maps have one scale, the pyramid spans fewer levels than it has maps, and its last ones go unused.
         used = _level_of(self.scales[-1]) - _level_of(self.scales[0]) + 1
-        return align_on_levels(
-            features[:used], rois, self.output_size, self.scales[:used], split_area, self.sampling_ratio, False
-        )
+        bins, sampling = checked_output_size(self.output_size), checked_sampling(self.sampling_ratio, False)
+        return pyramid_roi_align(features[:used], rois, *bins, self.scales[:used], split_area, *sampling)
 
     def extra_repr(self) -> str:
         return (
@@ -117,7 +117,7 @@ def _check_pyramid(name: str, features: Any) -> None:
     if not 1 <= len(features) <= MAX_LEVELS:
         raise ValueError(f"{name} must hold 1 to {MAX_LEVELS} maps, got {len(features)}")
     for index, level in enumerate(features):
-        check_features(f"{name}[{index}]", level)
+        check_pooled_features(f"{name}[{index}]", level)
         if level.shape[:2] != features[0].shape[:2]:
             raise ValueError(
                 f"the maps in {name} must agree in images and channels, "

@@ -1,4 +1,4 @@
-"""RoIAlign. One operator serves a single map and a feature pyramid."""
+"""RoIAlign, and the operators that it shares with `multiscale`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tritonops._checks import check_one_device, checked_int
 from tritonops._op import operator
 from tritonops.ops._rois import (
-    check_features,
+    check_pooled_features,
     checked_output_size,
     checked_rois,
     checked_scale,
@@ -44,11 +44,11 @@ def roi_align(
     Returns:
         [K, C, height, width] with the type of `input`. Differentiable in `input`.
     """
-    check_features("input", input)
+    check_pooled_features("input", input)
     rois = checked_rois("boxes", boxes)
     check_one_device(("input", "boxes"), (input, rois))
     scale = checked_scale("spatial_scale", spatial_scale)
-    return align_on_levels([input], rois, output_size, [scale], 0.0, sampling_ratio, aligned)
+    return _roi_align(input, rois, *checked_output_size(output_size), scale, *checked_sampling(sampling_ratio, aligned))
 
 
 class RoIAlign(nn.Module):
@@ -73,22 +73,25 @@ class RoIAlign(nn.Module):
         )
 
 
-def align_on_levels(
-    features: list[Tensor], rois: Tensor, output_size: Any,
-    scales: list[float], split_area: float, sampling_ratio: Any, aligned: Any,
-) -> Tensor:  # fmt: skip
-    """Checks the options that both public functions have, and calls the operator."""
+def checked_sampling(sampling_ratio: Any, aligned: Any) -> tuple[int, bool]:
     ratio = checked_int("sampling_ratio", sampling_ratio, None)
     if ratio > MAX_SAMPLING_RATIO:
         raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {ratio}")
     if not isinstance(aligned, int):
         raise TypeError(f"aligned must be a bool, got {type(aligned).__name__}")
-    bins_y, bins_x = checked_output_size(output_size)
-    return _roi_align(features, rois, bins_y, bins_x, scales, split_area, max(ratio, 0), bool(aligned))
+    return max(ratio, 0), bool(aligned)
 
 
 @operator("roi_align")
 def _roi_align(
+    input: Tensor, rois: Tensor, bins_y: int, bins_x: int, scale: float, sampling_ratio: int, aligned: bool
+) -> Tensor:
+    """A pyramid of one level, declared apart because autograd's handling of lists takes as long as the kernel."""
+    return input.new_empty(rois.shape[0], input.shape[1], bins_y, bins_x)
+
+
+@operator("roi_align")
+def pyramid_roi_align(
     features: list[Tensor], rois: Tensor, bins_y: int, bins_x: int,
     scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,
 ) -> Tensor:  # fmt: skip
@@ -111,15 +114,21 @@ def _roi_align_backward(
     ]
 
 
-def _save_rois(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
+def _save_pyramid(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
     features, rois = inputs[:2]
     ctx.save_for_backward(rois, *(level.new_empty(level.shape[0], 0, *level.shape[2:]) for level in features))
     ctx.options = ([bool(is_channels_last(level)) for level in features], *inputs[4:])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[list[Tensor]]:
+def _save_map(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    input, rois, bins_y, bins_x, scale, *sampling = inputs
+    _save_pyramid(ctx, ([input], rois, bins_y, bins_x, [scale], 0.0, *sampling), output)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
     rois, *templates = ctx.saved_tensors
-    return (_roi_align_backward(grad, rois, templates, *ctx.options),)
+    return _roi_align_backward(grad, rois, templates, *ctx.options)
 
 
-_roi_align.register_autograd(_differentiate, _save_rois)
+_roi_align.register_autograd(_gradients, _save_map)
+pyramid_roi_align.register_autograd(lambda ctx, grad: (_gradients(ctx, grad),), _save_pyramid)

@@ -1,0 +1,101 @@
+"""RoIAlign at large and changing sizes: offsets, memory, repeatability and the number of compilations."""
+
+import tracemalloc
+
+import pytest
+import torch
+
+import tritonops
+from tests import compiler
+from tests.routes import compiled_only, recorded_launches, reference
+from tests.test_roi_align import with_gradient
+from tritonops.kernels import _roi_align_backward
+from tritonops.testing.cases._rois import feature_map, hostile_rois, ramp, seeded_rois
+from tritonops.testing.compare import assert_same
+
+
+def spread_out(route, shape, strides, value):
+    """A small view whose strides spread it over a huge allocation that is otherwise never touched."""
+    return torch.empty_strided(shape, strides, dtype=torch.float16, device=route.device).copy_(value)
+
+
+@pytest.mark.parametrize("far_axis", range(4))
+def test_offsets_past_2_to_the_31(route, far_axis, monkeypatch):
+    monkeypatch.setenv("PTXSIM_RACES", "0")  # its records are as large as the allocation
+    x, upstream, rois = feature_map(3, 3, 3, 3).half(), feature_map(3, 3, 3, 3, seed=1).half(), seeded_rois(3, 3, 3, 3)
+    rois[2] = torch.tensor([2, 0, 0, 3, 3])
+    strides = [27, 9, 3, 1]
+    strides[far_axis] = 2**30 + 64
+    far_x, far_upstream = (spread_out(route, t.shape, strides, t) for t in (x, upstream))
+    expected = reference(with_gradient, x.double(), rois, 3, upstream=upstream)
+    assert_same(route(with_gradient, far_x, rois, 3, upstream=far_upstream), expected)
+
+
+def test_last_image_of_a_map_past_2_to_the_31(route, monkeypatch):
+    monkeypatch.setenv("PTXSIM_RACES", "0")
+    x = torch.empty(3, 1, 32768, 32768, dtype=torch.float16, device=route.device)
+    x[2, 0, :4, :4] = 7
+    assert route(tritonops.roi_align, x, torch.tensor([[2.0, 0, 0, 2, 2]]), 1, 1.0, 2).item() == 7
+
+
+@compiled_only
+def test_gradient_of_512_equal_rois_repeats(kernel, monkeypatch):
+    rois, upstream = torch.tensor([[0, 0.3, 0.3, 2.9, 2.9]] * 512), torch.linspace(0.1, 1, 2048).view(512, 1, 2, 2)
+    first = kernel(with_gradient, ramp(), rois, 2, 1.0, 2, upstream=upstream)[1]
+    monkeypatch.setenv("PTXSIM_REVERSE", "1")
+    assert torch.equal(kernel(with_gradient, ramp(), rois, 2, 1.0, 2, upstream=upstream)[1], first)
+    assert first.sum().item() == pytest.approx(1126.4)
+
+
+@compiled_only
+@pytest.mark.parametrize(
+    ("count", "channels", "bins", "sampling_ratio", "layout", "dtype"),
+    [
+        (1100, 3, 7, 2, torch.contiguous_format, torch.float32),
+        (40, 150, 14, -1, torch.contiguous_format, torch.bfloat16),
+        (40, 136, 7, -1, torch.channels_last, torch.float16),
+        (40, 70, (28, 5), 3, torch.channels_last, torch.float32),
+    ],
+)
+def test_many_rois_tiles_and_channels(kernel, count, channels, bins, sampling_ratio, layout, dtype):
+    x = feature_map(2, channels, 37, 70).to(dtype, memory_format=layout)
+    call = (x, torch.cat([hostile_rois(2, 37, 70), seeded_rois(count, 2, 37, 70)]), bins, 1.0, sampling_ratio, True)
+    assert_same(kernel(with_gradient, *call), reference(with_gradient, *call))
+
+
+def test_backward_in_rounds_keeps_float32_sums(kernel, monkeypatch):
+    monkeypatch.setattr(_roi_align_backward, "WORK_BYTES", 1)
+    x, rois = torch.zeros(1, 1, 1, 1, dtype=torch.bfloat16), torch.tensor([[0.0, 0, 0, 1, 1]] * 5)
+    upstream = torch.tensor([256.0, 1, 1, 1, 1]).view(5, 1, 1, 1)  # in bfloat16, 256 + 1 is 256
+    with recorded_launches() as launches:
+        gradient = kernel(with_gradient, x, rois, 1, upstream=upstream)[1]
+    assert (gradient.item(), gradient.dtype, len(launches)) == (260, torch.bfloat16, 1 + 3 * 5)
+
+
+def test_reference_memory_does_not_grow_with_the_rois():
+    def peak_beside_results(count):
+        x, rois = feature_map(1, 16, 40, 40), seeded_rois(20, 1, 40, 40).repeat(count // 20, 1)
+        upstream = torch.ones(count, 16, 7, 7)
+        tracemalloc.start()
+        try:
+            reference(with_gradient, x, rois, 7, upstream=upstream)
+            return tracemalloc.get_traced_memory()[1] - upstream.nbytes
+        finally:
+            tracemalloc.stop()
+
+    peak_beside_results(20)  # imports
+    assert peak_beside_results(600) < 1.2 * peak_beside_results(20)
+
+
+@pytest.mark.parametrize(("layout", "channel_counts"), [("nchw", [1, 16, 35]), ("channels_last", [8, 16, 264])])
+def test_sizes_do_not_recompile(kernel, layout, channel_counts):
+    memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
+    sizes = [(1, 1, 1, (2, 3), 1), (2, 16, 16, (32, 64), 2), (16, 1025, 7, (37, 51), -1)]
+    with tritonops.backend("triton"), recorded_launches(run=False) as launches:
+        for channels, (images, count, bins, (height, width), ratio) in zip(channel_counts, sizes, strict=True):
+            maps = [torch.empty(images, channels, height * k, width * k, device=kernel.device) for k in (2, 1)]
+            maps = [level.contiguous(memory_format=memory_format).requires_grad_() for level in maps]
+            rois = torch.empty(count, 5, device=kernel.device)
+            out = tritonops.multiscale_roi_align(maps, rois, bins, [1 / images, 0.5 / images], ratio, count == 1)
+            torch.autograd.grad(out, maps, torch.empty_like(out))
+    assert list(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1] * 4
