@@ -89,3 +89,9 @@ class Route:
 
 reference = Route("reference", "cpu")
 kernel = Route("triton", DEVICE)
+
+
+def skip_in_interpreter(route):
+    """`compiled_only` for a test that also runs on the reference."""
+    if route is kernel and RUNNER == "interpreter":
+        pytest.skip(compiled_only.kwargs["reason"])

@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torchvision
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tritonops
 from tests import compiler, routes
-from tests.routes import compiled_only, reference
+from tests.routes import compiled_only, reference, skip_in_interpreter
 from tritonops import ps_roi_align, ps_roi_pool, roi_pool
 from tritonops.testing.cases._rois import feature_map, huge_rois, invalid_rois, padding_rois, ramp, seeded_rois
 from tritonops.testing.compare import assert_same
@@ -37,7 +37,6 @@ BY_HAND = {
     deformable: (2.5, 3.25),  # samples at 0 and 1; then 0 and 1.5 across and 0 and 0.5 down
 }
 every_pool = pytest.mark.parametrize("pool", BY_HAND, ids=lambda pool: pool.__name__)
-TORCHVISION_NAMES = ["roi_pool", "ps_roi_pool", "ps_roi_align"]
 
 
 def rois_of(*rows):
@@ -217,17 +216,16 @@ def test_adaptive_samples_far_off_the_map_are_skipped_exactly(route):
     assert_same(route(with_gradient, ps_roi_align, features, rois, 1), expected)
 
 
-NO_SHRINKING = [Phase.generate]  # it takes minutes in the interpreter
 coordinate = st.one_of(st.integers(-6, 20).map(lambda k: k / 2), st.floats(-3, 10, width=32))
 side = st.one_of(st.integers(1, 16).map(lambda k: k / 2), st.floats(0.125, 8, width=32))
 roi = st.tuples(st.integers(0, 1), coordinate, coordinate, side, side).map(lambda r: (*r[:3], r[1] + r[3], r[2] + r[4]))
 
 
-@pytest.mark.parametrize("name", TORCHVISION_NAMES)
+@pytest.mark.parametrize("name", ["roi_pool", "ps_roi_pool", "ps_roi_align"])
 def test_equals_torchvision_on_random_rois(route, name):
-    @settings(
-        max_examples=4 if route.backend == "triton" and routes.RUNNER == "interpreter" else 100, phases=NO_SHRINKING
-    )
+    skip_in_interpreter(route)
+
+    @settings(max_examples=100)
     @given(
         st.lists(roi, min_size=1, max_size=3),
         st.tuples(st.integers(1, 3), st.integers(1, 3)),
@@ -278,7 +276,7 @@ def test_reference_memory_does_not_grow_with_the_rois(pool):
 def test_sizes_do_not_recompile(kernel):
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for count, size, depth in [(1, 1, 1), (2, 2, 16), (16, 4, 3), (33, 7, 8), (500, 3, 33)]:
-            features = feature_map(count % 3 + 1, depth * size**2, 16 + size % 2 * count, 15 + count)
+            features = torch.empty(count % 3 + 1, depth * size**2, 16 + size % 2 * depth, 15 + count)
             for pool in roi_pool, deformable:
                 with_gradient(pool, *routes.moved((features, seeded_rois(count, 1, 9, 9)), kernel.device), size)
     binaries = compiler.compile_for("sm_90", compiler.described(launches))

@@ -5,11 +5,11 @@ import math
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import golden
-from tests.routes import compiled_only, reference
+from tests.routes import compiled_only, reference, skip_in_interpreter
 from tritonops import deformable_psroi_pooling, psroi_pooling
 from tritonops.testing.cases._rois import feature_map, ramp, seeded_rois
 from tritonops.testing.compare import assert_same
@@ -24,6 +24,8 @@ def with_gradients(function, data, rois, trans=None, *, grad_output=None, **opti
 
 
 def assert_matches_file(route, function, case):
+    if case.outputs["output"][:, 0].numel() > 50:
+        skip_in_interpreter(route)
     names = [name for name in ("output", "grad_data", "grad_trans") if name in case.outputs]
     results = route(with_gradients, function, **case.inputs, **case.kwargs)
     torch.testing.assert_close(dict(zip(names, results, strict=True)), case.outputs, rtol=1e-5, atol=1e-4)
@@ -67,13 +69,11 @@ def by_definition(data, rois, trans, spatial_scale, output_dim, group_size, pool
     return torch.stack(outputs).view(len(rois), output_dim, pooled_size, pooled_size)
 
 
-@pytest.mark.parametrize(
-    "route", ["reference", pytest.param("kernel", marks=[pytest.mark.kernel, compiled_only])], indirect=True
-)
 def test_deformable_psroi_pooling_equals_the_definition(route):
+    skip_in_interpreter(route)
     small = st.integers(1, 3)
 
-    @settings(max_examples=25, phases=[Phase.generate])
+    @settings(max_examples=25)
     @given(small, small, small, small, st.integers(1, 2), st.integers(1, 2), st.integers(0, 1000))
     def check(bins, groups, parts, samples, classes, class_depth, seed):
         data = feature_map(2, classes * class_depth * groups**2, 5, 6, seed=seed).double()

@@ -58,7 +58,7 @@ def _torchvision_samples() -> tuple[Sample, ...]:
 
 _MXNET_CALLS = {
     "ordinary": _mxnet((1, 2, 5, 6), _rois(1), 2, 1),
-    "groups": _mxnet((2, 8, 5, 6), _rois(2, 2), 3, 2),
+    "groups": _mxnet((2, 8, 5, 6), lambda: torch.tensor([[1, 1.2, 0.4, 8.7, 6.1], [0, 3, 2, 12, 9]]), 3, 2),
     "unused_groups": _mxnet((1, 9, 5, 6), _rois(1), 2, 3),
     "awkward": _mxnet((1, 1, 6, 7), partial(awkward_rois, 12, 14), 1, 1),
     "hostile": _mxnet((2, 1, 4, 5), partial(hostile_rois, 2, 8, 10), 1, 1),
