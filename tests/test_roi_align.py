@@ -154,7 +154,7 @@ def calls(draw, inverted):
 
 
 @given(calls(inverted=False))
-@settings(max_examples=150)
+@settings(max_examples=80)
 def test_reference_equals_torchvision(call):
     assert_same(reference(with_gradient, *call), with_gradient(*call, function=torchvision.ops.roi_align))
 

@@ -4,10 +4,12 @@ import tracemalloc
 
 import pytest
 import torch
+from triton.runtime import interpreter
+from triton.runtime.jit import KernelInterface
 
 import tritonops
 from tests import compiler
-from tests.routes import compiled_only, recorded_launches, reference
+from tests.routes import RUNNER, compiled_only, recorded_launches, reference
 from tests.test_roi_align import with_gradient
 from tritonops.kernels import _roi_align_backward
 from tritonops.testing.cases._rois import feature_map, hostile_rois, ramp, seeded_rois
@@ -36,6 +38,43 @@ def test_last_image_of_a_map_past_2_to_the_31(route, monkeypatch):
     x = torch.empty(3, 1, 32768, 32768, dtype=torch.float16, device=route.device)
     x[2, 0, :4, :4] = 7
     assert route(tritonops.roi_align, x, torch.tensor([[2.0, 0, 0, 2, 2]]), 1, 1.0, 2).item() == 7
+
+
+@pytest.fixture
+def last_program_only(monkeypatch):
+    """Has the interpreter run just the last program of a long grid. A GPU runs them all."""
+    if RUNNER == "ptxsim":
+        pytest.skip("the simulator would run millions of programs")
+    builder, bind_grid, skipped = interpreter.interpreter_builder, KernelInterface.__getitem__, [0]
+
+    def shortened(kernel, grid):
+        skipped[0] = grid[0] - 1 if grid[0] > 100 else 0
+        return bind_grid(kernel, (grid[0] - skipped[0], *grid[1:]))
+
+    if RUNNER == "interpreter":
+        monkeypatch.setattr(KernelInterface, "__getitem__", shortened)
+        monkeypatch.setattr(
+            builder, "set_grid_idx", lambda x, y, z: setattr(builder, "grid_idx", (x + skipped[0], y, z))
+        )
+
+
+@pytest.mark.usefixtures("last_program_only")
+@pytest.mark.parametrize(("count", "channels"), [(2**19 + 9, 64), (1, 2**25 + 64)])
+def test_output_past_2_to_the_31(kernel, count, channels):
+    x = torch.full((), 7, dtype=torch.float16, device=kernel.device).expand(1, channels, 2, 2)
+    rois = torch.tensor([[0.0, 0, 0, 1, 1]], device=kernel.device).expand(count, 5)
+    last = kernel(lambda: tritonops.roi_align(x, rois, 8, 1.0, 1)[-1, -64:])
+    assert torch.equal(last, torch.full_like(last, 7))
+
+
+@pytest.mark.usefixtures("last_program_only")
+@pytest.mark.parametrize("shape", [(3, 1, 32768, 32768), (1, 3, 32768, 32768), (1, 1, 65536 + 4, 32768)])
+def test_gradient_past_2_to_the_31(kernel, shape):
+    x = torch.zeros((), dtype=torch.float16, device=kernel.device).expand(shape)
+    rois = torch.tensor([[shape[0] - 1.0, shape[3] - 2, shape[2] - 2, shape[3], shape[2]]], device=kernel.device)
+    upstream = torch.ones(1, shape[1], 1, 1)
+    corner = kernel(lambda: with_gradient(x, rois, 1, 1.0, 2, True, upstream=upstream)[1][-1, -1, -3:, -3:])
+    assert corner.tolist() == [[0, 0, 0], [0, 0.25, 0.25], [0, 0.25, 0.25]]
 
 
 @compiled_only

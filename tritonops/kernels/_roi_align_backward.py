@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
+from tritonops.kernels._layout import last_axis_first
 from tritonops.kernels._pyramid import alike_levels, blocks, load_roi_on_level, packed, pick, relative_scales, unpack
 from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
 from tritonops.ops._rois import empty_features, is_channels_last
@@ -68,7 +69,7 @@ def roi_weights_kernel(
     first_cell = low // CELLS * CELLS
     while first_cell <= high:
         cell = first_cell + tl.arange(0, CELLS)[None, :]
-        first_bin, stop_bin = tl.full((BINS, CELLS), 0, tl.int32) + bins, tl.full((BINS, CELLS), 0, tl.int32)
+        first_bin, stop_bin = tl.full((BINS, CELLS), bins, tl.int32), tl.full((BINS, CELLS), 0, tl.int32)
         bin_block = 0
         while bin_block < bins:
             bin_index = bin_block + tl.arange(0, BINS)[:, None]
@@ -96,10 +97,11 @@ def tile_hits_kernel(bounds, layouts, hits, roi_count, images, tiles, words) -> 
     level, image, top, left = _locate_tile(layouts, tile)
     bit = tl.arange(0, 32)[None, None, :]
     word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[None, :, None]
-    roi = tl.minimum(word * 32 + bit, roi_count - 1)
-    hit = (word * 32 + bit < roi_count) & (tl.load(bounds + roi) == level * images + image)
-    hit &= (tl.load(bounds + roi_count + roi) < top + ROWS) & (tl.load(bounds + 2 * roi_count + roi) >= top)
-    hit &= (tl.load(bounds + 3 * roi_count + roi) < left + COLUMNS) & (tl.load(bounds + 4 * roi_count + roi) >= left)
+    bounds, exists = bounds + word * 32 + bit, word * 32 + bit < roi_count
+    first_row, last_row = tl.load(bounds + roi_count, exists), tl.load(bounds + 2 * roi_count, exists)
+    first_column, last_column = tl.load(bounds + 3 * roi_count, exists), tl.load(bounds + 4 * roi_count, exists)
+    hit = tl.load(bounds, exists, other=-1) == level * images + image
+    hit &= (first_row < top + ROWS) & (last_row >= top) & (first_column < left + COLUMNS) & (last_column >= left)
     bits = tl.sum(hit.to(tl.int32) << bit, 2, keep_dims=True)
     tl.store(hits + tile.to(tl.int64) * words + word, bits, (tile < tiles) & (word < words))
 
@@ -154,7 +156,8 @@ def roi_align_backward_kernel(
                     for _ in tl.static_range(2):
                         reads = tap < stop_x - first_x
                         weight_x = tl.load(tap_weights, reads, other=0)[None, None, :]
-                        upstream = tl.load(grad + offset[None, None, :], reads[None, None, :], other=0).to(DTYPE)
+                        bins = last_axis_first(grad, offset[None, None, :])
+                        upstream = tl.load(bins, reads[None, None, :], other=0).to(DTYPE)
                         spread = tl.fma(upstream, tl.broadcast_to(weight_x, spread.shape), spread)
                         tap, tap_weights, offset = tap + 1, tap_weights + cells_x, offset + bin_x_stride
                 # Not a product with 0, which would carry an infinite gradient to rows outside the bin.
@@ -169,7 +172,7 @@ def roi_align_backward_kernel(
     if CHANNELS_LAST:
         out = out + (y * width + x) * channels + c
     else:
-        out = out + (y * width + x) + c * (height.to(tl.int64) * width)
+        out = last_axis_first(out + (y * width + x), c * (height.to(tl.int64) * width))
     inside = (y < height) & (x < width) & (c < channels)
     if ADD:
         sums += tl.load(out, inside)

@@ -2,7 +2,7 @@
 
 A program pools up to 8 x 8 bins of one RoI for a block of channels, which share its positions and weights. The cells
 that a row of bins reads lie side by side across a warp, so that a load touches one row of the map, or with
-channels_last a few whole cells. They are summed across the warp only once, at the end.
+channels_last a few whole cells. Each thread keeps its own sums until the end.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
+from tritonops.kernels._layout import last_axis_first
 from tritonops.kernels._pyramid import alike_levels, blocks, load_roi_on_level, packed, pick, relative_scales, unpack
 from tritonops.kernels._roi_align_backward import roi_align_backward
 from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
@@ -69,11 +70,12 @@ def roi_align_kernel(
     stop_channel = tl.minimum(first_channel + PROGRAM_CHANNELS, channels)
     while first_channel < stop_channel:
         channel = first_channel + tl.arange(0, CHANNELS)[:, None, None]
+        exists = channel < channels
         if CHANNELS_LAST:
-            plane, readable = planes + channel, channel < channels
+            plane = planes + channel
         else:
-            plane, readable = planes + tl.minimum(channel, channels - 1).to(tl.int64) * channel_stride, True
-        sums = tl.zeros((CHANNELS, BINS, BINS * TAPS), DTYPE) + fill
+            plane = planes + tl.minimum(channel, channels - 1).to(tl.int64) * channel_stride
+        sums = tl.full((CHANNELS, BINS, BINS * TAPS), fill, DTYPE)
         step_y = 0
         while step_y < steps_y:
             top, top_share, bottom_share = sample_taps(y_axis, bin_y, first_y + step_y, step_y < count_y)
@@ -84,15 +86,17 @@ def roi_align_kernel(
                 left, left_share, right_share = sample_taps(x_axis, bin_x, first_x + sample_x, sample_x < count_x)
                 share_x = tl.where(tap % 2 == 0, left_share, right_share)
                 cell = row + (left + tap % 2).to(tl.int64) * column_stride
-                sums = _add_cells(sums, plane + cell * GROUP, top_share * share_x, readable)
-                sums = _add_cells(sums, plane + (cell + row_stride) * GROUP, bottom_share * share_x, readable)
+                sums = _add_cells(sums, plane, cell * GROUP, top_share * share_x, exists, CHANNELS_LAST)
+                sums = _add_cells(
+                    sums, plane, (cell + row_stride) * GROUP, bottom_share * share_x, exists, CHANNELS_LAST
+                )
                 step_x += TAPS // 2
             step_y += 1
         means = _add_neighbours(sums)
         if TAPS == 4:
             means = _add_neighbours(means)
-        inside = (channel < channels) & ((bin_y < bins_y) & (out_x < bins_x))
-        tl.store(out + channel.to(tl.int64) * (bins_y.to(tl.int64) * bins_x), means, inside)
+        inside = exists & ((bin_y < bins_y) & (out_x < bins_x))
+        tl.store(last_axis_first(out, channel.to(tl.int64) * (bins_y.to(tl.int64) * bins_x)), means, inside)
         first_channel += CHANNELS
 
 
@@ -104,9 +108,12 @@ def _add_neighbours(sums) -> tl.tensor:
 
 
 @triton.jit
-def _add_cells(sums, cells, weight, readable) -> tl.tensor:
-    values = tl.load(cells, (weight > 0) & readable, other=0).to(sums.dtype)
-    return tl.fma(values, tl.broadcast_to(weight, sums.shape), sums)
+def _add_cells(sums, plane, cell, weight, exists, CHANNELS_LAST: tl.constexpr) -> tl.tensor:
+    if CHANNELS_LAST:
+        values = tl.load(plane + cell, (weight > 0) & exists, other=0)
+    else:
+        values = tl.load(last_axis_first(plane, cell), weight > 0, other=0)
+    return tl.fma(values.to(sums.dtype), tl.broadcast_to(weight, sums.shape), sums)
 
 
 def roi_align(
