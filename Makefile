@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-targets test-ptxsim lint bench gpu-report
+.PHONY: demo test test-thorough test-ptxsim lint bench gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m demo $(ARGS)
@@ -12,8 +12,8 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST)
 
-test-targets: $(VENV)/.dev
-	$(PYTEST) tests/test_targets.py --all-variants
+test-thorough: $(VENV)/.dev
+	$(PYTEST) --thorough -m slow
 
 # PTXSIM is the folder that holds the ptxsim package.
 test-ptxsim: $(VENV)/.dev

@@ -21,7 +21,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim, which must be importable")
-    parser.addoption("--all-variants", action="store_true", help="compile every specialisation for every target")
+    parser.addoption("--thorough", action="store_true", help="run the slow tests too, and compile every specialisation")
 
 
 def pytest_configure(config):
@@ -64,6 +64,17 @@ def pytest_report_header():
 def pytest_itemcollected(item):
     if "kernel" in item.fixturenames:
         item.add_marker("kernel")
+
+
+def pytest_runtest_setup(item):
+    from tests import routes
+
+    if routes.RUNNER != "interpreter" or not item.get_closest_marker("kernel"):
+        return
+    if item.get_closest_marker("compiled_only"):
+        pytest.skip("too large for the interpreter: needs ptxsim or a GPU")
+    if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
+        pytest.skip("slow in the interpreter: `make test-thorough` runs it")
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 def environment(**variables):
     dropped = ("TRITON_INTERPRET", "TRITONOPS_", "PYTEST_")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    return inherited | {"PYTHONPATH": str(ROOT / "reference")} | variables
+    return inherited | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "reference")])} | variables
 
 
 def run_python(*arguments, cwd=ROOT, **variables):

@@ -22,7 +22,7 @@ elif "ptxsim" in sys.modules:
 else:
     RUNNER, DEVICE = "gpu", "cuda" if torch.cuda.is_available() else "xpu"
 
-compiled_only = pytest.mark.skipif(RUNNER == "interpreter", reason="too large for the interpreter: needs ptxsim or GPU")
+compiled_only = pytest.mark.compiled_only
 
 
 @dataclass

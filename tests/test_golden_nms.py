@@ -21,7 +21,7 @@ def assert_computed(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-4)
 
 
-@golden.cases("combined_non_max_suppression")
+@golden.cases("combined_non_max_suppression", slow=lambda case: case.name == "tftrt_topk_2048x90")
 def test_combined_non_max_suppression(route, case):
     result, expected = replay(route, tritonops.combined_non_max_suppression, case)._asdict(), case.outputs
     if case.meta.get("tied"):

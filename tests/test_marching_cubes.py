@@ -26,7 +26,7 @@ def is_degenerate(triangles):
     return ((triangles - triangles.roll(1, 1)).abs() < 1e-5).all(2).any(1)
 
 
-@golden.cases("marching_cubes")
+@golden.cases("marching_cubes", slow=lambda case: case.name == "all_256_cells")
 def test_same_triangles_as_pytorch3d(route, case):
     meshes = zip(
         *route(marching_cubes, launches=case.name != "single_slice", **case.inputs, **case.kwargs), strict=True

@@ -1,6 +1,6 @@
 """Every kernel compiles for every supported GPU, with the arguments that real calls pass. No GPU is needed.
 
-By default each kernel is compiled as it is first launched. `--all-variants` compiles every specialisation that the
+By default each kernel is compiled as it is first launched. `--thorough` compiles every specialisation that the
 case table's samples and types lead to.
 """
 
@@ -36,7 +36,7 @@ def launches_of(entry, arguments):
 @pytest.fixture(scope="module")
 def launches(request):
     entries = [entry for entry in TABLE if entry.has_kernel]
-    if request.config.getoption("--all-variants"):
+    if request.config.getoption("--thorough"):
         calls = [(e, sample.make()) for e in entries for sample in e.samples]
         calls += [(e, e.cast(e.samples[0].make(), dtype)) for e in entries for dtype in e.dtypes]
         return [launch for call in calls for launch in launches_of(*call)]
@@ -49,6 +49,7 @@ def launches(request):
     return list(first.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", compiler.TARGETS)
 def test_every_kernel_compiles(launches, target):
     assert set(compiler.compile_for(target, launches)) == kernels_in_source()

@@ -12,15 +12,31 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.marching_cubes import marching_cubes
+from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
 from tritonops.ops.proposal import multi_proposal, proposal
+from tritonops.ops.ps_roi import (
+    PSRoIAlign,
+    PSRoIPool,
+    deformable_psroi_pooling,
+    ps_roi_align,
+    ps_roi_pool,
+    psroi_pooling,
+)
+from tritonops.ops.roi_align import RoIAlign, roi_align
+from tritonops.ops.roi_pool import RoIPool, roi_pool
 from tritonops.ops.rpn import rpn_proposals
 from tritonops.ops.soft_nms import non_max_suppression_with_scores
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "MultiScaleRoIAlign",
+    "PSRoIAlign",
+    "PSRoIPool",
+    "RoIAlign",
+    "RoIPool",
     "backend",
     "batched_nms",
     "box_area",
@@ -31,15 +47,22 @@ __all__ = [
     "combined_non_max_suppression",
     "compat",
     "complete_box_iou",
+    "deformable_psroi_pooling",
     "degenerate_boxes",
     "distance_box_iou",
     "generalized_box_iou",
     "marching_cubes",
     "multi_proposal",
+    "multiscale_roi_align",
     "nms",
     "nms_padded",
     "non_max_suppression_with_scores",
     "proposal",
+    "ps_roi_align",
+    "ps_roi_pool",
+    "psroi_pooling",
     "remove_small_boxes",
+    "roi_align",
+    "roi_pool",
     "rpn_proposals",
 ]

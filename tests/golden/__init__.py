@@ -49,8 +49,9 @@ class Case:
         return {key.removeprefix(prefix): torch.tensor(a) for key, a in self._arrays.items() if key.startswith(prefix)}
 
 
-def cases(op):
-    """Runs a test once for each file of `op`, as its argument `case`."""
+def cases(op, slow=lambda case: False):
+    """Runs a test once for each file of `op`, as its argument `case`. Those that are `slow` get that mark."""
     found = [Case(path) for path in sorted((Path(__file__).parent / op).glob("*.npz"))]
     assert found, f"no golden files for {op}"
-    return pytest.mark.parametrize("case", found, ids=[case.name for case in found])
+    rows = [pytest.param(case, id=case.name, marks=[pytest.mark.slow] * slow(case)) for case in found]
+    return pytest.mark.parametrize("case", rows)

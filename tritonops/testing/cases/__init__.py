@@ -1,7 +1,11 @@
 """The case table: one entry per public function, one module per family. Every generic test reads it."""
 
-from tritonops.testing.cases import boxes, combined_nms, marching_cubes, nms, overlap, proposal, rpn, soft_nms, yolo
+import importlib
+import pkgutil
+
 from tritonops.testing.table import Entry
 
-FAMILIES = (nms, soft_nms, combined_nms, proposal, rpn, yolo, boxes, overlap, marching_cubes)
-TABLE: tuple[Entry, ...] = tuple(entry for family in FAMILIES for entry in family.ENTRIES)
+_FAMILIES = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+TABLE: tuple[Entry, ...] = tuple(
+    entry for family in _FAMILIES for entry in importlib.import_module(f"{__name__}.{family}").ENTRIES
+)
