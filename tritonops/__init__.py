@@ -11,7 +11,10 @@ from tritonops.ops.boxes import (
     remove_small_boxes,
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
+from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
 from tritonops.ops.marching_cubes import marching_cubes
+from tritonops.ops.masks import masks_to_boxes, paste_masks
+from tritonops.ops.matching import match_boxes
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
@@ -32,6 +35,7 @@ from tritonops.ops.soft_nms import non_max_suppression_with_scores
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeformConv2d",
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
@@ -47,16 +51,20 @@ __all__ = [
     "combined_non_max_suppression",
     "compat",
     "complete_box_iou",
+    "deform_conv2d",
     "deformable_psroi_pooling",
     "degenerate_boxes",
     "distance_box_iou",
     "generalized_box_iou",
     "marching_cubes",
+    "masks_to_boxes",
+    "match_boxes",
     "multi_proposal",
     "multiscale_roi_align",
     "nms",
     "nms_padded",
     "non_max_suppression_with_scores",
+    "paste_masks",
     "proposal",
     "ps_roi_align",
     "ps_roi_pool",

@@ -1,0 +1,194 @@
+"""Instance masks. Pasting is bound by writing the image, so a tile that its box misses does nothing else."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonops._dtypes import compute_dtype
+from tritonops.kernels._lists import list_and_start, list_grid
+from tritonops.kernels._math import all_finite, divide, rounded
+from tritonops.kernels.boxes import load_four
+
+ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(128)
+CELLS = tl.constexpr(32)
+_PASTING = ["rows", "columns", "padding", "height", "box_row", "box_column", "n_stride", "y_stride", "x_stride"]
+
+
+@triton.jit
+def _span(low, high, cells, padding) -> tuple[tl.tensor, ...]:
+    """The first and last pixel of a side that has grown with the padding, and the padded mask's cells per pixel."""
+    size = (cells + 2 * padding).to(low.dtype)
+    centre, reach = (high + low) * 0.5, (high - low) * 0.5 * divide(size, cells.to(low.dtype))
+    first, last = _truncate(centre - reach), _truncate(centre + reach)
+    return first, last, divide(size, last - first + 1)
+
+
+@triton.jit
+def _truncate(x) -> tl.tensor:
+    return tl.where(x < 0, tl.ceil(x), tl.floor(x))
+
+
+@triton.jit
+def _load_spans(box, box_column, rows, columns, padding, DTYPE: tl.constexpr) -> tuple:
+    x1, y1, x2, y2 = load_four(box, box_column, None, DTYPE)
+    y_span, x_span = _span(y1, y2, rows, padding), _span(x1, x2, columns, padding)
+    return y_span, x_span, all_finite((y_span[1] - y_span[0], x_span[1] - x_span[0]))
+
+
+@triton.jit
+def _taps(pixel, span, cells, padding) -> tuple[tl.tensor, ...]:
+    """Whether the box covers each pixel, the two cells of the unpadded mask that it blends, and the second's share."""
+    first, last, step = span
+    place, end = pixel.to(first.dtype), cells + 2 * padding - 1
+    covered = (place >= first) & (place <= last)
+    position = tl.where(covered, tl.minimum(tl.maximum(step * (place - first + 0.5) - 0.5, 0), end.to(first.dtype)), 0)
+    before = position.to(tl.int32)
+    return covered, before - padding, tl.minimum(before + 1, end) - padding, position - tl.floor(position)
+
+
+@triton.jit
+def _blend_row(masks, row, rows, y_stride, x_taps, columns, x_stride) -> tl.tensor:
+    _, left, right, share = x_taps
+    masks, exists = masks + row.to(tl.int64) * y_stride, (row >= 0) & (row < rows)
+    first = tl.load(masks + left.to(tl.int64) * x_stride, exists & (left >= 0) & (left < columns), 0)
+    second = tl.load(masks + right.to(tl.int64) * x_stride, exists & (right >= 0) & (right < columns), 0)
+    return first.to(share.dtype) * (1 - share) + second.to(share.dtype) * share
+
+
+# `width` is specialised: where it is a multiple of 16, the stores are vectors.
+@triton.jit(do_not_specialize=_PASTING, do_not_specialize_on_alignment=["masks", "boxes"])
+def _paste_kernel(
+    masks, boxes, out, rows, columns, padding, height, width, threshold: tl.float64,
+    box_row, box_column, n_stride, y_stride, x_stride, DTYPE: tl.constexpr, THRESHOLD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes ROWS rows of one image."""
+    mask, top = list_and_start(height, ROWS)
+    y_span, x_span, finite = _load_spans(boxes + mask * box_row, box_column, rows, columns, padding, DTYPE)
+    y = top + tl.arange(0, ROWS)[:, None]
+    covered_rows, upper, lower, share = _taps(y, y_span, rows, padding)
+    reached = finite and y_span[0] < top + ROWS and y_span[1] >= top
+    masks, out = masks + mask * n_stride, out + (mask * height + y) * width
+    left = 0
+    while left < width:
+        x = tl.multiple_of(left, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+        inside = (y < height) & (x < width)
+        if reached and x_span[0] < left + COLUMNS and x_span[1] >= left:
+            x_taps = _taps(x, x_span, columns, padding)
+            values = _blend_row(masks, upper, rows, y_stride, x_taps, columns, x_stride) * (1 - share)
+            values += _blend_row(masks, lower, rows, y_stride, x_taps, columns, x_stride) * share
+            _store_pixels(out + x, tl.where(covered_rows & x_taps[0], values, 0), inside, threshold, THRESHOLD)
+        else:
+            _store_pixels(out + x, tl.zeros((ROWS, COLUMNS), DTYPE), inside, threshold, THRESHOLD)
+        left += COLUMNS
+
+
+@triton.jit
+def _store_pixels(out, values, mask, threshold, THRESHOLD: tl.constexpr) -> None:
+    tl.store(out, values > rounded(threshold, values) if THRESHOLD else values, mask)
+
+
+@triton.jit
+def _weight(taps, cell) -> tl.tensor:
+    covered, before, after, share = taps
+    return tl.where(covered, tl.where(before == cell, 1 - share, 0) + tl.where(after == cell, share, 0), 0)
+
+
+@triton.jit
+def _pixel_range(span, low_cell, high_cell, extent) -> tuple[tl.tensor, tl.tensor]:
+    """Pixels from the first to before the second include all that blend the padded mask's cells in that range."""
+    first, last, step = span
+    slack = 2 + 1e-6 * (tl.abs(first) + tl.abs(last))
+    start, stop = first + (low_cell - 0.5) / step - slack, first + (high_cell + 1.5) / step + slack
+    start, stop, limit = tl.maximum(start, first), tl.minimum(stop, last + 1), extent.to(first.dtype)
+    return tl.minimum(tl.maximum(start, 0), limit).to(tl.int32), tl.minimum(tl.maximum(stop, 0), limit).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=[*_PASTING, "width"], do_not_specialize_on_alignment=["grad", "boxes"])
+def _paste_backward_kernel(
+    grad, boxes, result, rows, columns, padding, height, width, box_row, box_column, n_stride, y_stride, x_stride,
+    DTYPE: tl.constexpr,
+) -> None:  # fmt: skip
+    """CELLS cells of a mask's row gather from the pixels that blend them."""
+    line, first_cell = list_and_start(columns, CELLS)
+    mask, row, cell = line // rows, (line % rows).to(tl.int32), first_cell + tl.arange(0, CELLS)
+    y_span, x_span, finite = _load_spans(boxes + mask * box_row, box_column, rows, columns, padding, DTYPE)
+    total = tl.zeros((CELLS,), DTYPE)
+    if finite and y_span[0] <= y_span[1] and x_span[0] <= x_span[1]:
+        top, bottom = _pixel_range(y_span, row + padding, row + padding, height)
+        left, right = _pixel_range(x_span, first_cell + padding, first_cell + padding + CELLS - 1, width)
+        while left < right:
+            x = left + tl.arange(0, COLUMNS)
+            sums, start = tl.zeros((COLUMNS,), DTYPE), top
+            while start < bottom:
+                y = start + tl.arange(0, ROWS)[:, None]
+                weight = _weight(_taps(y, y_span, rows, padding), row)
+                pixels = grad + mask * n_stride + y.to(tl.int64) * y_stride + x.to(tl.int64) * x_stride
+                sums += tl.sum(tl.load(pixels, (weight > 0) & (y < bottom) & (x < right), 0).to(DTYPE) * weight, 0)
+                start += ROWS
+            weights = _weight(_taps(x[None, :], x_span, columns, padding), cell[:, None])
+            total += tl.sum(tl.where(weights > 0, weights * sums[None, :], 0), 1)
+            left += COLUMNS
+    tl.store(result + line * columns + cell, total, cell < columns)
+
+
+@triton.jit(do_not_specialize=["height"])
+def _extent_kernel(masks, extents, height, width, n_stride, y_stride, x_stride) -> None:
+    """For ROWS rows of a mask, how far its pixels reach from the right, bottom, left and top; 0 if there are none."""
+    mask, top = list_and_start(height, ROWS)
+    y = top + tl.arange(0, ROWS)[:, None]
+    masks += mask * n_stride + y.to(tl.int64) * y_stride
+    from_right, from_left = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
+    left = 0
+    while left < width:
+        x = tl.multiple_of(left, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+        values = tl.load(masks + x.to(tl.int64) * x_stride, (y < height) & (x < width), 0)
+        present = (values.to(tl.float32) if values.dtype.is_bf16() else values) != 0
+        from_right, from_left = (
+            tl.maximum(from_right, tl.where(present, width - x, 0)),
+            tl.where(present, x + 1, from_left),
+        )
+        left += COLUMNS
+    occupied = tl.max(from_left, 1, keep_dims=True) > 0
+    extents += 4 * tl.program_id(0).to(tl.int64)
+    tl.store(extents, tl.max(from_right))
+    tl.store(extents + 1, tl.max(tl.where(occupied, height - y, 0)))
+    tl.store(extents + 2, tl.max(from_left))
+    tl.store(extents + 3, tl.max(tl.where(occupied, y + 1, 0)))
+
+
+def _real_type(*tensors: Tensor) -> tl.dtype:
+    return tl.float64 if compute_dtype(*tensors) == torch.float64 else tl.float32
+
+
+def paste_masks(masks: Tensor, boxes: Tensor, height: int, width: int, padding: int, threshold: float | None) -> Tensor:
+    out = masks.new_empty(len(masks), 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
+    if out.numel():
+        _paste_kernel[list_grid(len(masks), height, ROWS.value)](
+            masks, boxes, out, *masks.shape[2:], padding, height, width, threshold or 0.0,
+            *boxes.stride(), masks.stride(0), *masks.stride()[2:], _real_type(masks, boxes), threshold is not None,
+            num_warps=8, enable_fp_fusion=False,
+        )  # fmt: skip
+    return out
+
+
+def paste_masks_backward(grad: Tensor, boxes: Tensor, rows: int, columns: int, padding: int) -> Tensor:
+    if not grad.numel():
+        return grad.new_zeros(len(grad), 1, rows, columns)
+    result = grad.new_empty(len(grad), 1, rows, columns)
+    _paste_backward_kernel[list_grid(len(grad) * rows, columns, CELLS.value)](
+        grad, boxes, result, rows, columns, padding, *grad.shape[2:], *boxes.stride(), grad.stride(0),
+        *grad.stride()[2:], _real_type(grad, boxes), enable_fp_fusion=False,
+    )  # fmt: skip
+    return result
+
+
+def masks_to_boxes(masks: Tensor) -> Tensor:
+    count, height, width = masks.shape
+    if not masks.numel():
+        return masks.new_zeros(count, 4, dtype=torch.float32)
+    extents = masks.new_empty(count, triton.cdiv(height, ROWS.value), 4, dtype=torch.float32)
+    _extent_kernel[list_grid(count, height, ROWS.value)](masks, extents, height, width, *masks.stride())
+    reach = extents.amax(1)
+    boxes = torch.stack([width - reach[:, 0], height - reach[:, 1], reach[:, 2] - 1, reach[:, 3] - 1], 1)
+    return torch.where(reach > 0, boxes, 0)

@@ -1,0 +1,91 @@
+"""Instance masks: pasting them into an image, and their bounding boxes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._op import operator
+
+MAX_SIDE = 2**23  # pixel centres are exact in float32 up to here
+
+
+def paste_masks(
+    masks: Tensor, boxes: Tensor, image_size: Sequence[int], padding: int = 1, *, threshold: float | None = None
+) -> Tensor:
+    """torchvision's `paste_masks_in_image`: stretches each mask over its box, in one launch and with no host sync.
+
+    A box that is outside the image, or not finite, gives zeros.
+
+    Args:
+        masks: `[N, 1, h, w]`.
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
+        image_size: `(H, W)`.
+        padding: cells of zeros put around each mask, so that its edge fades. The box grows to match.
+        threshold: if given, return where the values are above it.
+
+    Returns:
+        `[N, 1, H, W]`: bool with `threshold`; otherwise of the masks' type, and differentiable in them.
+    """
+    check_tensor("masks", masks, "N", 1, "h", "w", dtypes=FLOATS)
+    if not all(0 < side <= MAX_SIDE for side in masks.shape[2:]):
+        raise ValueError(f"masks must be 1 to {MAX_SIDE} cells high and wide, got shape {list(masks.shape)}")
+    check_tensor("boxes", boxes, masks.shape[0], 4)
+    if not hasattr(image_size, "__len__") or len(image_size) != 2:
+        raise ValueError(f"image_size must be a pair (height, width), got {image_size!r}")
+    height, width = (_checked_side("image_size", side) for side in image_size)
+    level = None if threshold is None else checked_float("threshold", threshold)
+    return _paste_masks(masks, boxes.detach(), height, width, _checked_side("padding", padding), level)
+
+
+def masks_to_boxes(masks: Tensor) -> Tensor:
+    """The smallest box around each mask's non-zero pixels, with no host sync.
+
+    Args:
+        masks: `[N, H, W]`, of any real type or bool.
+
+    Returns:
+        float32 `[N, 4]`: the first and last column and row, as `(x1, y1, x2, y2)`. An empty mask gives zeros.
+    """
+    check_tensor("masks", masks, "N", "H", "W", dtypes=(*FLOATS, *INTEGERS, torch.bool))
+    for side in masks.shape[1:]:
+        _checked_side("a side of masks", side)
+    return _masks_to_boxes(masks.detach())
+
+
+def _checked_side(name: str, value: Any) -> int:
+    side = checked_int(name, value)
+    if side > MAX_SIDE:
+        raise ValueError(f"{name} must be at most {MAX_SIDE}, got {side}")
+    return side
+
+
+@operator("masks")
+def _masks_to_boxes(masks: Tensor) -> Tensor:
+    return masks.new_empty(masks.shape[0], 4, dtype=torch.float32)
+
+
+@operator("masks")
+def _paste_masks(
+    masks: Tensor, boxes: Tensor, height: int, width: int, padding: int, threshold: float | None
+) -> Tensor:
+    return masks.new_empty(masks.shape[0], 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
+
+
+@operator("masks")
+def _paste_masks_backward(grad: Tensor, boxes: Tensor, rows: int, columns: int, padding: int) -> Tensor:
+    return grad.new_empty(grad.shape[0], 1, rows, columns)
+
+
+def _save_boxes(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
+    masks, boxes, _, _, padding, _ = inputs
+    ctx.save_for_backward(boxes)
+    ctx.options = (*masks.shape[2:], padding)
+
+
+_paste_masks.register_autograd(
+    lambda ctx, grad: (_paste_masks_backward(grad, *ctx.saved_tensors, *ctx.options),), _save_boxes
+)
