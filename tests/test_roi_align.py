@@ -116,6 +116,11 @@ def test_infinity_reaches_only_what_has_a_weight_for_it(route):
     assert torch.equal(gradient, upstream.repeat_interleave(2, 2).repeat_interleave(2, 3))
 
 
+def test_roi_that_reaches_each_of_four_tiles_by_one_cell(route):
+    gradient = centres(route, torch.zeros(1, 1, 8, 20), [[0, 15.75, 3.75, 16.25, 4.25]], aligned=True)[1]
+    assert gradient[0, 0, 3:5, 15:17].tolist() == [[0.25, 0.25], [0.25, 0.25]]
+
+
 def by_definition(x, rois, bins, scale, sampling_ratio, aligned):
     """One sample at a time, in Python floats."""
     height, width = x.shape[2:]
