@@ -16,6 +16,7 @@ from tritonops.testing.table import map_tensors, tensors_in
 SIDES = ("ours", "peer")
 WARM_UP_SECONDS = 0.1
 BOUND_ROUNDS = 5
+MIN_BOUND_SECONDS = 0.05
 
 Function = Callable[..., Any]
 Call = Callable[[], Any]
@@ -102,6 +103,9 @@ def _processor_time_ratio(ours: Call, peer: Call) -> float:
 
 
 def _processor_time(call: Call) -> float:
-    start = time.thread_time()
-    call()
-    return time.thread_time() - start
+    """Of one call. A short one is repeated, since some systems count processor time in ticks of 10 ms."""
+    start, calls = time.thread_time(), 0
+    while (elapsed := time.thread_time() - start) < MIN_BOUND_SECONDS:
+        call()
+        calls += 1
+    return elapsed / calls

@@ -15,7 +15,9 @@ slow_on_cpu = functools.partial(pytest.param, marks=pytest.mark.slow_on_cpu)
 
 
 def two_box_sets(shape: str) -> list[Tensor]:
-    return [clustered_boxes(int(count), seed) for seed, count in enumerate(shape.split("x"))]
+    """On two interleaved grids, so no two boxes just touch, where the peer's gradient varies with torch."""
+    sets = [clustered_boxes(int(count), seed) for seed, count in enumerate(shape.split("x"))]
+    return [(boxes * 64).round() / 64 + shift for boxes, shift in zip(sets, (0, 1 / 128), strict=True)]
 
 
 @pytest.mark.parametrize("shape", ["5000x5000", "100x268569"])

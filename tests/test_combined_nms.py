@@ -69,8 +69,9 @@ def test_a_large_limit_for_each_class_costs_nothing(kernel):
     assert launch_sizes(4000) == launch_sizes(30)
 
 
-def test_more_lists_than_fit_the_mask(kernel):
-    arguments = (grid_boxes(30).view(3, 10, 1, 4) / 16, labels(60, 50).float().view(3, 10, 2), 5, 8)
-    with mock.patch("tritonops.kernels.nms.MAX_IMAGES", 4):
+@pytest.mark.parametrize("most", [2, 7])
+def test_more_lists_than_fit_the_mask(kernel, most):
+    arguments = (grid_boxes(30).view(3, 10, 1, 4) / 16, labels(90, 50).float().view(3, 10, 3), 5, 8)
+    with mock.patch("tritonops.kernels.nms.MAX_IMAGES", most):
         result = kernel(combined_non_max_suppression, *arguments)
     assert_same(result, reference(combined_non_max_suppression, *arguments))

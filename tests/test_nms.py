@@ -111,6 +111,10 @@ def test_no_boxes(route):
     assert (result.shape, result.dtype, result.device.type) == ((0,), torch.int64, route.device)
 
 
+def test_batched_takes_an_empty_list_of_boxes():
+    assert batched_nms(torch.tensor([]), torch.tensor([]), torch.tensor([]), 0.5).tolist() == []
+
+
 def test_one_survivor_under_compile(route):
     torch.compiler.reset()
     compiled = torch.compile(lambda boxes, scores: nms(boxes, scores, 0.5) + 1, fullgraph=True, backend="aot_eager")

@@ -34,7 +34,7 @@ def test_foreground_channel_on_a_map_that_is_not_square(route, anchor, y, x, box
 
 
 @pytest.mark.parametrize("shape", [(3,), (1, 3), (3, 1), (2, 3)])
-@pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list, lambda rows: list(torch.tensor(rows))])
 def test_forms_of_im_info(route, shape, kind):
     info = np.resize([40, 60, 1], shape).tolist()
     expected = reference(multi_proposal, **maps(2, 3, 4, im_info=torch.tensor([[40.0, 60, 1]] * 2)))

@@ -1,7 +1,9 @@
 """Every entry of the case table behaves as a torch operator should."""
 
 import contextlib
+import re
 import sys
+import warnings
 from unittest import mock
 
 import pytest
@@ -102,7 +104,7 @@ def test_meta_tensors_give_the_shapes(entry):
 
 @contextlib.contextmanager
 def host_reads():
-    """Counts the tensor methods that wait for the device, where tritonops calls them."""
+    """Collects what would wait for a GPU: tensor methods that tritonops calls, and operators whose size is data."""
     reads = []
 
     def counting(name):
@@ -116,9 +118,12 @@ def host_reads():
         return mock.patch.object(torch.Tensor, name, call)
 
     with contextlib.ExitStack() as stack:
-        for name in ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"):
+        for name in ("item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"):
             stack.enter_context(counting(name))
-        yield reads
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as trace:
+            yield reads
+    waiting = re.compile(r"aten::(nonzero|masked_select|_?unique.*|equal|allclose|bincount|repeat_interleave)")
+    reads += [event.name for event in trace.events() if waiting.fullmatch(event.name)]
 
 
 @entries(lambda entry: entry.has_kernel)
@@ -129,7 +134,25 @@ def test_host_syncs(kernel, entry):
     assert len(reads) == entry.syncs, reads
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@needs_cuda
+@entries(lambda entry: entry.has_kernel)
+def test_syncs_that_cuda_reports(kernel, entry):
+    arguments = moved(entry.samples[0].make(), kernel.device)
+    with kernel.active(), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        entry.function(**arguments)  # compiles, and copies constant tables
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            entry.function(**arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in seen) == entry.syncs
+
+
+@needs_cuda
 @entries(lambda entry: entry.has_kernel and entry.syncs == 0)
 def test_cuda_graph_capture(kernel, entry):
     arguments, graph = moved(entry.samples[0].make(), kernel.device), torch.cuda.CUDAGraph()

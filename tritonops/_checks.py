@@ -55,7 +55,7 @@ def check_choice(name: str, value: Any, options: Sequence[str]) -> None:
 
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A real number in [low, high], so never NaN."""
-    value = _scalar(value)
+    value = _scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real | torch.SymFloat | torch.SymInt):
         raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
     number = float(value)
@@ -64,22 +64,31 @@ def checked_float(name: str, value: Any, low: float = -math.inf, high: float = m
     return number
 
 
-def checked_int(name: str, value: Any, low: int | None = 0) -> int:
-    """An integer of at least `low`."""
-    value = _scalar(value)
+def checked_int(name: str, value: Any, low: int | None = 0, high: int | None = None) -> int:
+    """An integer in [low, high]."""
+    value = _scalar(name, value)
     if isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     number: Any = value if isinstance(value, int | torch.SymInt) else int(value)
     if low is not None and number < low:
         raise ValueError(f"{name} must be at least {low}, got {number}")
+    if high is not None and number > high:
+        raise ValueError(f"{name} must be at most {high}, got {number}")
     return number
+
+
+def checked_items(name: str, values: Any) -> list[Any]:
+    """The items of a list, tuple, array or tensor."""
+    if not hasattr(values, "__len__") or isinstance(values, str) or getattr(values, "ndim", 1) == 0:
+        raise TypeError(f"{name} must be a sequence of numbers, got {values!r}")
+    return list(values)
 
 
 def checked_host_values(name: str, value: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A few numbers, such as image sizes, that may come as a list, an array or a CPU tensor: a tensor on `device`."""
     if not isinstance(value, Tensor):
         try:
-            value = torch.tensor(_plain(value), dtype=dtype, device="cpu")
+            value = _stacked(value, dtype)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor, an array or a list of numbers ({error})") from None
     check_tensor(name, value, ...)
@@ -88,12 +97,19 @@ def checked_host_values(name: str, value: Any, dtype: torch.dtype, device: torch
     return value.clone().to(device, non_blocking=True) if value.is_cpu and device.type != "cpu" else value
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+def _stacked(value: Any, dtype: torch.dtype) -> Tensor:
+    """Tensors among the items stay on their device, so none is waited for."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, list | tuple) and any(isinstance(item, Tensor | np.ndarray | list | tuple) for item in value):
+        return torch.stack([_stacked(item, dtype) for item in value])
+    return torch.tensor(value.tolist() if isinstance(value, np.ndarray) else value, dtype=dtype, device="cpu")
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(name: str, value: Any) -> Any:
     """torch's own operators take a one-element tensor for a number, at the price of a sync."""
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        return value
+    if value.requires_grad:
+        raise TypeError(f"{name} is read as a plain number and gets no gradient, but the tensor given requires one")
+    return value.item()

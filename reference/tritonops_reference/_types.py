@@ -11,8 +11,3 @@ Array = NDArray[Any]
 def compute_type(*arrays: Array) -> np.dtype[Any]:
     """float64 if any array has it; float32 for everything else, integers included."""
     return np.dtype(np.float64 if any(array.dtype == np.float64 for array in arrays) else np.float32)
-
-
-def exp(x: Array) -> Array:
-    """Computed in float64 and rounded once, because float32 `exp` differs from one machine to the next."""
-    return np.exp(x.astype(np.float64)).astype(x.dtype)

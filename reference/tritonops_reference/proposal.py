@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tritonops_reference._types import Array, compute_type, exp
+from tritonops_reference._exp import exp
+from tritonops_reference._types import Array, compute_type
 from tritonops_reference.nms import best_first, greedy
 
 

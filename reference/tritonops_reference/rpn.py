@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tritonops_reference._types import Array, compute_type, exp
+from tritonops_reference._exp import exp
+from tritonops_reference._types import Array, compute_type
 from tritonops_reference.nms import best_first, greedy
 
 MAX_LOG_GROWTH = math.log(1000 / 16)
@@ -36,7 +37,7 @@ def rpn_proposals(
         logits, delta = logits[chosen], deltas[image, chosen].astype(real)
         extent = np.tile(image_sizes[image, ::-1].astype(real), 2)
         boxes = np.minimum(np.maximum(_decode(anchors[chosen].astype(real), delta), 0), extent)
-        scores = (1 / (1 + np.exp(-logits.astype(np.float64)))).astype(real)
+        scores = (1 / (1 + exp(-logits.astype(np.float64)))).astype(real)
 
         passes = (boxes[:, 2:] - boxes[:, :2] >= real(min_size)).all(axis=1) & (scores >= real(score_threshold))
         passes &= np.isfinite(delta).all(axis=1) & np.isfinite(boxes).all(axis=1)

@@ -111,7 +111,7 @@ def _detections(
 ) -> tuple[Any, Any]:
     """Runs `select`, which gives indices and scores, and returns them as MMCV does."""
     wants_arrays = isinstance(boxes, np.ndarray)
-    boxes, scores = (torch.from_numpy(x.copy()) if isinstance(x, np.ndarray) else x for x in (boxes, scores))
+    boxes, scores = _as_tensor("boxes", boxes), _as_tensor("scores", scores)
     check_candidates(boxes, scores)
     check_tensor("scores", scores, "N", dtypes=FLOATS)
     max_num = checked_int("max_num", max_num, None)
@@ -119,6 +119,14 @@ def _detections(
     dtype = compute_dtype(boxes, scores)
     dets = torch.cat([boxes[indices].to(dtype), selected[:, None].to(dtype)], 1)
     return (dets.numpy(force=True), indices.numpy()) if wants_arrays else (dets, indices)
+
+
+def _as_tensor(name: str, value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype.kind not in "fiu":
+        raise TypeError(f"{name} must hold real numbers, got an array of {value.dtype}")
+    return torch.from_numpy(value.copy())
 
 
 def _greedy(

@@ -36,10 +36,33 @@ def all_finite(values) -> tl.tensor:
     return finite
 
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN2_HEAD, LN2_TAIL = tl.constexpr(0.693145751953125), tl.constexpr(1.4286068203094173e-06)  # k * head is exact
+INVERSE_FACTORIALS = tl.constexpr(tuple(1 / math.factorial(n) for n in range(14)))
+
+
 @triton.jit
 def exp(x) -> tl.tensor:
-    """Computed in float64 and rounded once. In float32, `tl.exp` is approximate and differs between targets."""
-    return tl.exp(x.to(tl.float64)).to(x.dtype)
+    """For decisions: in float64, by IEEE operations alone, and rounded once. Library versions differ in the last bit.
+
+    It is 2**k * exp(r) with |r| <= ln(2) / 2, where 14 terms of the series are enough. Launch without fusion.
+    """
+    wide = x.to(tl.float64)
+    wide = tl.where(wide > -750, tl.where(wide < 750, wide, 750), -750)
+    k = tl.floor(wide * LOG2_E + 0.5)
+    rest = wide - k * LN2_HEAD - k * LN2_TAIL
+    series = tl.zeros_like(wide)
+    for n in tl.static_range(13, -1, -1):
+        series = series * rest + INVERSE_FACTORIALS[n]
+    # In two steps, because 2**k itself may be out of range.
+    first = k.to(tl.int64) >> 1
+    result = series * _power_of_two(first) * _power_of_two(k.to(tl.int64) - first)
+    return tl.where(x == x, result.to(x.dtype), x)
+
+
+@triton.jit
+def _power_of_two(exponent) -> tl.tensor:
+    return ((exponent + 1023) << 52).to(tl.float64, bitcast=True)
 
 
 @triton.jit

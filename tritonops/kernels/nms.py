@@ -6,6 +6,8 @@ from torch import Tensor
 from tritonops.kernels._candidates import sorted_candidates
 from tritonops.kernels._greedy import MAX_IMAGES, suppress
 
+MAX_CANDIDATES = 2**23  # a larger batch goes in rounds, which bounds the scratch memory
+
 
 def nms(
     boxes: Tensor,
@@ -37,14 +39,24 @@ def nms_padded(
     if scores.numel() == 0 or max_output == 0:
         counts = scores.new_zeros(len(scores), dtype=torch.int64)
         return counts.new_full((len(scores), max_output), -1), counts
-    sharing = len(scores) // len(boxes)
-    step = max(MAX_IMAGES // sharing, 1)
-    if len(boxes) <= step:
+    step = max(min(MAX_IMAGES, MAX_CANDIDATES // scores.shape[1]), 1)
+    if len(scores) <= step:
         return suppress(sorted_candidates(boxes, scores, idxs, score_threshold, corners), iou_threshold, max_output)
-    results = []
-    for first in range(0, len(boxes), step):
-        rows = slice(first * sharing, (first + step) * sharing)
+    sharing, results = len(scores) // len(boxes), []
+    for rows in _rounds(len(scores), sharing, step):
+        some_boxes = boxes[rows.start // sharing : (rows.stop - 1) // sharing + 1]
         labels = None if idxs is None else idxs[rows]
-        candidates = sorted_candidates(boxes[first : first + step], scores[rows], labels, score_threshold, corners)
-        results.append(suppress(candidates, iou_threshold, max_output))
+        results.append(
+            nms_padded(some_boxes, scores[rows], iou_threshold, max_output, labels, score_threshold, corners)
+        )
     return torch.cat([indices for indices, _ in results]), torch.cat([counts for _, counts in results])
+
+
+def _rounds(rows: int, sharing: int, step: int) -> list[slice]:
+    """Slices of up to `step` rows that each hold either whole images, of `sharing` rows, or a part of one."""
+    stride = max(step // sharing, 1) * sharing
+    return [
+        slice(start, min(start + step, first + stride, rows))
+        for first in range(0, rows, stride)
+        for start in range(first, min(first + stride, rows), step)
+    ]

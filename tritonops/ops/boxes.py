@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int, checked_items
 from tritonops._dtypes import compute_dtype
 from tritonops._op import operator
 
@@ -97,9 +97,7 @@ def clip_boxes_to_image(boxes: Tensor, size: tuple[int, int]) -> Tensor:
         [..., 4] of the same type, except that half types, which can't hold every image size, give float32.
     """
     check_tensor("boxes", boxes, ..., 4)
-    if not hasattr(size, "__len__"):
-        raise TypeError(f"size must be a pair (height, width), got {type(size).__name__}")
-    if len(size) != 2:
+    if len(checked_items("size", size)) != 2:
         raise ValueError(f"size must be a pair (height, width), got {len(size)} values")
     height, width = (checked_int("size", side) for side in size)
     if boxes.is_floating_point():

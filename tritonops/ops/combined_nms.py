@@ -54,7 +54,7 @@ def combined_non_max_suppression(
         raise ValueError(f"boxes must have 1 or {classes} boxes for each row of scores, got {list(boxes.shape)}")
     check_candidate_count("scores", scores.shape[1] * classes)
     per_class = min(checked_int("max_output_size_per_class", max_output_size_per_class, 1), MAX_BOXES)
-    total = checked_int("max_total_size", max_total_size, 1)
+    total = checked_int("max_total_size", max_total_size, 1, MAX_BOXES)
     outputs = _combined_nms(
         boxes.detach(),
         scores.detach(),

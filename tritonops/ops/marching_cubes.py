@@ -36,7 +36,11 @@ def marching_cubes(
     vertices, faces, _, _, *sizes = _marching_cubes(vol_batch, isolevel, bool(return_local_coords))
     if not sizes:
         return [], []
-    return list(vertices.split([size.shape[0] for size in sizes])), list(faces.split([size.shape[1] for size in sizes]))
+    parts = vertices.split([size.shape[0] for size in sizes])
+    # Autograd forbids changing the parts of a split in place, as in `verts[0] *= spacing`.
+    return [part.clone() if part.requires_grad else part for part in parts], list(
+        faces.split([size.shape[1] for size in sizes])
+    )
 
 
 @operator("marching_cubes")

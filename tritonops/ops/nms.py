@@ -42,6 +42,8 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     Returns:
         int64 `[K]`: the indices of the kept boxes, by falling score over all categories.
     """
+    if isinstance(boxes, Tensor) and boxes.shape == (0,):  # `torch.tensor([])`, which torchvision lets through
+        boxes = boxes.view(0, 4)
     check_candidates(boxes, scores)
     check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
     return greedy_nms(boxes, scores, iou_threshold, idxs=idxs)
@@ -76,7 +78,8 @@ def nms_padded(
     if score_threshold is not None:
         score_threshold = checked_float("score_threshold", score_threshold)
     iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
-    return _nms_padded(boxes, scores, iou_threshold, checked_int("max_output", max_output), idxs, score_threshold)
+    max_output = checked_int("max_output", max_output, 0, MAX_BOXES)
+    return _nms_padded(boxes, scores, iou_threshold, max_output, idxs, score_threshold)
 
 
 def check_candidates(boxes: Tensor, scores: Tensor, *leading: str) -> None:

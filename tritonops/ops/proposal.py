@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int
+from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
@@ -51,7 +51,7 @@ def multi_proposal(
         RoIs `[B * P, 5]` as `(image index, x1, y1, x2, y2)` and, with `output_score`, scores `[B * P, 1]`. Neither has
         a gradient.
     """
-    feature_stride = checked_int("feature_stride", feature_stride, 1)
+    feature_stride = checked_int("feature_stride", feature_stride, 1, 2**24)
     scales, ratios = _checked_factors("scales", scales), _checked_factors("ratios", ratios)
     anchors = len(ratios) * len(scales)
     if anchors > MAX_ANCHORS:
@@ -67,7 +67,7 @@ def multi_proposal(
         feature_stride,
         checked_float("rpn_min_size", rpn_min_size, 0),
         min(pre_nms_top_n, MAX_BOXES) if pre_nms_top_n > 0 else MAX_BOXES,
-        checked_int("rpn_post_nms_top_n", rpn_post_nms_top_n, 1),
+        checked_int("rpn_post_nms_top_n", rpn_post_nms_top_n, 1, MAX_BOXES),
         checked_float("threshold", threshold, 0, 1),
         bool(iou_loss),
     )
@@ -99,9 +99,7 @@ def proposal(
 
 
 def _checked_factors(name: str, values: Any) -> tuple[float, ...]:
-    if not hasattr(values, "__len__"):
-        raise TypeError(f"{name} must be a sequence of numbers, got {type(values).__name__}")
-    factors = tuple(checked_float(name, value) for value in values)
+    factors = tuple(checked_float(name, value) for value in checked_items(name, values))
     if not factors or not all(0 < factor < math.inf for factor in factors):
         raise ValueError(f"{name} must hold one or more positive, finite numbers, got {factors}")
     return factors

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int
+from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
@@ -61,7 +61,7 @@ def rpn_proposals(
         sizes,
         _checked_levels(anchors_per_level, count),
         min(checked_int("pre_nms_top_n", pre_nms_top_n, 1), MAX_BOXES),
-        checked_int("post_nms_top_n", post_nms_top_n, 1),
+        checked_int("post_nms_top_n", post_nms_top_n, 1, MAX_BOXES),
         checked_float("nms_threshold", nms_threshold, 0, 1),
         checked_float("score_threshold", score_threshold),
         checked_float("min_size", min_size),
@@ -69,9 +69,7 @@ def rpn_proposals(
 
 
 def _checked_levels(anchors_per_level: Any, count: int) -> list[int]:
-    if not hasattr(anchors_per_level, "__len__"):
-        raise TypeError(f"anchors_per_level must be a sequence of integers, got {type(anchors_per_level).__name__}")
-    levels = [checked_int("anchors_per_level", size) for size in anchors_per_level]
+    levels = [checked_int("anchors_per_level", size) for size in checked_items("anchors_per_level", anchors_per_level)]
     if not 1 <= len(levels) <= MAX_LEVELS:
         raise ValueError(f"anchors_per_level must have 1 to {MAX_LEVELS} levels, got {len(levels)}")
     if sum(levels) != count:

@@ -44,6 +44,7 @@ ENTRIES = (
             BadCall("vol_batch", torch.zeros(1, 3, 4, 5, dtype=torch.int64), TypeError),
             BadCall("isolevel", nan),
             BadCall("isolevel", inf),
+            BadCall("isolevel", torch.zeros((), requires_grad=True), TypeError),
             BadCall("isolevel", "0", TypeError),
         ),
         differentiable=("vol_batch",),

@@ -4,6 +4,7 @@ from functools import partial
 from math import inf, nan
 from typing import Any
 
+import numpy as np
 import torch
 
 from tritonops._dtypes import FLOATS, INTEGERS
@@ -132,6 +133,7 @@ _NMS_PADDED = Entry(
         *_bad_calls(2),
         BadCall("idxs", torch.zeros(40)),
         BadCall("max_output", -1),
+        BadCall("max_output", 2**63),
         BadCall("max_output", 2.0, TypeError),
         BadCall("score_threshold", nan),
     ),
@@ -146,7 +148,13 @@ _MMCV_NMS = Entry(
         Sample("limits", lambda: clustered(100) | {"score_threshold": 0.3, "max_num": 5}),
         Sample("odd boxes", lambda: odd_boxes() | {"offset": 1}),
     ),
-    (*_bad_calls(), BadCall("offset", 2), BadCall("score_threshold", nan), BadCall("max_num", 1.5, TypeError)),
+    (
+        *_bad_calls(),
+        BadCall("offset", 2),
+        BadCall("boxes", np.empty((40, 4), object), TypeError),
+        BadCall("score_threshold", nan),
+        BadCall("max_num", 1.5, TypeError),
+    ),
     syncs=1,
 )
 

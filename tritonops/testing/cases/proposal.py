@@ -46,6 +46,7 @@ def _bad_calls(images: int) -> tuple[BadCall, ...]:
         BadCall("rpn_min_size", -1),
         *(BadCall("scales", scales) for scales in [(), (1, 0), (1, inf), (1, 2, 3), tuple(range(1, 200))]),
         BadCall("ratios", 1, TypeError),
+        BadCall("ratios", torch.tensor(1.0), TypeError),
         BadCall("feature_stride", 0),
     )
 

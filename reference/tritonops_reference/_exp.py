@@ -1,0 +1,18 @@
+"""An exponential that has the same bits on every machine, for results that decide something."""
+
+import math
+
+import numpy as np
+
+from tritonops_reference._types import Array
+
+LN2_HEAD, LN2_TAIL = 0.693145751953125, 1.4286068203094173e-06  # the head is short, so its multiples are exact
+SERIES = [1 / math.factorial(n) for n in range(13, -1, -1)]
+
+
+@np.errstate(all="ignore")
+def exp(x: Array) -> Array:
+    """2**k * exp(r) for a small r, in float64 and rounded once. `np.exp`'s last bit depends on the processor."""
+    wide = np.clip(x.astype(np.float64), -750, 750)
+    k = np.floor(wide * math.log2(math.e) + 0.5)
+    return np.ldexp(np.polyval(SERIES, wide - k * LN2_HEAD - k * LN2_TAIL), k.astype(np.int32)).astype(x.dtype)
