@@ -1,0 +1,203 @@
+"""Deformable convolution, versions 1 and 2."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tritonops._checks import check_tensor, checked_int
+from tritonops._dtypes import FLOATS
+from tritonops._op import operator
+from tritonops.ops._rois import check_features, empty_features, is_channels_last
+
+MAX_SIDE = 2**30 - 1  # a position plus a clamped offset then fits in 32 bits
+
+Pair = int | Sequence[int]
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Pair = (1, 1),
+    padding: Pair = (0, 0),
+    dilation: Pair = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """A convolution whose taps are each moved by an offset, read bilinearly, and scaled by a mask if there is one.
+
+    The map is zero beyond its edges. An offset that isn't finite gives NaN at its output position.
+
+    Args:
+        input: [N, C, H, W]. The tensors may each have any floating-point type and layout.
+        offset: [N, offset_groups * kh * kw * 2, out_height, out_width], a (y, x) pair for each tap.
+        weight: [out_channels, C // groups, kh, kw].
+        bias: [out_channels].
+        stride: The step between output positions, as (y, x) or one number for both.
+        padding: The zeros on each side of the map, likewise.
+        dilation: The step between taps, likewise.
+        mask: [N, offset_groups * kh * kw, out_height, out_width].
+
+    Returns:
+        [N, out_channels, out_height, out_width], in the type of `input`, and differentiable in all five tensors.
+    """
+    stride, padding = _checked_pair("stride", stride, 1), _checked_pair("padding", padding, 0)
+    dilation = _checked_pair("dilation", dilation, 1)
+    check_features("input", input)
+    images, channels = input.shape[:2]
+    _check_weight(weight, channels)
+    rows, columns = (
+        _output_side(input.shape[2 + axis], weight.shape[2 + axis], stride[axis], padding[axis], dilation[axis])
+        for axis in range(2)
+    )
+    check_tensor("offset", offset, images, "2 * offset_groups * kh * kw", rows, columns, dtypes=FLOATS)
+    _check_offset_groups(offset.shape[1], weight.shape[2] * weight.shape[3], channels)
+    if mask is not None:
+        check_tensor("mask", mask, images, offset.shape[1] // 2, rows, columns, dtypes=FLOATS)
+    if bias is not None:
+        check_tensor("bias", bias, weight.shape[0], dtypes=FLOATS)
+    return _deform_conv2d(input, offset, weight, bias, mask, stride, padding, dilation)
+
+
+class DeformConv2d(nn.Module):
+    """`deform_conv2d` with a weight and a bias of its own, named and initialised as in `nn.Conv2d`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        super().__init__()
+        self.in_channels = checked_int("in_channels", in_channels, 1)
+        self.out_channels = checked_int("out_channels", out_channels, 1)
+        self.kernel_size = _checked_pair("kernel_size", kernel_size, 1)
+        self.stride = _checked_pair("stride", stride, 1)
+        self.padding = _checked_pair("padding", padding, 0)
+        self.dilation = _checked_pair("dilation", dilation, 1)
+        self.groups = checked_int("groups", groups, 1)
+        for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
+            if channels % groups:
+                raise ValueError(f"{name} must be divisible by groups, got {channels} and {groups}")
+        self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Both are uniform within 1 / sqrt(inputs per output)."""
+        nn.init.kaiming_uniform_(self.weight, a=math.sqrt(5))
+        if self.bias is not None:
+            limit = 1 / math.sqrt(self.weight[0].numel())
+            nn.init.uniform_(self.bias, -limit, limit)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        return deform_conv2d(input, offset, self.weight, self.bias, self.stride, self.padding, self.dilation, mask)
+
+    def extra_repr(self) -> str:
+        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}"]
+        defaults = {"padding": (0, 0), "dilation": (1, 1), "groups": 1}
+        parts += [f"{name}={getattr(self, name)}" for name, value in defaults.items() if getattr(self, name) != value]
+        return ", ".join(parts if self.bias is not None else [*parts, "bias=False"])
+
+
+def _checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
+    values = value if isinstance(value, list | tuple) else (value, value)
+    if len(values) != 2:
+        raise ValueError(f"{name} must be an integer or a (y, x) pair, got {len(values)} values")
+    y, x = checked_int(name, values[0], low), checked_int(name, values[1], low)
+    if y > MAX_SIDE or x > MAX_SIDE:
+        raise ValueError(f"{name} must be at most {MAX_SIDE}, got {value}")
+    return y, x
+
+
+def _check_weight(weight: Any, channels: int) -> None:
+    check_tensor("weight", weight, "out_channels", "C // groups", "kh", "kw", dtypes=FLOATS)
+    outputs, group_channels, kernel_height, kernel_width = weight.shape
+    if kernel_height == 0 or kernel_width == 0:
+        raise ValueError(f"weight must have at least one tap, got shape {list(weight.shape)}")
+    groups = group_count(channels, weight)
+    if groups == 0 or groups * group_channels != channels:
+        raise ValueError(f"weight.shape[1] must split input's {channels} channels into groups, got {group_channels}")
+    if outputs % groups != 0:
+        raise ValueError(f"weight.shape[0] must be a multiple of the {groups} groups, got {outputs}")
+
+
+def _check_offset_groups(offset_channels: int, taps: int, channels: int) -> None:
+    if offset_channels == 0 or offset_channels % (2 * taps) != 0:
+        raise ValueError(
+            f"offset.shape[1] must be a positive multiple of 2 * kh * kw = {2 * taps}, got {offset_channels}"
+        )
+    groups = offset_channels // (2 * taps)
+    if channels % groups != 0:
+        raise ValueError(f"offset must have a number of groups that divides input's {channels} channels, got {groups}")
+
+
+def _output_side(side: int, taps: int, stride: int, padding: int, dilation: int) -> int:
+    padded, span = side + 2 * padding, dilation * (taps - 1) + 1
+    if padded < span:
+        raise ValueError(f"input with its padding must cover the {span} cells of weight at its dilation, got {padded}")
+    if padded > MAX_SIDE:
+        raise ValueError(f"input with its padding must be at most {MAX_SIDE} cells high and wide, got {padded}")
+    return (padded - span) // stride + 1
+
+
+def group_count(channels: int, weight: Tensor) -> int:
+    return channels // weight.shape[1] if weight.shape[1] != 0 else 1
+
+
+def empty_output(input: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
+    return input.new_empty(input.shape[0], weight.shape[0], *offset.shape[2:])
+
+
+def empty_gradients(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
+    """For input, offset, weight, bias and mask. An operator can't return `None`, so unwanted ones have no elements."""
+    input = tensors[0]
+    assert input is not None
+    first = empty_features(input, input.shape, is_channels_last(input)) if wanted[0] else input.new_empty(0)
+    offset, weight, bias, mask = (
+        tensor.new_empty(tensor.shape) if tensor is not None and needed else input.new_empty(0)
+        for tensor, needed in zip(tensors[1:], wanted[1:], strict=True)
+    )
+    return first, offset, weight, bias, mask
+
+
+@operator("deform_conv")
+def _deform_conv2d(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+) -> Tensor:  # fmt: skip
+    return empty_output(input, offset, weight)
+
+
+@operator("deform_conv")
+def _deform_conv2d_backward(
+    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],
+) -> Gradients:  # fmt: skip
+    return empty_gradients((input, offset, weight, bias, mask), wanted)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.options = inputs[5:]
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    input, offset, weight, bias, mask = ctx.saved_tensors
+    stride, padding, dilation = ctx.options
+    wanted = list(ctx.needs_input_grad[:5])
+    gradients = _deform_conv2d_backward(grad, input, offset, weight, bias, mask, stride, padding, dilation, wanted)
+    return [gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True)]
+
+
+_deform_conv2d.register_autograd(_differentiate, _save_inputs)
