@@ -134,7 +134,7 @@ def _chunks(
         shape = len(row), offset_groups, taps, -1
         shift = offset[image, :, row, column].astype(dtype).reshape(shape).swapaxes(1, 2)
         scale = np.ones((), dtype) if mask is None else mask[image, :, row, column].reshape(shape).swapaxes(1, 2)
-        finite = np.isfinite(shift).all(-1, keepdims=True)
+        finite = np.isfinite(shift[..., :1]) & np.isfinite(shift[..., 1:])
         # Whole cells are added as integers, so that the fraction keeps its precision far from the origin.
         shift = np.where(finite, shift, 0).clip(-(2**30), 2**30)
         whole = np.floor(shift)
