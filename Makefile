@@ -13,7 +13,7 @@ test: $(VENV)/.dev
 	$(PYTEST)
 
 test-thorough: $(VENV)/.dev
-	$(PYTEST) --thorough -m slow
+	$(PYTEST) --thorough -m "slow or targets"
 
 # PTXSIM is the folder that holds the ptxsim package.
 test-ptxsim: $(VENV)/.dev

@@ -69,12 +69,12 @@ def pytest_itemcollected(item):
 def pytest_runtest_setup(item):
     from tests import routes
 
-    if routes.RUNNER != "interpreter" or not item.get_closest_marker("kernel"):
-        return
-    if item.get_closest_marker("compiled_only"):
+    interpreted = routes.RUNNER == "interpreter" and item.get_closest_marker("kernel")
+    if interpreted and item.get_closest_marker("compiled_only"):
         pytest.skip("too large for the interpreter: needs ptxsim or a GPU")
-    if item.get_closest_marker("slow") and not item.config.getoption("--thorough"):
-        pytest.skip("slow in the interpreter: `make test-thorough` runs it")
+    slow = item.get_closest_marker("slow") and (interpreted or "route" not in item.fixturenames)
+    if slow and not item.config.getoption("--thorough"):
+        pytest.skip("slow: `make test-thorough` runs it")
 
 
 @pytest.fixture

@@ -26,9 +26,9 @@ def evaluate(entry, arguments, function=None, upstream_layout=lambda tensor: ten
     leaves = {name: map_tensors(leaf, arguments[name]) for name in entry.differentiable if name in arguments}
     outputs = (function or entry.function)(**arguments | leaves)
     inputs = [tensor for tensor in tensors_in(leaves) if tensor.requires_grad]
-    if not inputs:
+    tracked = [tensor for tensor in tensors_in(outputs) if tensor.is_floating_point()]
+    if not inputs or not tracked:
         return outputs, ()
-    tracked = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
     # Eighths are exact in every type, so all runs get the same upstream values.
     upstream = [upstream_layout((torch.randint(-8, 9, t.shape, generator=generator()) / 8).to(t)) for t in tracked]
     return outputs, torch.autograd.grad(tracked, inputs, upstream)

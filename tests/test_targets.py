@@ -49,7 +49,7 @@ def launches(request):
     return list(first.values())
 
 
-@pytest.mark.slow
+@pytest.mark.targets
 @pytest.mark.parametrize("target", compiler.TARGETS)
 def test_every_kernel_compiles(launches, target):
     assert set(compiler.compile_for(target, launches)) == kernels_in_source()

@@ -2,6 +2,7 @@
 
 from tritonops import compat
 from tritonops._backend import backend
+from tritonops.compat.torchvision import patch_torchvision
 from tritonops.ops.boxes import (
     box_area,
     box_convert,
@@ -12,6 +13,12 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
+from tritonops.ops.losses import (
+    complete_box_iou_loss,
+    distance_box_iou_loss,
+    generalized_box_iou_loss,
+    sigmoid_focal_loss,
+)
 from tritonops.ops.marching_cubes import marching_cubes
 from tritonops.ops.masks import masks_to_boxes, paste_masks
 from tritonops.ops.matching import match_boxes
@@ -51,11 +58,14 @@ __all__ = [
     "combined_non_max_suppression",
     "compat",
     "complete_box_iou",
+    "complete_box_iou_loss",
     "deform_conv2d",
     "deformable_psroi_pooling",
     "degenerate_boxes",
     "distance_box_iou",
+    "distance_box_iou_loss",
     "generalized_box_iou",
+    "generalized_box_iou_loss",
     "marching_cubes",
     "masks_to_boxes",
     "match_boxes",
@@ -65,6 +75,7 @@ __all__ = [
     "nms_padded",
     "non_max_suppression_with_scores",
     "paste_masks",
+    "patch_torchvision",
     "proposal",
     "ps_roi_align",
     "ps_roi_pool",
@@ -73,4 +84,5 @@ __all__ = [
     "roi_align",
     "roi_pool",
     "rpn_proposals",
+    "sigmoid_focal_loss",
 ]

@@ -35,6 +35,16 @@ def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
     return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True))
 
 
+def check_broadcast(name1: str, first: Tensor, name2: str, second: Tensor, trailing: int) -> None:
+    """All but the last `trailing` dimensions of the two must broadcast."""
+    for size1, size2 in zip(first.shape[:-trailing][::-1], second.shape[:-trailing][::-1], strict=False):
+        if size1 != size2 and size1 != 1 and size2 != 1:
+            raise ValueError(
+                f"the leading dimensions of {name1} and {name2} must broadcast, "
+                f"got shapes {list(first.shape)} and {list(second.shape)}"
+            )
+
+
 def check_one_device(names: Sequence[str], values: Sequence[Any]) -> None:
     """Tensors among `values`, or in lists among them, must share a device."""
     first_name, first_device = "", None

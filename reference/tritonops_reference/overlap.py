@@ -49,16 +49,16 @@ def box_overlap_backward(grad: Array, boxes: Array, others: Array, measure: str,
         return np.stack(gradient, axis=-1).reshape(*grad.shape[:-1], 4).astype(grad.dtype)
 
 
-def overlap(a: Boxes, b: Boxes, measure: str, eps: float) -> Array:
-    """The measure of boxes whose shapes broadcast."""
+def overlap(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0) -> Array:
+    """The measure of boxes whose shapes broadcast. `pad` is added to the areas of the union and the hull."""
     intersection = _area(_common_size(a, b))
-    union = _area(a.size) + _area(b.size) - intersection
+    union = _area(a.size) + _area(b.size) - intersection + pad
     iou = _ratio(intersection, union)
     if measure == "iou":
         return iou
     hull = _hull_size(a, b)
     if measure == "generalized":
-        return iou - _ratio(_area(hull) - union, _area(hull))
+        return iou - _ratio(_area(hull) + pad - union, _area(hull) + pad)
     distance_iou = iou - _ratio(_squared_length(_centre(a) - _centre(b)), _squared_length(hull) + eps)
     if measure == "distance":
         return distance_iou
@@ -66,22 +66,23 @@ def overlap(a: Boxes, b: Boxes, measure: str, eps: float) -> Array:
     return distance_iou - _ratio(v, 1 - iou + v + eps) * v
 
 
-def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float) -> tuple[Array, Array]:
+def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0) -> tuple[Array, Array]:
     """The derivatives of `overlap` by `a.low` and `a.high`.
 
     A measure depends on `a` through four vectors: its size and centre, and the sizes of the intersection and the
     hull. `by_x` is the derivative by x. That of an area by its size is the size reversed, `size[::-1]`.
     """
     common = _common_size(a, b)
-    union = _area(a.size) + _area(b.size) - _area(common)
+    union = _area(a.size) + _area(b.size) - _area(common) + pad
     iou = _ratio(_area(common), union)
     by_union = -_ratio(iou, union)
     by_hull = by_centre = by_aspect = np.zeros((), iou.dtype)
 
     if measure == "generalized":
         hull = _hull_size(a, b)
-        by_union = by_union + _ratio(1, _area(hull))
-        by_hull = np.where(hull > 0, -_ratio(_ratio(union, _area(hull)), _area(hull)) * hull[::-1], 0)
+        hull_area = _area(hull) + pad
+        by_union = by_union + _ratio(1, hull_area)
+        by_hull = np.where(hull > 0, -_ratio(_ratio(union, hull_area), hull_area) * hull[::-1], 0)
     if measure in ("distance", "complete"):
         hull, offset = _hull_size(a, b), _centre(a) - _centre(b)
         diagonal = _squared_length(hull) + eps

@@ -66,6 +66,17 @@ def _power_of_two(exponent) -> tl.tensor:
 
 
 @triton.jit
+def log1p(x) -> tl.tensor:
+    """log(1 + x) for x in [0, 1], to a few units in the last place: the series of 2 atanh(x / (2 + x))."""
+    z = x / (2 + x)
+    TERMS: tl.constexpr = 17 if x.dtype == tl.float64 else 7
+    series = tl.zeros_like(x)
+    for k in tl.static_range(TERMS - 1, -1, -1):
+        series = series * (z * z) + 2 / (2 * k + 1)
+    return z * series
+
+
+@triton.jit
 def rounded(number, like) -> tl.tensor:
     """A kernel argument that is annotated `tl.float64`, rounded to the type of the tensor `like`."""
     return tl.full((), number, tl.float64).to(like.dtype)

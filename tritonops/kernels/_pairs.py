@@ -3,6 +3,7 @@
 `MEASURE` is "iou", "generalized", "distance" or "complete". Each is symmetric, so the gradient with respect to the
 second box is that of the first with the boxes swapped. The helpers repeat each other's terms freely: they are
 inlined, and the compiler computes each term once.
+With `PADDED`, as in the losses, `eps` is also added to the areas of the union and the hull.
 
 Launch with `enable_fp_fusion=False`. A fused `area + area - width * height` rounds differently from the reference.
 """
@@ -18,14 +19,16 @@ ASPECT_SCALE = tl.constexpr(4 / math.pi**2)
 
 
 @triton.jit
-def overlap(a, b, eps, MEASURE: tl.constexpr) -> tl.tensor:
+def overlap(a, b, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> tl.tensor:
     _, _, intersection, union = _intersect(a, b)
+    union = _padded(union, eps, PADDED)
     iou = _ratio(intersection, union)
     if MEASURE == "iou":
         return iou
     elif MEASURE == "generalized":
         hull_width, hull_height = _hull(a, b)
-        return iou - _ratio(hull_width * hull_height - union, hull_width * hull_height)
+        hull = _padded(hull_width * hull_height, eps, PADDED)
+        return iou - _ratio(hull - union, hull)
     else:
         hull_width, hull_height = _hull(a, b)
         dx, dy = _centre_offset(a, b)
@@ -37,16 +40,17 @@ def overlap(a, b, eps, MEASURE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> tuple[tl.tensor, ...]:
     """`upstream` times the derivatives of `overlap` by `a`'s x1, y1, x2 and y2. `d_term` is that product for a term."""
     common_width, common_height, intersection, union = _intersect(a, b)
+    union = _padded(union, eps, PADDED)
     per_union = _reciprocal(union)
     iou = intersection * per_union
     d_union = -upstream * iou * per_union
     if MEASURE != "iou":
         hull_width, hull_height = _hull(a, b)
     if MEASURE == "generalized":
-        per_hull = _reciprocal(hull_width * hull_height)
+        per_hull = _reciprocal(_padded(hull_width * hull_height, eps, PADDED))
         d_union += upstream * per_hull
         d_hull = -upstream * per_hull * (union * per_hull)
         d_hull_width, d_hull_height = d_hull * hull_height, d_hull * hull_width
@@ -81,6 +85,11 @@ def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr) -> tuple[tl.ten
         d_x1, d_x2 = d_x1 - (1 - left) * d_hull_width, d_x2 + (1 - right) * d_hull_width
         d_y1, d_y2 = d_y1 - (1 - top) * d_hull_height, d_y2 + (1 - bottom) * d_hull_height
     return d_x1, d_y1, d_x2, d_y2
+
+
+@triton.jit
+def _padded(area, eps, PADDED: tl.constexpr) -> tl.tensor:
+    return area + eps if PADDED else area
 
 
 @triton.jit

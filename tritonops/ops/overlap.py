@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_tensor, checked_float
+from tritonops._checks import check_broadcast, check_choice, check_tensor, checked_float
 from tritonops._dtypes import compute_dtype
 from tritonops._op import operator
 from tritonops.ops.boxes import ROTATED_FORMATS, UPRIGHT_FORMATS
@@ -78,12 +78,7 @@ def complete_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tenso
 def _checked_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
     check_tensor("boxes1", boxes1, ..., "N", 4)
     check_tensor("boxes2", boxes2, ..., "M", 4)
-    for size1, size2 in zip(boxes1.shape[:-2][::-1], boxes2.shape[:-2][::-1], strict=False):
-        if size1 != size2 and size1 != 1 and size2 != 1:
-            raise ValueError(
-                "the leading dimensions of boxes1 and boxes2 must broadcast, "
-                f"got shapes {list(boxes1.shape)} and {list(boxes2.shape)}"
-            )
+    check_broadcast("boxes1", boxes1, "boxes2", boxes2, 2)
     return _box_overlap(boxes1, boxes2, measure, fmt, eps)
 
 

@@ -1,0 +1,1 @@
+"""Programs to run from the checkout, as `python -m examples.<name>`."""

@@ -1,0 +1,99 @@
+"""What `patch_torchvision` replaces, reports and restores."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+import torchvision
+from torchvision.models.detection import fcos, retinanet, roi_heads, rpn, transform
+
+import tritonops
+from tests.fresh_process import run_python
+from tritonops.compat.torchvision import _install
+from tritonops.compat.torchvision._fingerprint import fingerprint
+
+
+def everything():
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("torchvision")]
+    owners = modules + [value for module in modules for value in vars(module).values() if isinstance(value, type)]
+    return {(id(owner), name): value for owner in owners for name, value in vars(owner).items() if callable(value)}
+
+
+def test_replaces_everything_and_restores_it():
+    before = everything()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        patch = tritonops.patch_torchvision()
+    try:
+        assert (len(patch.replaced), patch.skipped) == (len(_install.FUNCTIONS) + len(_install.ROUTES), {})
+        assert "torchvision.ops.nms\n" in str(patch)
+        assert torchvision.ops.nms is torchvision.ops.boxes.nms is tritonops.nms
+        assert torchvision.ops.poolers.roi_align is roi_heads.roi_align is tritonops.roi_align
+        assert retinanet.sigmoid_focal_loss is fcos.sigmoid_focal_loss is tritonops.sigmoid_focal_loss
+        assert transform.paste_masks_in_image.__module__.startswith("tritonops")
+    finally:
+        patch.undo()
+    assert everything() == before
+
+
+def test_a_second_patch_changes_nothing_and_an_old_one_undoes_nothing():
+    original = torchvision.ops.nms
+    with tritonops.patch_torchvision() as first:
+        with tritonops.patch_torchvision() as second:
+            assert second.replaced == ()
+        assert torchvision.ops.nms is tritonops.nms
+    with pytest.raises(KeyError), tritonops.patch_torchvision():  # noqa: PT012
+        first.undo()
+        assert torchvision.ops.nms is tritonops.nms
+        raise KeyError
+    assert torchvision.ops.nms is original
+
+
+def test_parts_that_differ_are_left_alone_with_a_warning(monkeypatch):
+    def other_nms(boxes, scores, iou_threshold, new_option=False):
+        return "other"
+
+    monkeypatch.setattr(torchvision.ops, "nms", other_nms)
+    monkeypatch.setattr(rpn.RegionProposalNetwork, "filter_proposals", other_nms)
+    monkeypatch.delattr(roi_heads, "expand_masks")
+    forward = rpn.RegionProposalNetwork.forward
+    with pytest.warns(UserWarning, match=r"left these parts .*ops\.nms \(its arguments differ"):
+        patch = tritonops.patch_torchvision()
+    with patch:
+        assert [name.rsplit(".", 1)[1] for name in patch.skipped] == ["nms", "forward", "paste_masks_in_image"]
+        assert (torchvision.ops.nms, rpn.RegionProposalNetwork.forward) == (other_nms, forward)
+        assert torchvision.ops.roi_align is tritonops.roi_align
+
+
+def test_fingerprint_follows_logic_alone():
+    def f(x):
+        return x + 1
+
+    plain = fingerprint(f)
+
+    def f(x: int) -> int:
+        """Documented."""
+        return x + 1  # and commented
+
+    assert fingerprint(f) == plain
+
+    def f(x):
+        return x + 2
+
+    assert fingerprint(f) != plain
+
+
+def test_rotated_iou_stays_torchvisions(monkeypatch):
+    monkeypatch.setattr(torchvision.ops, "box_iou", lambda boxes1, boxes2, fmt="xyxy": "theirs")
+    boxes = torch.tensor([[0.0, 0, 2, 2]])
+    with tritonops.patch_torchvision():
+        assert torchvision.ops.box_iou(boxes, boxes, "cxcywhr") == "theirs"
+        assert torchvision.ops.box_iou(boxes, boxes, "cxcywh").tolist() == [[1]]
+
+
+def test_without_torchvision():
+    done = run_python(
+        "-c", "import sys; sys.modules['torchvision'] = None; import tritonops; tritonops.patch_torchvision()"
+    )
+    assert "patch_torchvision needs torchvision" in done.stderr

@@ -1,0 +1,166 @@
+"""What is replaced, and the replacing."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torchvision.models.detection
+
+import tritonops
+from tritonops.compat.torchvision import _detections, _training
+from tritonops.compat.torchvision._fingerprint import fingerprint
+from tritonops.ops.boxes import ROTATED_FORMATS
+
+Function = Callable[..., Any]
+FUNCTIONS = (
+    *("nms", "batched_nms", "box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"),
+    *("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d", "masks_to_boxes"),
+    *("sigmoid_focal_loss", "generalized_box_iou_loss", "distance_box_iou_loss", "complete_box_iou_loss"),
+)
+_DETECTION = "models.detection."
+_MATCHER = (f"{_DETECTION}_utils.Matcher.__call__", f"{_DETECTION}_utils.Matcher.set_low_quality_matches_")
+_RPN, _HEADS = f"{_DETECTION}rpn.RegionProposalNetwork.", f"{_DETECTION}roi_heads."
+
+
+class Route(NamedTuple):
+    """A function or method that is replaced, if it and the code that it calls have the known `fingerprint`."""
+
+    name: str
+    replacement: Function
+    fingerprint: str
+    calls: tuple[str, ...] = ()
+    applies: Callable[[Any], bool] | None = None  # for an instance that it turns down, torchvision's method runs
+
+
+def _paste_masks(masks: Any, boxes: Any, img_shape: Any, padding: int = 1) -> Any:
+    return tritonops.paste_masks(masks, boxes, img_shape, padding)
+
+
+ROUTES = (
+    Route(
+        "ops.poolers.MultiScaleRoIAlign.forward",
+        tritonops.MultiScaleRoIAlign.forward,
+        "bec6af3760d8",
+        tuple(
+            f"ops.poolers.{name}"
+            for name in ("_multiscale_roi_align", "_setup_scales", "_infer_scale", "LevelMapper.__call__")
+        ),
+    ),
+    Route(
+        f"{_RPN}forward",
+        _training.rpn_forward,
+        "4aba751e6a30",
+        (f"{_RPN}filter_proposals", f"{_RPN}_get_top_n_idx", f"{_DETECTION}_utils.BoxCoder.decode_single"),
+        _training.is_standard_rpn,
+    ),
+    Route(
+        f"{_RPN}assign_targets_to_anchors", _training.label_anchors, "6b5ecdbc4249", _MATCHER, _training.matches_by_iou
+    ),
+    Route(
+        f"{_HEADS}RoIHeads.assign_targets_to_proposals",
+        _training.label_proposals,
+        "543eb1bcc4ab",
+        _MATCHER,
+        _training.matches_by_iou,
+    ),
+    Route(
+        f"{_DETECTION}retinanet.RetinaNet.compute_loss",
+        _training.retinanet_loss,
+        "7fe6682b49c1",
+        _MATCHER,
+        _training.matches_by_iou,
+    ),
+    Route(f"{_HEADS}RoIHeads.postprocess_detections", _detections.of_roi_heads, "1e1e9b81c283"),
+    Route(f"{_DETECTION}retinanet.RetinaNet.postprocess_detections", _detections.of_retinanet, "31696c405aab"),
+    Route(f"{_DETECTION}fcos.FCOS.postprocess_detections", _detections.of_fcos, "12105e88524a"),
+    Route(f"{_DETECTION}ssd.SSD.postprocess_detections", _detections.of_ssd, "48c0aaf7fce9"),
+    Route(
+        f"{_HEADS}paste_masks_in_image",
+        _paste_masks,
+        "acf878ef01e8",
+        tuple(_HEADS + name for name in ("paste_mask_in_image", "expand_masks", "expand_boxes")),
+    ),
+)
+_in_force: list[bool] = []
+
+
+def install() -> tuple[tuple[str, ...], dict[str, str], list[Callable[[], None]]]:
+    """The names replaced, those skipped with the reason, and the steps that undo it."""
+    if _in_force:
+        return (), {}, []
+    # Everything is judged before anything is replaced, since one route's code may call another's.
+    objections = {f"ops.{name}": _objection_to_function(name) for name in FUNCTIONS}
+    objections |= {route.name: _objection_to_route(route) for route in ROUTES}
+    undo: list[Callable[[], None]] = [_in_force.clear]
+    _in_force.append(True)
+    for name in FUNCTIONS:
+        if not objections[f"ops.{name}"]:
+            original = getattr(torchvision.ops, name)
+            undo.append(
+                _rebind(original, _upright_box_iou(original) if name == "box_iou" else getattr(tritonops, name))
+            )
+    for route in ROUTES:
+        if not objections[route.name]:
+            undo.append(_install_route(route))
+    replaced = tuple(f"torchvision.{name}" for name, objection in objections.items() if not objection)
+    return replaced, {f"torchvision.{name}": objection for name, objection in objections.items() if objection}, undo
+
+
+def find(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torchvision)
+
+
+def _objection_to_function(name: str) -> str | None:
+    original = getattr(torchvision.ops, name, None)
+    if original is None:
+        return "this version lacks it"
+    theirs, ours = (
+        [(parameter.name, parameter.default) for parameter in inspect.signature(function).parameters.values()]
+        for function in (original, getattr(tritonops, name))
+    )
+    return None if theirs == ours[: len(theirs)] else "its arguments differ"
+
+
+def _objection_to_route(route: Route) -> str | None:
+    try:
+        found = fingerprint(*map(find, (route.name, *route.calls)))
+    except (AttributeError, OSError, SyntaxError, TypeError):
+        return "its source code can't be found"
+    return None if found == route.fingerprint else "its code differs from that of torchvision 0.26 and 0.29"
+
+
+def _install_route(route: Route) -> Callable[[], None]:
+    path, _, attribute = route.name.rpartition(".")
+    owner, original, applies = find(path), find(route.name), route.applies
+    if not inspect.isclass(owner):
+        return _rebind(original, route.replacement)
+
+    def either(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return (route.replacement if applies is None or applies(self) else original)(self, *args, **kwargs)
+
+    setattr(owner, attribute, either)
+    return functools.partial(setattr, owner, attribute, original)
+
+
+def _rebind(old: Function, new: Function) -> Callable[[], None]:
+    """Follows a function into every module that imported it by name. Undoing covers those imported since, too."""
+
+    def swap(before: Function, after: Function) -> None:
+        for module_name, module in list(sys.modules.items()):
+            if module_name.startswith(("torchvision.ops", "torchvision.models")):
+                for name, value in list(vars(module).items()):
+                    # An RPN keeps this one as an attribute, and pickle finds it again by that name.
+                    if value is before and (module_name, name) != ("torchvision.ops.boxes", "box_iou"):
+                        setattr(module, name, after)
+
+    swap(old, new)
+    return functools.partial(swap, new, old)
+
+
+def _upright_box_iou(original: Function) -> Function:
+    def box_iou(boxes1: Any, boxes2: Any, fmt: str = "xyxy") -> Any:
+        return (original if fmt in ROTATED_FORMATS else tritonops.box_iou)(boxes1, boxes2, fmt)
+
+    return box_iou
