@@ -19,8 +19,8 @@ class Rois(NamedTuple):
     fill: Array  # the output where there is nothing to pool: NaN for a faulty RoI, otherwise 0
 
 
-def classify(boxes: Array, images: int, scale: float, dtype: np.dtype[Any]) -> Rois:
-    """Scales [K, 5] RoIs. Padding and faulty ones are not `valid`, and become a point in image 0."""
+def classify(boxes: Array, images: int, scale: float | Array, dtype: np.dtype[Any]) -> Rois:
+    """Scales [K, 5] RoIs by a number or a column. Padding and faulty ones aren't `valid`: a point in image 0."""
     index, corners = boxes[:, 0].astype(dtype), boxes[:, 1:].astype(dtype) * dtype.type(scale)
     valid = (index >= 0) & (index < images) & np.isfinite(corners[:, 2:] - corners[:, :2]).all(1)
     corners[~valid] = 0

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from tritonops_reference._bins import classify, roi_chunks
 from tritonops_reference._types import Array, compute_type
 
 WINDOW_ELEMENTS = 1 << 18  # larger windows are taken a few channels at a time
 FEW_SAMPLES = 16
+PLACED_AT_ONCE = 64
 
 Taps = tuple[Array, Array]  # along one axis: ascending cells, and their weights as [bins, cells]
 
@@ -30,10 +32,10 @@ def pyramid_roi_align(
     dtype, (images, channels) = compute_type(rois, *features), features[0].shape[:2]
     out = np.zeros((len(rois), channels, bins_y, bins_x), features[0].dtype)
     with np.errstate(all="ignore"):
-        for roi, pooled in zip(rois, out, strict=True):
-            level, image, box = _place(roi.astype(dtype), images, scales, split_area)
+        places = _place(rois, images, scales, split_area, dtype)
+        for (level, image, box, fill), pooled in zip(places, out, strict=True):
             if box is None:
-                pooled[:] = 0 if roi[0] < 0 else np.nan
+                pooled[:] = fill
                 continue
             planes = features[level][image]
             rows, columns = _box_taps(box, planes.shape, pooled.shape, sampling_ratio, aligned)
@@ -49,8 +51,8 @@ def roi_align_backward(
     dtype, images, channels = compute_type(rois, *templates), len(templates[0]), grad.shape[1]
     results = [np.zeros((images, channels, *template.shape[2:]), dtype) for template in templates]
     with np.errstate(all="ignore"):
-        for roi, upstream in zip(rois, grad, strict=True):
-            level, image, box = _place(roi.astype(dtype), images, scales, split_area)
+        places = _place(rois, images, scales, split_area, dtype)
+        for (level, image, box, _), upstream in zip(places, grad, strict=True):
             if box is None:
                 continue
             planes = results[level][image]
@@ -60,25 +62,27 @@ def roi_align_backward(
     return results
 
 
-def _place(roi: Array, images: int, scales: Sequence[float], split_area: float) -> tuple[int, int, Array | None]:
-    """A RoI's level, its image, and its corners in that map's cells: None for padding and for an invalid RoI."""
-    image, x1, y1, x2, y2 = roi
-    thresholds = (split_area * 4.0 ** np.arange(len(scales) - 1)).astype(roi.dtype)
-    level = int(np.count_nonzero((x2 - x1) * (y2 - y1) >= thresholds))
-    box = roi[1:] * roi.dtype.type(scales[level])
-    if 0 <= image < images and np.isfinite(box[2:] - box[:2]).all():
-        return level, int(image), box
-    return 0, 0, None
+def _place(
+    rois: Array, images: int, scales: Sequence[float], split_area: float, dtype: np.dtype[Any]
+) -> Iterator[tuple[int, int, Array | None, float]]:
+    """Each RoI's level, its image, its (y, x) corners in that map's cells, and its output if those are None."""
+    thresholds = (split_area * 4.0 ** np.arange(len(scales) - 1)).astype(dtype)
+    for chunk in roi_chunks(len(rois), 1, PLACED_AT_ONCE):
+        _, x1, y1, x2, y2 = rois[chunk].astype(dtype).T
+        levels = (((x2 - x1) * (y2 - y1))[:, None] >= thresholds).sum(1)
+        placed = classify(rois[chunk], images, np.array(scales)[levels, None], dtype)
+        for level, image, low, high, valid, fill in zip(levels, *placed, strict=True):
+            yield level, image, np.array([low, high]) if valid else None, fill
 
 
 def _box_taps(
     box: Array, map_shape: Sequence[int], out_shape: Sequence[int], sampling_ratio: int, aligned: bool
 ) -> tuple[Taps, Taps]:
-    x1, y1, x2, y2 = box - box.dtype.type(0.5) if aligned else box
-    height, width = np.maximum([y2 - y1, x2 - x1], -np.inf if aligned else 1)
+    low, high = box - box.dtype.type(0.5) if aligned else box
+    height, width = np.maximum(high - low, -np.inf if aligned else 1)
     return (
-        _axis_taps(y1, height, out_shape[1], map_shape[1], sampling_ratio),
-        _axis_taps(x1, width, out_shape[2], map_shape[2], sampling_ratio),
+        _axis_taps(low[0], height, out_shape[1], map_shape[1], sampling_ratio),
+        _axis_taps(low[1], width, out_shape[2], map_shape[2], sampling_ratio),
     )
 
 

@@ -1,11 +1,7 @@
 """What the pooling kernels share: bins made of whole cells, and the search for the RoIs that reach a tile."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from tritonops._dtypes import compute_dtype
 
 
 @triton.jit
@@ -29,7 +25,3 @@ def cell_range(start, bin_size, index, limit) -> tuple[tl.tensor, ...]:
 def any_in_image(rows, image, DTYPE: tl.constexpr) -> tl.tensor:
     """Whether a block of RoIs names `image` at all. Most blocks of a large batch don't, and cost only this."""
     return tl.max((tl.floor(tl.load(rows).to(DTYPE)) == image.to(DTYPE)).to(tl.int32)) > 0
-
-
-def triton_dtype(*tensors: Tensor) -> tl.dtype:
-    return tl.float64 if compute_dtype(*tensors) == torch.float64 else tl.float32

@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels import _ranking
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import rounded
+from tritonops.kernels._math import cdiv, rounded
 from tritonops.kernels._ranking import count_ranks, widen_scores
 from tritonops.kernels._suppression import FIELDS, store_entries
 from tritonops.kernels.boxes import load_corners
@@ -37,7 +37,7 @@ def empty_candidates(
     like: Tensor, images: int, length: int, label_type: torch.dtype | None, inclusive: bool = False
 ) -> Candidates:
     """For a kernel to fill with `store_candidates` and `pad_candidates`."""
-    pitch = triton.cdiv(length, TILE.value) * TILE.value
+    pitch = cdiv(length, TILE.value) * TILE.value
     return Candidates(
         length,
         inclusive,

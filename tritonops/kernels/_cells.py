@@ -15,6 +15,7 @@ from torch import Tensor
 
 from tritonops.kernels._bits import low_bits, popcount
 from tritonops.kernels._lists import list_and_start
+from tritonops.kernels._math import cdiv
 from tritonops_reference._triangles import EDGES, TRIANGLES
 
 WORDS = tl.constexpr(128)
@@ -150,7 +151,7 @@ def _faces_kernel(table, records, starts, faces, count, blocks, width, area) -> 
 
 def words_for(shape: torch.Size) -> int:
     """How many words hold the signs of one volume of a batch."""
-    return triton.cdiv(math.prod(shape[1:]), 32 * WORDS.value) * WORDS.value
+    return cdiv(math.prod(shape[1:]), 32 * WORDS.value) * WORDS.value
 
 
 def triangulate(signs: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor, list[list[int]]]:
@@ -166,6 +167,6 @@ def triangulate(signs: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor, list[
     edges, faces = starts.new_empty(mesh_starts[0][-1]), starts.new_empty(mesh_starts[1][-1], 3)
     if len(faces):
         _list_kernel[(volumes * blocks,)](signs, table, records, starts, edges, faces, *sizes, num_warps=2)
-        grid = (triton.cdiv(len(faces), FACES.value),)
+        grid = (cdiv(len(faces), FACES.value),)
         _faces_kernel[grid](table, records, starts, faces, len(faces), blocks, width, height * width)
     return edges, faces, mesh_starts

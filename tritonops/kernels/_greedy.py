@@ -20,6 +20,7 @@ from torch import Tensor
 
 from tritonops.kernels._bits import low_bits, pack
 from tritonops.kernels._candidates import TILE, Candidates
+from tritonops.kernels._math import cdiv
 from tritonops.kernels._suppression import FIELDS, load_entries, suppressor_bits
 
 WORDS = tl.constexpr(TILE.value // 32)
@@ -152,13 +153,13 @@ def _windows(images: int, tiles: int, limit: int) -> Iterator[tuple[int, int]]:
     """The first tile and the number of tiles of each window."""
     widest = max(1, min(MAX_WINDOW_TILES, math.isqrt(8 * MAX_MASK_BYTES // images) // TILE.value))
     # A small limit is usually reached early, so a short first window spares most of the comparisons.
-    start = triton.cdiv(3 * limit, TILE.value)
+    start = cdiv(3 * limit, TILE.value)
     if start <= min(widest, tiles // 2):
         yield 0, start
     else:
         start = 0
-    for remaining in range(triton.cdiv(tiles - start, widest), 0, -1):
-        size = triton.cdiv(tiles - start, remaining)
+    for remaining in range(cdiv(tiles - start, widest), 0, -1):
+        size = cdiv(tiles - start, remaining)
         yield start, size
         start += size
 
@@ -175,7 +176,7 @@ def suppress(candidates: Candidates, iou_threshold: float, max_output: int) -> t
     mask = new_empty(len(kept_words) * widest * TILE.value, dtype=torch.uint32)
     for first, size in windows:
         window = min(size * TILE.value, candidates.length - first * TILE.value)
-        grid = (images, triton.cdiv(window, COLUMNS.value), triton.cdiv(window, GROUP.value))
+        grid = (images, cdiv(window, COLUMNS.value), cdiv(window, GROUP.value))
         state = (*candidates.buffers, counts, mask)
         _mask_kernel[grid](
             *state, tiles, first, size, limit, iou_threshold, candidates.inclusive, num_warps=2, enable_fp_fusion=False

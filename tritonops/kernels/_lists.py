@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from tritonops.kernels._math import cdiv
+
 
 def list_grid(lists: int, length: int, block: int) -> tuple[int]:
-    return (lists * triton.cdiv(length, block),)
+    return (lists * cdiv(length, block),)
 
 
 @triton.jit

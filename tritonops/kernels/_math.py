@@ -2,8 +2,23 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from tritonops._dtypes import compute_dtype
+
+INFINITY = tl.constexpr(math.inf)
+
+
+def cdiv(count: int, size: int) -> int:
+    """For launchers: Triton's own takes microseconds a call."""
+    return -(-count // size)
+
+
+def triton_dtype(*tensors: Tensor) -> tl.dtype:
+    return tl.float64 if compute_dtype(*tensors) == torch.float64 else tl.float32
 
 
 @triton.jit
@@ -30,9 +45,9 @@ def minimum(a, b) -> tl.tensor:
 @triton.jit
 def all_finite(values) -> tl.tensor:
     """For a tuple of tensors, where none of them is infinite or NaN."""
-    finite = tl.abs(values[0]) < float("inf")
+    finite = tl.abs(values[0]) < INFINITY
     for i in tl.static_range(1, len(values)):
-        finite &= tl.abs(values[i]) < float("inf")
+        finite &= tl.abs(values[i]) < INFINITY
     return finite
 
 

@@ -13,14 +13,14 @@ from tritonops.kernels._rois import load_roi
 from tritonops.ops._rois import is_channels_last
 
 
-def blocks(count: int, size: int) -> int:
-    """`triton.cdiv` without its microseconds of overhead."""
-    return -(-count // size)
-
-
 def packed(*numbers: int) -> tuple[int, ...]:
     """Triton specialises on a tuple's ones and multiples of 16 whatever it is told, so these are odd and negative."""
     return tuple(-2 * number - 1 for number in numbers)
+
+
+@triton.jit
+def unpacked(number) -> tl.tensor:
+    return -number >> 1
 
 
 def relative_scales(scales: Sequence[float]) -> tuple[float, ...]:
@@ -51,7 +51,7 @@ def unpack(rows, level, COLUMN: tl.constexpr) -> tl.tensor:
     value = rows[0][COLUMN]
     for other in tl.static_range(1, len(rows)):
         value = tl.where(level == other, rows[other][COLUMN], value)
-    return -value >> 1
+    return unpacked(value)
 
 
 @triton.jit

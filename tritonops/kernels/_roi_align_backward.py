@@ -17,7 +17,8 @@ from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._layout import last_axis_first
-from tritonops.kernels._pyramid import alike_levels, blocks, load_roi_on_level, packed, pick, relative_scales, unpack
+from tritonops.kernels._math import cdiv
+from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, packed, pick, relative_scales, unpack
 from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
 from tritonops.ops._rois import empty_features, is_channels_last
 
@@ -213,10 +214,10 @@ def roi_align_backward(
 ) -> list[Tensor]:  # fmt: skip
     images, (channels, bins_y, bins_x) = templates[0].shape[0], grad.shape[1:]
     sizes = [template.shape[2:] for template in templates]
-    tile_counts = [images * blocks(h, ROWS.value) * blocks(w, COLUMNS.value) for h, w in sizes]
+    tile_counts = [images * cdiv(h, ROWS.value) * cdiv(w, COLUMNS.value) for h, w in sizes]
     *first_tiles, tiles = itertools.accumulate(tile_counts, initial=0)
     layouts = tuple(packed(*size, first) for size, first in zip(sizes, first_tiles, strict=True))
-    cells_y, cells_x = (blocks(max(lengths), CELLS.value) * CELLS.value for lengths in zip(*sizes, strict=True))
+    cells_y, cells_x = (cdiv(max(lengths), CELLS.value) * CELLS.value for lengths in zip(*sizes, strict=True))
     dtype, table_size = compute_dtype(rois, *templates), bins_y * cells_y + bins_x * cells_x
     bytes_per_roi = table_size * dtype.itemsize + 8 * (cells_y + cells_x) + 20 + tiles // 8
     round_size = max(WORK_BYTES // bytes_per_roi, 1)
@@ -231,7 +232,7 @@ def roi_align_backward(
         return [result.zero_().to(template.dtype) for result, template in zip(results, templates, strict=True)]
     for start in range(0, len(rois), round_size):
         some_rois, some_grad = rois[start : start + round_size], grad[start : start + round_size]
-        count, words = len(some_rois), blocks(len(some_rois), 32)
+        count, words = len(some_rois), cdiv(len(some_rois), 32)
         weights = grad.new_empty(count, table_size, dtype=dtype)
         bin_ranges = grad.new_empty(count, 2, cells_y + cells_x, dtype=torch.int32)
         bounds, hits = bin_ranges.new_empty(5, count), bin_ranges.new_empty(tiles, words)
@@ -240,11 +241,11 @@ def roi_align_backward(
             bins_y, bins_x, sampling_ratio, int(aligned), scales[0], relative_scales(scales), split_area,
             num_warps=2, enable_fp_fusion=False,
         )  # fmt: skip
-        tile_hits_kernel[(blocks(tiles, TILES.value), blocks(words, WORDS.value))](
+        tile_hits_kernel[(cdiv(tiles, TILES.value), cdiv(words, WORDS.value))](
             bounds, layouts, hits, count, images, tiles, words
         )
         for maps, own_levels in alike_levels(results):
-            roi_align_backward_kernel[(tiles * blocks(channels, CHANNELS.value),)](
+            roi_align_backward_kernel[(tiles * cdiv(channels, CHANNELS.value),)](
                 maps, layouts, own_levels, some_grad, *grad.stride(), weights, bin_ranges, hits, tiles, words,
                 channels, cells_y, cells_x, bins_y, bins_x, is_channels_last(maps[0]), start > 0, num_warps=1,
             )  # fmt: skip

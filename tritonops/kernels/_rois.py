@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-INFINITY = tl.constexpr(float("inf"))
+from tritonops.kernels._math import all_finite
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def load_roi(row, column_stride, images, scale, DTYPE: tl.constexpr) -> tuple[tl
     row += column_stride
     y2 = tl.load(row).to(DTYPE) * scale
 
-    valid = (index >= 0) & (index < images) & (tl.abs(x2 - x1) < INFINITY) & (tl.abs(y2 - y1) < INFINITY)
+    valid = (index >= 0) & (index < images) & all_finite((x2 - x1, y2 - y1))
     fill = tl.where(valid | (index < 0), 0.0, float("nan")).to(DTYPE)
     image = tl.where(valid, index, 0).to(tl.int64)
     x1, y1, x2, y2 = tl.where(valid, x1, 0), tl.where(valid, y1, 0), tl.where(valid, x2, 0), tl.where(valid, y2, 0)

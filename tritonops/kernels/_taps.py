@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels._bins import cell_range, round_half_away
-from tritonops.kernels._math import divide
-from tritonops.kernels._rois import INFINITY, load_roi
+from tritonops.kernels._math import all_finite, divide
+from tritonops.kernels._rois import load_roi
 
 
 @triton.jit
@@ -32,7 +32,7 @@ def load_bin(
         offsets += row.to(tl.int64) * parts // rows * trans_strides[2]
         offsets += column.to(tl.int64) * parts // columns * trans_strides[3]
         x_shift, y_shift = tl.load(offsets).to(DTYPE) * std, tl.load(offsets + trans_strides[1]).to(DTYPE) * std
-        finite = (tl.abs(x_shift) < INFINITY) & (tl.abs(y_shift) < INFINITY)
+        finite = all_finite((x_shift, y_shift))
         fill = tl.where(finite, fill, tl.where(valid, float("nan"), fill))
         valid = tl.where(valid, finite.to(tl.int32), 0) > 0
     else:

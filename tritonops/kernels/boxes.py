@@ -1,6 +1,5 @@
 """Single boxes: loading them for other kernels, and finding the degenerate ones."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._math import maximum, minimum
+from tritonops.kernels._math import INFINITY, cdiv, maximum, minimum
 
-INFINITY = tl.constexpr(math.inf)
 BOXES_PER_PROGRAM = 256
 
 
@@ -78,6 +76,6 @@ def degenerate_boxes(boxes: Tensor) -> Tensor:
     count = len(boxes)
     flags = boxes.new_empty(count, dtype=torch.bool)
     if count:
-        grid = (triton.cdiv(count, BOXES_PER_PROGRAM),)
+        grid = (cdiv(count, BOXES_PER_PROGRAM),)
         degenerate_boxes_kernel[grid](boxes, flags, count, *boxes.stride(), BOXES_PER_PROGRAM)
     return flags

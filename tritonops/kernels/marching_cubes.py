@@ -15,7 +15,7 @@ from tritonops._dtypes import compute_dtype
 from tritonops.kernels._bits import pack
 from tritonops.kernels._cells import WORDS, triangulate, words_for
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import all_finite, divide, rounded
+from tritonops.kernels._math import all_finite, cdiv, divide, rounded
 
 VOXELS = tl.constexpr(32 * WORDS.value)
 VERTICES = tl.constexpr(256)
@@ -178,7 +178,7 @@ def marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list
         edges, faces, starts = triangulate(signs, volumes.shape)
     vertices = ranges.new_empty(len(edges), 3)
     if len(edges):
-        _vertices_kernel[(triton.cdiv(len(edges), VERTICES.value),)](
+        _vertices_kernel[(cdiv(len(edges), VERTICES.value),)](
             volumes, ranges, edges, vertices, len(edges), int(local), *shape, *volumes.stride(), enable_fp_fusion=False
         )
     counts = ([after - before for before, after in itertools.pairwise(row)] for row in starts)
@@ -189,7 +189,7 @@ def marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list
 def marching_cubes_backward(grad: Tensor, volumes: Tensor, edges: Tensor, ranges: Tensor, local: bool) -> Tensor:
     result = grad.new_zeros(volumes.shape)
     if len(edges):
-        _gradient_kernel[(triton.cdiv(2 * len(edges), ENDS.value),)](
+        _gradient_kernel[(cdiv(2 * len(edges), ENDS.value),)](
             grad, volumes, ranges, edges, result, len(edges), int(local), *grad.stride(), *volumes.shape[1:],
             *volumes.stride(), enable_fp_fusion=False,
         )  # fmt: skip

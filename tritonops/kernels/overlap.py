@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
+from tritonops.kernels._math import cdiv
 from tritonops.kernels._pairs import overlap, overlap_gradient
 from tritonops.kernels.boxes import load_boxes
 
@@ -110,7 +111,7 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: flo
     out = boxes1.new_empty(*batch, rows, columns, dtype=compute_dtype(boxes1, boxes2))
     if out.numel():
         tile_rows, tile_columns = (8, 128) if columns > 32 else (32, 8)
-        programs = math.prod(batch) * triton.cdiv(rows, tile_rows) * triton.cdiv(columns, tile_columns)
+        programs = math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
         box_overlap_kernel[(programs,)](
             *_with_strides(boxes1, batch), *_with_strides(boxes2, batch), out, rows, columns, eps,
             measure, fmt, tile_rows, tile_columns, num_warps=1, enable_fp_fusion=False,
@@ -123,10 +124,10 @@ def box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: s
     if not grad.numel():
         return grad.new_zeros(*batch, rows, 4)
     tile_rows, tile_columns = (128, 2) if grad.stride(-2) == 1 else (8, 32)
-    row_programs = math.prod(batch) * triton.cdiv(rows, tile_rows)
-    tiles_per_chunk = triton.cdiv(triton.cdiv(columns, tile_columns), triton.cdiv(WANTED_PROGRAMS, row_programs))
+    row_programs = math.prod(batch) * cdiv(rows, tile_rows)
+    tiles_per_chunk = cdiv(cdiv(columns, tile_columns), cdiv(WANTED_PROGRAMS, row_programs))
     chunk_columns = max(tiles_per_chunk, MIN_TILES_PER_CHUNK) * tile_columns
-    chunks = triton.cdiv(columns, chunk_columns)
+    chunks = cdiv(columns, chunk_columns)
     sums = grad.new_empty(*batch, chunks, rows, 4)
     box_overlap_backward_kernel[(row_programs * chunks,)](
         *_with_strides(grad, batch), *_with_strides(boxes, batch), *_with_strides(others, batch),

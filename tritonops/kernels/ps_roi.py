@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._bins import any_in_image, triton_dtype
+from tritonops.kernels._bins import any_in_image
+from tritonops.kernels._math import cdiv, triton_dtype
 from tritonops.kernels._taps import cell_weights, load_bin, may_reach, tap, tap_count
 from tritonops.ops._rois import empty_features
 
@@ -213,7 +214,7 @@ def ps_roi(
 ) -> Tensor:  # fmt: skip
     out = data.new_empty(len(rois), data.shape[1] // (groups[0] * groups[1]), *bins)
     if out.numel():
-        programs = len(rois) * triton.cdiv(bins[0] * bins[1], BIN_BLOCK) * _channel_blocks(out, trans, CHANNEL_BLOCK)
+        programs = len(rois) * cdiv(bins[0] * bins[1], BIN_BLOCK) * _channel_blocks(out, trans, CHANNEL_BLOCK)
         ps_roi_kernel[(programs,)](
             out, *_geometry(data, rois, trans, rule, bins, groups, scale, samples, trans_std),
             CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, num_warps=4, enable_fp_fusion=False,
@@ -229,7 +230,7 @@ def ps_roi_backward(
     if result.numel():
         # Finding a tile's bins costs more than adding them, so a program takes all the channels that it can.
         block, tile_height, tile_width = (32, 8, 8) if grad.shape[1] > 8 * _classes(trans) else (8, 8, 16)
-        tiles = shape[0] * triton.cdiv(shape[2], tile_height) * triton.cdiv(shape[3], tile_width)
+        tiles = shape[0] * cdiv(shape[2], tile_height) * cdiv(shape[3], tile_width)
         ps_roi_backward_kernel[(tiles * groups[0] * groups[1] * _channel_blocks(grad, trans, block),)](
             grad, *grad.stride(), *_geometry(result, rois, trans, rule, bins, groups, scale, samples, trans_std),
             block, tile_height, tile_width, CANDIDATE_BLOCK, num_warps=1, enable_fp_fusion=False,
@@ -241,7 +242,7 @@ def ps_roi_trans_backward(grad: Tensor, data: Tensor, rois: Tensor, trans: Tenso
     result = trans.new_empty(trans.shape)
     if result.numel():
         count, channels, parts, _ = trans.shape
-        ps_roi_trans_backward_kernel[(count * (channels // 2) * triton.cdiv(parts * parts, BIN_BLOCK),)](
+        ps_roi_trans_backward_kernel[(count * (channels // 2) * cdiv(parts * parts, BIN_BLOCK),)](
             result, grad, *grad.stride(), *_geometry(data, rois, trans, *options),
             CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, num_warps=4, enable_fp_fusion=False,
         )  # fmt: skip
@@ -253,7 +254,7 @@ def _classes(trans: Tensor | None) -> int:
 
 
 def _channel_blocks(pooled: Tensor, trans: Tensor | None, block: int) -> int:
-    return _classes(trans) * triton.cdiv(pooled.shape[1] // _classes(trans), block)
+    return _classes(trans) * cdiv(pooled.shape[1] // _classes(trans), block)
 
 
 def _geometry(

@@ -7,14 +7,13 @@ channels_last a few whole cells. Each thread keeps its own sums until the end.
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
 from tritonops.kernels._layout import last_axis_first
-from tritonops.kernels._pyramid import alike_levels, blocks, load_roi_on_level, packed, pick, relative_scales, unpack
+from tritonops.kernels._math import cdiv, triton_dtype
+from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, packed, pick, relative_scales, unpack
 from tritonops.kernels._roi_align_backward import roi_align_backward
 from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
 from tritonops.ops._rois import is_channels_last
@@ -130,8 +129,8 @@ def pyramid_roi_align(
     out = features[0].new_empty(len(rois), channels, bins_y, bins_x)
     if not out.numel():
         return out
-    dtype = tl.float64 if compute_dtype(rois, *features) == torch.float64 else tl.float32
-    bin_blocks = len(rois) * blocks(bins_y, BINS.value) * blocks(bins_x, BINS.value)
+    dtype = triton_dtype(rois, *features)
+    bin_blocks = len(rois) * cdiv(bins_y, BINS.value) * cdiv(bins_x, BINS.value)
     for maps, own_levels in alike_levels(features):
         strides = [level.stride() for level in maps]
         channels_last = is_channels_last(maps[0]) and all(stride[1] == 1 for stride in strides)
@@ -142,7 +141,7 @@ def pyramid_roi_align(
             for level, (n, c, y, x) in zip(maps, strides, strict=True)
         )
         block, taps = (32, 2) if channels_last else (16, 4)
-        roi_align_kernel[(bin_blocks * blocks(channels, PROGRAM_CHANNELS.value),)](
+        roi_align_kernel[(bin_blocks * cdiv(channels, PROGRAM_CHANNELS.value),)](
             maps, layouts, own_levels, rois, *rois.stride(), out, len(rois), images, channels // group,
             bins_y, bins_x, sampling_ratio, int(aligned), scales[0], relative_scales(scales), split_area,
             dtype, channels_last, group, block, taps, num_warps=4, enable_fp_fusion=False,

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._bins import any_in_image, cell_range, round_half_away, triton_dtype
-from tritonops.kernels._math import divide
+from tritonops.kernels._bins import any_in_image, cell_range, round_half_away
+from tritonops.kernels._math import cdiv, divide, triton_dtype
 from tritonops.kernels._rois import load_roi
 from tritonops.ops._rois import empty_features, is_channels_last
 from tritonops.ops.roi_pool import empty_outputs
@@ -165,7 +165,7 @@ def roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float
     if out.numel():
         count, channels = out.shape[:2]
         block, cells = (128, 1) if is_channels_last(input) else (32, 4)
-        roi_pool_kernel[(count * triton.cdiv(channels, block),)](
+        roi_pool_kernel[(count * cdiv(channels, block),)](
             input, *input.stride(), boxes, *boxes.stride(), out, argmax, count, *input.shape, rows, columns, scale,
             triton_dtype(input, boxes), block, 8, cells, num_warps=4, enable_fp_fusion=False,
         )  # fmt: skip
@@ -180,8 +180,8 @@ def roi_pool_backward(
         images, channels, height, width = shape
         dtype = triton_dtype(grad, boxes)
         block = 128 if dtype == tl.float32 else 64  # the sums must fit in registers
-        tiles = triton.cdiv(height, TILE_HEIGHT) * triton.cdiv(width, TILE_WIDTH)
-        roi_pool_backward_kernel[(tiles * images * triton.cdiv(channels, block),)](
+        tiles = cdiv(height, TILE_HEIGHT) * cdiv(width, TILE_WIDTH)
+        roi_pool_backward_kernel[(tiles * images * cdiv(channels, block),)](
             grad, *grad.stride(), result, *result.stride(), boxes, *boxes.stride(), argmax.contiguous(),
             len(boxes), *shape, *grad.shape[2:], scale,
             dtype, block, TILE_HEIGHT, TILE_WIDTH, 32, num_warps=1, enable_fp_fusion=False,

@@ -19,6 +19,7 @@ from tritonops.kernels._gather import gather_kept, store_decoded
 from tritonops.kernels._greedy import suppress
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import all_finite, exp, maximum, minimum, rounded
+from tritonops.kernels._pyramid import packed, unpacked
 from tritonops.kernels._ranking import descending_order
 from tritonops.kernels.boxes import load_four
 
@@ -33,7 +34,7 @@ def _sorted_anchors(order, borders, count, image, first) -> tuple[tl.tensor, tl.
     anchor = tl.load(order + image * count + rank, rank < count, -1)
     level = tl.full((BLOCK,), -1, tl.int32)
     for i in tl.static_range(len(borders)):
-        level = tl.where(2 * anchor + 3 >= borders[i], i, level)
+        level = tl.where(anchor >= unpacked(borders[i]), i, level)
     return anchor, level
 
 
@@ -123,8 +124,7 @@ def rpn_proposals(
         shape = (images, post_nms_top_n)
         return decoded.new_zeros(*shape, 4), decoded.new_zeros(shape), decoded.new_zeros(images, dtype=torch.int64)
 
-    # Triton specialises on whether each integer in a tuple is 1 or a multiple of 16. These never are.
-    borders = tuple(2 * start + 3 for start in itertools.accumulate(anchors_per_level[:-1], initial=0))
+    borders = packed(*itertools.accumulate(anchors_per_level[:-1], initial=0))
     levels, grid = triton.next_power_of_2(len(borders)), list_grid(images, count, BLOCK.value)
     order = descending_order(objectness, non_finite_last=True)
     tallies = objectness.new_empty(grid[0], levels, dtype=torch.int32)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._math import all_finite, divide, exp, rounded
+from tritonops.kernels._math import all_finite, divide, exp, rounded, triton_dtype
 from tritonops.kernels._ranking import score_keys
 from tritonops.kernels._suppression import side
 from tritonops.kernels.boxes import load_corners
@@ -110,7 +110,7 @@ def soft_nms(
         boxes, scores, idxs, decayed.new_empty(count), boxes.new_empty(count, dtype=torch.int8), indices, decayed,
         found, count, limit, int(tensorflow), iou_threshold, sigma, min_score,
         *boxes.stride(), scores.stride(0), 0 if idxs is None else idxs.stride(0),
-        method, inclusive, tl.float64 if boxes.dtype == torch.float64 else tl.float32,
+        method, inclusive, triton_dtype(boxes),
         num_warps=16, enable_fp_fusion=False,
     )  # fmt: skip
     selections = int(found)
