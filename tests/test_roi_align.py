@@ -11,23 +11,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tritonops
+from tests.gradients import with_gradient
 from tests.routes import RUNNER, compiled_only, reference
+from tritonops import roi_align
 from tritonops.testing.cases import _rois
 from tritonops.testing.cases._rois import feature_map, ramp, seeded_rois
 from tritonops.testing.compare import assert_same
 
 
-def with_gradient(x, rois, *options, upstream=None, function=tritonops.roi_align):
-    x = x.detach().requires_grad_()
-    out = function(x, rois, *options)
-    upstream = feature_map(*out.shape, seed=7) if upstream is None else upstream
-    return out.detach(), torch.autograd.grad(out, x, upstream.to(out))[0]
-
-
 def centres(route, x, rois, aligned=False):
     """Each RoI as one bin, which on a linear map holds the value at its centre, and the gradient of their sum."""
     rois = torch.tensor(rois, dtype=torch.float32)
-    out, gradient = route(with_gradient, x, rois, 1, 1.0, 2, aligned, upstream=torch.ones(len(rois), 1, 1, 1))
+    out, gradient = route(
+        with_gradient, roi_align, x, rois, 1, 1.0, 2, aligned, upstream=torch.ones(len(rois), 1, 1, 1)
+    )
     return out.flatten(), gradient
 
 
@@ -46,13 +43,13 @@ def test_image_index_outside_the_batch_reads_no_neighbour(route):
 
 def test_nan_upstream_of_padding_and_invalid_rois_goes_nowhere(route):
     rois = torch.cat([_rois.padding_rois(), _rois.invalid_rois(1), torch.tensor([[0, -3e38, 0, 3e38, 2]])])
-    out, gradient = route(with_gradient, ramp(), rois, 1, upstream=torch.full((len(rois), 1, 1, 1), nan))
+    out, gradient = route(with_gradient, roi_align, ramp(), rois, 1, upstream=torch.full((len(rois), 1, 1, 1), nan))
     assert_same(out.flatten(), torch.tensor([0] * 4 + [nan] * 9))
     assert not gradient.any()
 
 
 def test_huge_rois_cost_no_more_than_the_map(route):
-    out, gradient = route(with_gradient, ramp(), _rois.huge_rois(), 2)
+    out, gradient = route(with_gradient, roi_align, ramp(), _rois.huge_rois(), 2)
     assert out.abs().max() < 1e-5
     assert gradient.abs().max() < 1e-5
 
@@ -64,15 +61,15 @@ def test_samples_off_the_map_are_skipped_but_counted(route, box, sampling_ratio)
     args = (feature_map(1, 1, 5, 6).double(), torch.tensor([[0.0, *box]]).double(), 2, 1.0, sampling_ratio, True)
     expected = by_definition(*args)
     assert expected.any()
-    out, gradient = route(with_gradient, *args)
+    out, gradient = route(with_gradient, roi_align, *args)
     assert_same(out, expected)
-    assert_same(gradient, with_gradient(*args, function=by_definition)[1])
+    assert_same(gradient, with_gradient(by_definition, *args)[1])
 
 
 def test_half_types_keep_float32_positions(route):
     assert centres(route, ramp().bfloat16(), [[0, 0, 0, 2, 2]])[0].tolist() == [5]
     stripes = (torch.arange(3000) % 2).bfloat16().view(1, 1, 1, -1)
-    assert route(tritonops.roi_align, stripes, torch.tensor([[0, 2899.75, 0, 2900.75, 1]]), 1).item() == 0.25
+    assert route(roi_align, stripes, torch.tensor([[0, 2899.75, 0, 2900.75, 1]]), 1).item() == 0.25
 
 
 @pytest.mark.parametrize(
@@ -80,7 +77,7 @@ def test_half_types_keep_float32_positions(route):
 )
 def test_float16_mean_of_4096_samples(route):
     ones = torch.ones(1, 1, 64, 64, dtype=torch.float16)
-    assert route(tritonops.roi_align, ones, torch.tensor([[0.0, 0, 0, 64, 64]]), 1, aligned=True).item() == 1
+    assert route(roi_align, ones, torch.tensor([[0.0, 0, 0, 64, 64]]), 1, aligned=True).item() == 1
 
 
 def test_strided_map(route):
@@ -91,13 +88,13 @@ def test_strided_map(route):
 def test_gradient_has_the_layout_of_a_channels_last_map(route, channels):
     x = feature_map(1, 16, 4, 5).contiguous(memory_format=torch.channels_last)[:, channels]
     rois = seeded_rois(2, 1, 4, 5)
-    out, gradient = route(with_gradient, x, rois, 2)
+    out, gradient = route(with_gradient, roi_align, x, rois, 2)
     assert gradient.is_contiguous(memory_format=torch.channels_last)
-    assert_same((out, gradient), with_gradient(x, rois, 2, function=torchvision.ops.roi_align))
+    assert_same((out, gradient), with_gradient(torchvision.ops.roi_align, x, rois, 2))
 
 
 def test_no_rois_give_a_zero_gradient(route):
-    out, gradient = route(with_gradient, ramp().half(), torch.ones(0, 5), 2, launches=False)
+    out, gradient = route(with_gradient, roi_align, ramp().half(), torch.ones(0, 5), 2, launches=False)
     assert (out.shape, out.dtype) == ((0, 1, 2, 2), torch.float16)
     assert torch.equal(gradient, torch.zeros(1, 1, 4, 4).half())
 
@@ -105,13 +102,13 @@ def test_no_rois_give_a_zero_gradient(route):
 def test_samples_count_up_to_one_cell_off_the_map(route):
     edges = [-1.0, math.nextafter(-1, -2), 4.0, math.nextafter(4, 5)]
     points = torch.tensor([[0, x + 0.5, 1.5, x + 0.5, 1.5] for x in edges], dtype=torch.float64)
-    assert route(tritonops.roi_align, ramp().double(), points, 1, 1.0, 1, True).flatten().tolist() == [4, 0, 7, 0]
+    assert route(roi_align, ramp().double(), points, 1, 1.0, 1, True).flatten().tolist() == [4, 0, 7, 0]
 
 
 def test_infinity_reaches_only_what_has_a_weight_for_it(route):
     x, upstream, rois = torch.zeros(1, 1, 8, 8), torch.zeros(1, 1, 4, 4), torch.tensor([[0.0, 0, 0, 8, 8]])
     x[0, 0, 2, 5] = upstream[0, 0, 1, 2] = inf
-    out, gradient = route(with_gradient, x, rois, 4, 1.0, 2, True, upstream=upstream)
+    out, gradient = route(with_gradient, roi_align, x, rois, 4, 1.0, 2, True, upstream=upstream)
     assert torch.equal(out, upstream)
     assert torch.equal(gradient, upstream.repeat_interleave(2, 2).repeat_interleave(2, 3))
 
@@ -161,26 +158,26 @@ def calls(draw, inverted):
 @given(calls(inverted=False))
 @settings(max_examples=80)
 def test_reference_equals_torchvision(call):
-    assert_same(reference(with_gradient, *call), with_gradient(*call, function=torchvision.ops.roi_align))
+    assert_same(reference(with_gradient, roi_align, *call), with_gradient(torchvision.ops.roi_align, *call))
 
 
 @given(calls(inverted=True))
 @settings(max_examples=50)
 def test_reference_equals_the_definition(call):
     call = (call[0].double(), call[1].double(), *call[2:])
-    assert_same(reference(with_gradient, *call), with_gradient(*call, function=by_definition))
+    assert_same(reference(with_gradient, roi_align, *call), with_gradient(by_definition, *call))
 
 
 @given(calls(inverted=True))
 @settings(max_examples=6 if RUNNER == "interpreter" else 100)
 def test_kernel_equals_reference(kernel, call):
-    assert_same(kernel(with_gradient, *call), reference(with_gradient, *call))
+    assert_same(kernel(with_gradient, roi_align, *call), reference(with_gradient, roi_align, *call))
 
 
 @pytest.mark.parametrize("sampling_ratio", [1, -1])
 def test_reference_on_windows_too_sparse_or_large_to_take_whole(sampling_ratio):
     call = (feature_map(1, 9, 200, 300), torch.tensor([[0, 3.3, 1.2, 290, 195]]), (3, 4), 1.0, sampling_ratio)
-    assert_same(reference(with_gradient, *call), with_gradient(*call, function=torchvision.ops.roi_align))
+    assert_same(reference(with_gradient, roi_align, *call), with_gradient(torchvision.ops.roi_align, *call))
 
 
 def test_module(route):
@@ -194,5 +191,5 @@ def test_module(route):
 def test_backward_does_not_keep_the_map():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.untyped_storage().nbytes()), id):
-        reference(tritonops.roi_align, feature_map(1, 4, 30, 30).requires_grad_(), torch.zeros(1, 5), 2)
+        reference(roi_align, feature_map(1, 4, 30, 30).requires_grad_(), torch.zeros(1, 5), 2)
     assert sum(saved) == 5 * 4

@@ -9,8 +9,9 @@ from triton.runtime.jit import KernelInterface
 
 import tritonops
 from tests import compiler
+from tests.gradients import with_gradient
 from tests.routes import RUNNER, compiled_only, recorded_launches, reference
-from tests.test_roi_align import with_gradient
+from tritonops import roi_align
 from tritonops.kernels import _roi_align_backward
 from tritonops.testing.cases._rois import feature_map, hostile_rois, ramp, seeded_rois
 from tritonops.testing.compare import assert_same
@@ -29,15 +30,15 @@ def test_offsets_past_2_to_the_31(route, far_axis, monkeypatch):
     strides = [27, 9, 3, 1]
     strides[far_axis] = 2**30 + 64
     far_x, far_upstream = (spread_out(route, t.shape, strides, t) for t in (x, upstream))
-    expected = reference(with_gradient, x.double(), rois, 3, upstream=upstream)
-    assert_same(route(with_gradient, far_x, rois, 3, upstream=far_upstream), expected)
+    expected = reference(with_gradient, roi_align, x.double(), rois, 3, upstream=upstream)
+    assert_same(route(with_gradient, roi_align, far_x, rois, 3, upstream=far_upstream), expected)
 
 
 def test_last_image_of_a_map_past_2_to_the_31(route, monkeypatch):
     monkeypatch.setenv("PTXSIM_RACES", "0")
     x = torch.empty(3, 1, 32768, 32768, dtype=torch.float16, device=route.device)
     x[2, 0, :4, :4] = 7
-    assert route(tritonops.roi_align, x, torch.tensor([[2.0, 0, 0, 2, 2]]), 1, 1.0, 2).item() == 7
+    assert route(roi_align, x, torch.tensor([[2.0, 0, 0, 2, 2]]), 1, 1.0, 2).item() == 7
 
 
 @pytest.fixture
@@ -63,7 +64,7 @@ def last_program_only(monkeypatch):
 def test_output_past_2_to_the_31(kernel, count, channels):
     x = torch.full((), 7, dtype=torch.float16, device=kernel.device).expand(1, channels, 2, 2)
     rois = torch.tensor([[0.0, 0, 0, 1, 1]], device=kernel.device).expand(count, 5)
-    last = kernel(lambda: tritonops.roi_align(x, rois, 8, 1.0, 1)[-1, -64:])
+    last = kernel(lambda: roi_align(x, rois, 8, 1.0, 1)[-1, -64:])
     assert torch.equal(last, torch.full_like(last, 7))
 
 
@@ -73,16 +74,16 @@ def test_gradient_past_2_to_the_31(kernel, shape):
     x = torch.zeros((), dtype=torch.float16, device=kernel.device).expand(shape)
     rois = torch.tensor([[shape[0] - 1.0, shape[3] - 2, shape[2] - 2, shape[3], shape[2]]], device=kernel.device)
     upstream = torch.ones(1, shape[1], 1, 1)
-    corner = kernel(lambda: with_gradient(x, rois, 1, 1.0, 2, True, upstream=upstream)[1][-1, -1, -3:, -3:])
+    corner = kernel(lambda: with_gradient(roi_align, x, rois, 1, 1.0, 2, True, upstream=upstream)[1][-1, -1, -3:, -3:])
     assert corner.tolist() == [[0, 0, 0], [0, 0.25, 0.25], [0, 0.25, 0.25]]
 
 
 @compiled_only
 def test_gradient_of_512_equal_rois_repeats(kernel, monkeypatch):
     rois, upstream = torch.tensor([[0, 0.3, 0.3, 2.9, 2.9]] * 512), torch.linspace(0.1, 1, 2048).view(512, 1, 2, 2)
-    first = kernel(with_gradient, ramp(), rois, 2, 1.0, 2, upstream=upstream)[1]
+    first = kernel(with_gradient, roi_align, ramp(), rois, 2, 1.0, 2, upstream=upstream)[1]
     monkeypatch.setenv("PTXSIM_REVERSE", "1")
-    assert torch.equal(kernel(with_gradient, ramp(), rois, 2, 1.0, 2, upstream=upstream)[1], first)
+    assert torch.equal(kernel(with_gradient, roi_align, ramp(), rois, 2, 1.0, 2, upstream=upstream)[1], first)
     assert first.sum().item() == pytest.approx(1126.4)
 
 
@@ -99,7 +100,7 @@ def test_gradient_of_512_equal_rois_repeats(kernel, monkeypatch):
 def test_many_rois_tiles_and_channels(kernel, count, channels, bins, sampling_ratio, layout, dtype):
     x = feature_map(2, channels, 37, 70).to(dtype, memory_format=layout)
     call = (x, torch.cat([hostile_rois(2, 37, 70), seeded_rois(count, 2, 37, 70)]), bins, 1.0, sampling_ratio, True)
-    assert_same(kernel(with_gradient, *call), reference(with_gradient, *call))
+    assert_same(kernel(with_gradient, roi_align, *call), reference(with_gradient, roi_align, *call))
 
 
 def test_backward_in_rounds_keeps_float32_sums(kernel, monkeypatch):
@@ -107,7 +108,7 @@ def test_backward_in_rounds_keeps_float32_sums(kernel, monkeypatch):
     x, rois = torch.zeros(1, 1, 1, 1, dtype=torch.bfloat16), torch.tensor([[0.0, 0, 0, 1, 1]] * 5)
     upstream = torch.tensor([256.0, 1, 1, 1, 1]).view(5, 1, 1, 1)  # in bfloat16, 256 + 1 is 256
     with recorded_launches() as launches:
-        gradient = kernel(with_gradient, x, rois, 1, upstream=upstream)[1]
+        gradient = kernel(with_gradient, roi_align, x, rois, 1, upstream=upstream)[1]
     assert (gradient.item(), gradient.dtype, len(launches)) == (260, torch.bfloat16, 1 + 3 * 5)
 
 
@@ -117,7 +118,7 @@ def test_reference_memory_does_not_grow_with_the_rois():
         upstream = torch.ones(count, 16, 7, 7)
         tracemalloc.start()
         try:
-            reference(with_gradient, x, rois, 7, upstream=upstream)
+            reference(with_gradient, roi_align, x, rois, 7, upstream=upstream)
             return tracemalloc.get_traced_memory()[1] - upstream.nbytes
         finally:
             tracemalloc.stop()

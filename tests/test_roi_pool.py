@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 import tritonops
 from tests import compiler, routes
+from tests.gradients import with_gradient
 from tests.routes import compiled_only, reference
 from tritonops import ps_roi_align, ps_roi_pool, roi_pool
 from tritonops.testing.cases._rois import feature_map, huge_rois, invalid_rois, padding_rois, ramp, seeded_rois
 from tritonops.testing.compare import assert_same
-from tritonops.testing.inputs import generator
 
 
 def psroi_pooling(data, rois, size):
@@ -41,14 +41,6 @@ every_pool = pytest.mark.parametrize("pool", BY_HAND, ids=lambda pool: pool.__na
 
 def rois_of(*rows):
     return torch.tensor(rows, dtype=torch.float32)
-
-
-def with_gradient(function, features, *args, upstream=None):
-    leaf = features.detach().requires_grad_()
-    out = function(leaf, *args)
-    if upstream is None:
-        upstream = torch.randint(-8, 9, out.shape, generator=generator()) / 8
-    return out.detach(), *torch.autograd.grad(out, leaf, upstream.to(out))
 
 
 def assert_equal(actual, expected):
