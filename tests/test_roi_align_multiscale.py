@@ -1,8 +1,10 @@
 """RoIAlign on a pyramid: the choice of level, unlike maps, and the module."""
 
+import numpy as np
 import pytest
 import torch
 import torchvision
+from torchvision.models import detection
 
 import tritonops
 from tests.routes import reference
@@ -76,6 +78,68 @@ def test_module_with_a_gap_between_levels_pools_every_roi(route):
     assert route(module, maps, [boxes], [(1024, 1024)]).flatten().tolist() == [1, 2, 2]
 
 
+@pytest.mark.parametrize("strides", [(4, 4), (2, 4, 4), (2, 2, 4)], ids=str)
+def test_maps_that_share_a_scale_all_get_a_gradient(route, strides):
+    maps = {str(i): feature_map(2, 2, 8 // s, 16 // s, seed=i) for i, s in enumerate(strides)}
+    ours, theirs = (
+        library.MultiScaleRoIAlign(list(maps), 2, 2, canonical_scale=8, canonical_level=2)
+        for library in (tritonops, torchvision.ops)
+    )
+    args = (maps, [torch.tensor([[3, 2, 5.5, 5]]), torch.tensor([[-9.0, -9, 25, 17]])], [(8, 16)] * 2)
+    out, gradients = route(with_gradients, ours, *args)
+    assert_same((out, gradients), with_gradients(theirs, *args))
+    assert [bool(gradient.any()) for gradient in gradients] == [True] * (len(maps) - 1) + [False]
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [[(22.0, 40.0), (47.5, 33.0)], torch.tensor([[22, 40], [48, 33]]), np.array([[22.0, 40], [48, 33]])],
+    ids=["floats", "tensor", "array"],
+)
+def test_image_shapes_of_other_types(shapes):
+    module = tritonops.MultiScaleRoIAlign(["2", "4"], 2, 2)
+    module(pyramid([2, 4]), [torch.ones(1, 4)], shapes)
+    assert module.scales == [1 / 4, 1 / 8]
+
+
+def test_scales_as_an_array(route):
+    assert chosen_maps(route, [(50, 50), (300, 300)], np.array(SCALES)) == [0, 2]
+
+
+def test_missing_names_are_refused():
+    with pytest.raises(TypeError, match=r"^featmap_names"):
+        tritonops.MultiScaleRoIAlign(None, 2, 2)
+
+
+def test_forward_runs_on_torchvisions_class():
+    borrower, theirs = (torchvision.ops.MultiScaleRoIAlign(["2", "4"], 2, 2, canonical_scale=64) for _ in range(2))
+    args = (pyramid([2, 4]), as_list(seeded_rois(4, 2, 24, 40), 2), [(24, 40)] * 2)
+    assert_same(tritonops.MultiScaleRoIAlign.forward(borrower, *args), theirs(*args))
+    borrower.featmap_names = None
+    with pytest.raises(TypeError, match=r"^featmap_names"):
+        tritonops.MultiScaleRoIAlign.forward(borrower, *args)
+
+
+def test_module_assigned_to_a_detector():
+    torch.manual_seed(0)
+    backbone = torch.nn.Conv2d(3, 4, 8, stride=8)
+    backbone.out_channels = 4
+    anchors = detection.rpn.AnchorGenerator([(16, 32)], [(1.0,)])
+    model = detection.FasterRCNN(backbone, 3, min_size=64, max_size=64, rpn_anchor_generator=anchors)
+    images = [torch.rand(3, 64, 64)]
+    targets = [{"boxes": torch.tensor([[5.0, 8, 40, 50]]), "labels": torch.tensor([1])}]
+
+    def loss_and_gradient():
+        torch.manual_seed(1)  # the heads sample their proposals
+        loss = model(images, targets)["loss_classifier"]
+        return loss.detach(), torch.autograd.grad(loss, backbone.weight)
+
+    expected = loss_and_gradient()
+    model.roi_heads.box_roi_pool = tritonops.MultiScaleRoIAlign(["0", "1", "2", "3"], 7, 2)
+    assert_same(loss_and_gradient(), expected)
+    assert model.roi_heads.box_roi_pool.scales == [1 / 8]
+
+
 def test_maps_of_unlike_types_and_layouts(route):
     maps = pyramid([2, 4, 8], size=(8, 16))
     maps["4"], maps["8"] = maps["4"].half(), maps["8"].contiguous(memory_format=torch.channels_last)
@@ -88,11 +152,17 @@ def test_maps_of_unlike_types_and_layouts(route):
     assert [(g.dtype, g.stride()) for g in gradients] == [(m.dtype, m.stride()) for m in maps.values()]
 
 
-def test_module_compiles_as_one_graph():
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_module_compiles_as_one_graph(dynamic):
     torch.compiler.reset()
-    args = (pyramid([2, 4]), as_list(seeded_rois(4, 2, 24, 40), 2), [(24, 40)] * 2)
-    modules = [tritonops.MultiScaleRoIAlign(["2", "4"], 2, 2, canonical_scale=64) for _ in range(2)]
-    assert_same(torch.compile(modules[0], fullgraph=True, backend="aot_eager")(*args), modules[1](*args))
+    eager, module = (tritonops.MultiScaleRoIAlign(["2", "4"], 2, 2, canonical_scale=64) for _ in range(2))
+    compiled = torch.compile(module, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for call, (count, size) in enumerate([(8, (24, 40)), (12, (32, 52)), (16, (44, 60))]):
+        boxes = seeded_rois(count, 2, *size)[:, 1:].chunk(2)
+        args = (pyramid([2, 4], 3, size), [item.clone() for item in boxes], [size] * 2)
+        with torch.compiler.set_stance("fail_on_recompile" if dynamic and call == 2 else "default"):
+            assert_same(with_gradients(compiled, *args), with_gradients(eager, *args))
+    assert module.scales == [1 / 2, 1 / 4]
 
 
 @pytest.mark.parametrize(
@@ -102,7 +172,13 @@ def test_module_compiles_as_one_graph():
         ("x", {"other": torch.ones(1, 1, 4, 4)}, ValueError),
         ("x", pyramid([4, 2]), ValueError),
         ("boxes", [torch.ones(1, 5)], ValueError),
+        ("boxes", [torch.ones(1, 4)] * 3, ValueError),
+        ("image_shapes", None, TypeError),
         ("image_shapes", [], ValueError),
+        ("image_shapes", (24, 40), ValueError),
+        ("image_shapes", torch.tensor([24, 40]), ValueError),
+        ("image_shapes", [(3, 24, 40)], ValueError),
+        ("image_shapes", [(float("nan"), 40)], ValueError),
         ("image_shapes", [(0, 40)], ValueError),
     ],
 )

@@ -4,11 +4,14 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._checks import check_tensor, checked_float, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
+
+MAX_SAMPLES = 64  # along a side of a bin: its time, and a reference's memory, grow with the square
 
 
 def check_features(name: str, value: Any) -> None:
@@ -22,7 +25,7 @@ def check_pooled_features(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be at most {2**24} cells high and wide, got shape {list(value.shape)}")
 
 
-def checked_rois(name: str, boxes: Any) -> Tensor:
+def checked_rois(name: str, boxes: Any, images: int) -> Tensor:
     """[K, 5] rows of (image index, x1, y1, x2, y2), from such a tensor or from one [L, 4] tensor per image."""
     if isinstance(boxes, Tensor):
         check_tensor(name, boxes, "K", 5)
@@ -31,21 +34,37 @@ def checked_rois(name: str, boxes: Any) -> Tensor:
         raise TypeError(f"{name} must be a [K, 5] tensor or a list of [L, 4] tensors, got {type(boxes).__name__}")
     if not boxes:
         raise ValueError(f"{name} must hold one [L, 4] tensor per image, got an empty list")
+    if len(boxes) > images:
+        raise ValueError(f"{name} must hold one [L, 4] tensor per image, got {len(boxes)} for a batch of {images}")
     for image, item in enumerate(boxes):
         check_tensor(f"{name}[{image}]", item, "L", 4)
         if item.device != boxes[0].device:
             raise ValueError(f"{name}[{image}] must be on {boxes[0].device} like {name}[0], got {item.device}")
     dtype = compute_dtype(*boxes)  # bfloat16 can't count past 256 images
-    images = torch.cat([item.new_full((item.shape[0], 1), image, dtype=dtype) for image, item in enumerate(boxes)])
-    return torch.cat([images, torch.cat([item.detach().to(dtype) for item in boxes])], 1)
+    index = torch.cat([item.new_full((item.shape[0], 1), image, dtype=dtype) for image, item in enumerate(boxes)])
+    return torch.cat([index, torch.cat([item.detach().to(dtype) for item in boxes])], 1)
 
 
 def checked_output_size(output_size: Any) -> tuple[int, int]:
     """(height, width), from that pair or from one number for both."""
-    sizes = output_size if isinstance(output_size, list | tuple) else (output_size, output_size)
-    if len(sizes) != 2:
+    several = isinstance(output_size, list | tuple) or (
+        isinstance(output_size, Tensor | np.ndarray) and output_size.ndim
+    )
+    sizes = checked_items("output_size", output_size) if several else [output_size]
+    if len(sizes) not in (1, 2):
         raise ValueError(f"output_size must be an integer or (height, width), got {len(sizes)} values")
-    return checked_int("output_size", sizes[0], 1), checked_int("output_size", sizes[1], 1)
+    return checked_int("output_size", sizes[0], 1), checked_int("output_size", sizes[-1], 1)
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return bool(value)
+
+
+def checked_sampling_ratio(value: Any) -> int:
+    """Samples along a side of a bin, with 0 for adaptive sampling."""
+    return max(checked_int("sampling_ratio", value, None, MAX_SAMPLES), 0)
 
 
 def checked_scale(name: str, value: Any) -> float:

@@ -1,12 +1,13 @@
 """RoIAlign on a feature pyramid, where a RoI's area chooses its level."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from tritonops._checks import check_one_device, checked_float, checked_int
+from tritonops._checks import check_one_device, checked_float, checked_int, checked_items
 from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rois, checked_scale
 from tritonops.ops.roi_align import checked_sampling, pyramid_roi_align
 
@@ -43,11 +44,9 @@ def multiscale_roi_align(
         [K, C, height, width] with the type of the first map. Differentiable in every map.
     """
     _check_pyramid("features", features)
-    rois = checked_rois("rois", rois)
+    rois = checked_rois("rois", rois, features[0].shape[0])
     check_one_device(("features", "rois"), (features, rois))
-    if not isinstance(scales, list | tuple):
-        raise TypeError(f"scales must be a list of numbers, got {type(scales).__name__}")
-    factors = [checked_scale("scales", scale) for scale in scales]
+    factors = [checked_scale("scales", scale) for scale in checked_items("scales", scales)]
     if len(factors) != len(features):
         raise ValueError(f"scales must have one number for each of the {len(features)} maps, got {len(factors)}")
     if factors[0] == 0 or any(factor * 2**level != factors[0] for level, factor in enumerate(factors)):
@@ -70,6 +69,7 @@ class MultiScaleRoIAlign(nn.Module):
         canonical_level: int = 4,
     ) -> None:
         super().__init__()
+        _check_names(featmap_names)
         self.featmap_names = featmap_names
         self.output_size = checked_output_size(output_size)
         self.sampling_ratio = sampling_ratio
@@ -78,7 +78,7 @@ class MultiScaleRoIAlign(nn.Module):
         self.scales: list[float] | None = None
 
     def forward(
-        self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[tuple[int, int]]
+        self, x: Mapping[str, Tensor], boxes: Sequence[Tensor], image_shapes: Sequence[Sequence[float]] | Tensor
     ) -> Tensor:
         """Pools one [L, 4] tensor of boxes per image into [K, C, height, width].
 
@@ -87,13 +87,15 @@ class MultiScaleRoIAlign(nn.Module):
             boxes: In the images' coordinates.
             image_shapes: Each image's (height, width). The first call infers `scales` from them, and keeps those.
         """
+        # This also runs as the method of torchvision's class, so it may use only the attributes which that has.
+        _check_names(self.featmap_names)
         if not isinstance(x, Mapping):
             raise TypeError(f"x must be a dict of feature maps, got {type(x).__name__}")
         features = [level for name, level in x.items() if name in self.featmap_names]
         if not features:
             raise ValueError(f"x must have a map named in featmap_names {self.featmap_names}, got {list(x)}")
         _check_pyramid("x", features)
-        rois = checked_rois("boxes", boxes)
+        rois = checked_rois("boxes", boxes, features[0].shape[0])
         check_one_device(("x", "boxes"), (features, rois))
         if self.scales is None:
             self.scales = _inferred_scales(features, image_shapes)
@@ -103,12 +105,17 @@ class MultiScaleRoIAlign(nn.Module):
         # If two maps have one scale, the pyramid spans fewer levels than it has maps, and its last ones go unused.
         used = _level_of(self.scales[-1]) - _level_of(self.scales[0]) + 1
         bins, sampling = checked_output_size(self.output_size), checked_sampling(self.sampling_ratio, False)
-        return pyramid_roi_align(features[:used], rois, *bins, self.scales[:used], split_area, *sampling)
+        return pyramid_roi_align(features, rois, *bins, self.scales[:used], split_area, *sampling)
 
     def extra_repr(self) -> str:
         return (
             f"featmap_names={self.featmap_names}, output_size={self.output_size}, sampling_ratio={self.sampling_ratio}"
         )
+
+
+def _check_names(names: Any) -> None:
+    if not isinstance(names, Collection):
+        raise TypeError(f"featmap_names must be a list of names, got {type(names).__name__}")
 
 
 def _check_pyramid(name: str, features: Any) -> None:
@@ -138,12 +145,19 @@ def _split_area(first_scale: float, canonical_scale: Any, canonical_level: Any) 
     return (side * 2 ** (_level_of(first_scale) + 1 - level - 1e-6)) ** 2
 
 
-def _inferred_scales(features: Sequence[Tensor], image_shapes: Sequence[tuple[int, int]]) -> list[float]:
+def _inferred_scales(features: Sequence[Tensor], image_shapes: Any) -> list[float]:
     """The power of two nearest to each map's height over the tallest image's."""
-    if not image_shapes:
+    image_heights = [_checked_height(shape) for shape in checked_items("image_shapes", image_shapes)]
+    if not image_heights:
         raise ValueError("image_shapes must hold the (height, width) of each image, got none")
-    tallest = max(checked_int("image_shapes", shape[0], 1) for shape in image_shapes)
-    heights = [level.shape[2] for level in features]
-    if min(heights) == 0 or heights != sorted(heights, reverse=True):
+    tallest, heights = max(image_heights), [level.shape[2] for level in features]
+    if heights[-1] == 0 or any(fine < coarse for fine, coarse in itertools.pairwise(heights)):
         raise ValueError(f"x must hold non-empty maps from fine to coarse, got the heights {heights}")
     return [2.0 ** -_level_of(height / tallest) for height in heights]
+
+
+def _checked_height(shape: Any) -> float:
+    if not (isinstance(shape, list | tuple) or getattr(shape, "ndim", 0) > 0) or len(shape) != 2:
+        raise ValueError(f"image_shapes must hold the (height, width) of each image, got the item {shape!r}")
+    height, _width = [checked_float("image_shapes", side, 1, 2.0**63) for side in shape]
+    return height

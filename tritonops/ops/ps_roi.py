@@ -6,21 +6,28 @@ The four functions differ only in where a bin lies and which points of it count,
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from tritonops._checks import check_one_device, check_tensor, checked_float, checked_int
 from tritonops._dtypes import FLOATS
 from tritonops._op import operator
 from tritonops.ops._rois import (
+    MAX_SAMPLES,
     check_pooled_features,
+    checked_flag,
     checked_output_size,
     checked_rois,
+    checked_sampling_ratio,
     checked_scale,
     empty_features,
     is_channels_last,
 )
 
-MAX_SPLIT = 2**15  # bins, groups, parts or samples along one side: kernels multiply two such numbers in int32
+MAX_SPLIT = 2**15  # bins, groups or parts along one side: kernels multiply two such numbers in int32
+
+# A traced module records the call, since its checks need real tensors.
+fx.wrap("ps_roi_pool")
+fx.wrap("ps_roi_align")
 
 
 def ps_roi_pool(
@@ -57,13 +64,13 @@ def ps_roi_align(
         boxes: [K, 5] or one [L, 4] tensor per image, as for `ps_roi_pool`.
         output_size: The number of bins, as (height, width) or one number for both.
         spatial_scale: The factor from the boxes' coordinates to the map's.
-        sampling_ratio: Samples along each side of a bin. If not positive, the side's length rounded up, so that an
-            empty or inverted RoI has none and gives 0.
+        sampling_ratio: Samples along each side of a bin, up to 64. If not positive, the side's length rounded up, so
+            that an empty or inverted RoI has none and gives 0.
 
     Returns:
         [K, D, height, width], in the type of `input`, and differentiable in it.
     """
-    samples = max(_checked_split("sampling_ratio", sampling_ratio, None), 0)
+    samples = checked_sampling_ratio(sampling_ratio)
     return _as_torchvision("ps_roi_align", input, boxes, output_size, spatial_scale, samples)
 
 
@@ -116,7 +123,7 @@ def deformable_psroi_pooling(
         group_size: G, the number of channel groups along each side.
         pooled_size: P, the number of bins along each side.
         part_size: Q. Bin (i, j) takes the offset of part `(i * Q // P, j * Q // P)`. 0 means P.
-        sample_per_part: Bilinear samples along each side of a bin, starting at its corner.
+        sample_per_part: Bilinear samples along each side of a bin, starting at its corner. At most 64.
         trans_std: The shift for an offset of 1, as a fraction of the RoI's size, in [0, 1].
         no_trans: Whether to leave the bins where they are.
 
@@ -126,11 +133,9 @@ def deformable_psroi_pooling(
     bins, groups = _checked_split("pooled_size", pooled_size, 1), _checked_split("group_size", group_size, 1)
     depth, parts = checked_int("output_dim", output_dim, 1), _checked_split("part_size", part_size) or bins
     _check_mxnet_tensors(data, rois, depth, groups)
-    if not isinstance(no_trans, bool):
-        raise TypeError(f"no_trans must be a bool, got {type(no_trans).__name__}")
-    offsets = None if no_trans else _checked_trans(trans, rois.shape[0], depth, parts)
+    offsets = None if checked_flag("no_trans", no_trans) else _checked_trans(trans, rois.shape[0], depth, parts)
     scale, std = checked_float("spatial_scale", spatial_scale, 0, 1), checked_float("trans_std", trans_std, 0, 1)
-    samples = _checked_split("sample_per_part", sample_per_part, 1)
+    samples = checked_int("sample_per_part", sample_per_part, 1, MAX_SAMPLES)
     return _ps_roi(data, rois.detach(), offsets, "deformable", [bins, bins], [groups, groups], scale, samples, std)
 
 
@@ -165,7 +170,7 @@ class PSRoIAlign(nn.Module):
 
 def _as_torchvision(rule: str, input: Tensor, boxes: Any, output_size: Any, scale: Any, samples: int) -> Tensor:
     check_pooled_features("input", input)
-    rois = checked_rois("boxes", boxes)
+    rois = checked_rois("boxes", boxes, input.shape[0])
     rows, columns = [_checked_split("output_size", size) for size in checked_output_size(output_size)]
     check_one_device(("input", "boxes"), (input, rois))
     if input.shape[1] % (rows * columns):
@@ -196,11 +201,8 @@ def _checked_trans(trans: Any, count: int, depth: int, parts: int) -> Tensor:
     return trans
 
 
-def _checked_split(name: str, value: Any, low: int | None = 0) -> int:
-    number = checked_int(name, value, low)
-    if number > MAX_SPLIT:
-        raise ValueError(f"{name} must be at most {MAX_SPLIT}, got {number}")
-    return number
+def _checked_split(name: str, value: Any, low: int = 0) -> int:
+    return checked_int(name, value, low, MAX_SPLIT)
 
 
 @operator("ps_roi")

@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from tritonops._checks import check_one_device, checked_int
+from tritonops._checks import check_one_device
 from tritonops._op import operator
 from tritonops.ops._rois import (
     check_pooled_features,
+    checked_flag,
     checked_output_size,
     checked_rois,
+    checked_sampling_ratio,
     checked_scale,
     empty_features,
     is_channels_last,
 )
 
-MAX_SAMPLING_RATIO = 1 << 16
+fx.wrap("roi_align")  # a traced module records the call, since its checks need real tensors
 
 
 def roi_align(
@@ -37,7 +39,8 @@ def roi_align(
         boxes: [K, 5] as (image index, x1, y1, x2, y2), or a list with one [L, 4] tensor per image.
         output_size: The number of bins, as (height, width) or one number for both.
         spatial_scale: The factor from the boxes' coordinates to those of `input`.
-        sampling_ratio: Samples per bin along each axis. If not positive, the bin's length in cells, rounded up.
+        sampling_ratio: Samples per bin along each axis, up to 64. If not positive, the bin's length in cells,
+            rounded up.
         aligned: If true, a cell's centre lies half a cell past its index. If false it lies at its index, and boxes
             are enlarged to at least one cell.
 
@@ -45,7 +48,7 @@ def roi_align(
         [K, C, height, width] with the type of `input`. Differentiable in `input`.
     """
     check_pooled_features("input", input)
-    rois = checked_rois("boxes", boxes)
+    rois = checked_rois("boxes", boxes, input.shape[0])
     check_one_device(("input", "boxes"), (input, rois))
     scale = checked_scale("spatial_scale", spatial_scale)
     return _roi_align(input, rois, *checked_output_size(output_size), scale, *checked_sampling(sampling_ratio, aligned))
@@ -74,12 +77,7 @@ class RoIAlign(nn.Module):
 
 
 def checked_sampling(sampling_ratio: Any, aligned: Any) -> tuple[int, bool]:
-    ratio = checked_int("sampling_ratio", sampling_ratio, None)
-    if ratio > MAX_SAMPLING_RATIO:
-        raise ValueError(f"sampling_ratio must be at most {MAX_SAMPLING_RATIO}, got {ratio}")
-    if not isinstance(aligned, int):
-        raise TypeError(f"aligned must be a bool, got {type(aligned).__name__}")
-    return max(ratio, 0), bool(aligned)
+    return checked_sampling_ratio(sampling_ratio), checked_flag("aligned", aligned)
 
 
 @operator("roi_align")
@@ -97,7 +95,7 @@ def pyramid_roi_align(
 ) -> Tensor:  # fmt: skip
     """A RoI goes up one level from the area `split_area` on, and one more at each fourfold of that.
 
-    The scales differ by powers of two.
+    The scales differ by powers of two. Maps past the last scale get no RoIs, and so a gradient of zeros.
     """
     return features[0].new_empty(rois.shape[0], features[0].shape[1], bins_y, bins_x)
 

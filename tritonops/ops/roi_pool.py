@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from tritonops._op import operator
 from tritonops.ops._rois import (
@@ -15,6 +15,8 @@ from tritonops.ops._rois import (
     empty_features,
     is_channels_last,
 )
+
+fx.wrap("roi_pool")  # a traced module records the call, since its checks need real tensors
 
 
 def roi_pool(
@@ -35,7 +37,7 @@ def roi_pool(
         [K, C, height, width], in the type of `input`, and differentiable in it.
     """
     check_pooled_features("input", input)
-    rois, (rows, columns) = checked_rois("boxes", boxes), checked_output_size(output_size)
+    rois, (rows, columns) = checked_rois("boxes", boxes, input.shape[0]), checked_output_size(output_size)
     return _roi_pool(input, rois, rows, columns, checked_scale("spatial_scale", spatial_scale))[0]
 
 

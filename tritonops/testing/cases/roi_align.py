@@ -58,7 +58,7 @@ def _one_per_level() -> Tensor:
 
 _BAD_OPTIONS = (
     BadCall("sampling_ratio", 1.5, TypeError),
-    BadCall("sampling_ratio", 1 << 20),
+    BadCall("sampling_ratio", 65),
     BadCall("aligned", "yes", TypeError),
 )
 
@@ -79,6 +79,7 @@ ENTRIES = (
             BadCall("features", [torch.ones(2, channels, 4, 4) for channels in (2, 2, 3)]),
             BadCall("features", [torch.ones(images, 2, 4, 4) for images in (2, 1, 2)]),
             BadCall("rois", torch.ones(1, 4)),
+            BadCall("rois", [torch.ones(1, 4)] * 3),
             BadCall("output_size", 0),
             BadCall("scales", 0.5, TypeError),
             *(BadCall("scales", value) for value in ([0.5, 0.25], [0.5, 0.25, 0.1], [0, 0, 0], [inf] * 3)),
