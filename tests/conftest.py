@@ -7,6 +7,8 @@ import hypothesis
 import pytest
 import torch
 
+from tests.large_memory import alone_on
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -90,3 +92,16 @@ def route(request):
     from tests import routes
 
     return getattr(routes, request.param)
+
+
+@pytest.fixture(autouse=True)
+def _large_memory(request, tmp_path_factory):
+    """Only on a GPU: on the host, memory that is never touched costs nothing."""
+    from tests import routes
+
+    if routes.RUNNER == "gpu" and all(map(request.node.get_closest_marker, ("kernel", "large_memory"))):
+        # The workers' temporary folders share a parent.
+        with alone_on(torch.get_device_module(routes.DEVICE), tmp_path_factory.getbasetemp().parent / "gpu.lock"):
+            yield
+    else:
+        yield

@@ -23,6 +23,7 @@ else:
     RUNNER, DEVICE = "gpu", "cuda" if torch.cuda.is_available() else "xpu"
 
 compiled_only = pytest.mark.compiled_only
+large_memory = pytest.mark.large_memory
 
 
 @dataclass

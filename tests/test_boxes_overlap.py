@@ -13,7 +13,7 @@ from triton.runtime.jit import KernelInterface
 
 import tritonops
 from tests import compiler, routes
-from tests.routes import compiled_only, reference
+from tests.routes import compiled_only, large_memory, reference
 from tritonops.testing.compare import assert_same
 from tritonops.testing.inputs import clustered_boxes, generator, grid_boxes
 from tritonops_reference import overlap as reference_overlap
@@ -250,18 +250,12 @@ def test_infinite_and_huge_boxes_follow_the_formula(route, name):
     assert_same(route(getattr(tritonops, name), boxes, boxes), getattr(torchvision.ops, name)(boxes, boxes))
 
 
-# Memory that is never touched costs nothing on the host, but a GPU must have it.
-reserves_ten_gigabytes = pytest.mark.skipif(
-    routes.RUNNER == "gpu" and torch.get_device_module(routes.DEVICE).get_device_properties().total_memory < 15e9,
-    reason="the GPU has too little memory",
-)
-
-
 def far_apart(values, strides, device):
     return torch.empty_strided(values.shape, strides, dtype=values.dtype, device=device).copy_(values)
 
 
 @pytest.mark.parametrize("strides", [(2**30 + 4, 1), (1, 2**30)], ids=["boxes", "coordinates"])
+@large_memory
 def test_box_offsets_past_int32(kernel, strides):
     boxes = grid_boxes(3, cells=2).to(torch.uint8)
     spread = far_apart(boxes, strides, kernel.device)
@@ -269,7 +263,7 @@ def test_box_offsets_past_int32(kernel, strides):
     assert not kernel(tritonops.degenerate_boxes, spread).any()
 
 
-@reserves_ten_gigabytes
+@large_memory
 def test_upstream_offsets_past_int32(kernel):
     upstream = torch.arange(6.0).view(3, 2)
     spread = far_apart(upstream, (2**30, 1), kernel.device)
@@ -277,7 +271,7 @@ def test_upstream_offsets_past_int32(kernel):
     assert_same(kernel(*arguments, spread), reference(*arguments, upstream))
 
 
-@reserves_ten_gigabytes
+@large_memory
 def test_output_offsets_past_int32(kernel):
     """Only the first tile is computed, whose last row starts past element 2**31."""
     first, second = scene(8, 1)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import compiler, golden, routes
-from tests.routes import compiled_only, reference
+from tests.routes import compiled_only, large_memory, reference
 from tritonops import marching_cubes
 from tritonops.testing.compare import assert_same
 from tritonops.testing.inputs import generator
@@ -161,6 +161,7 @@ def test_octahedron_far_from_the_origin(route, side):
 
 
 @compiled_only
+@large_memory
 def test_offsets_past_32_bits(kernel):
     storage = torch.empty(2**31 + 4, dtype=torch.float16, device=kernel.device)
     volume = storage.as_strided((2, 2, 2), (2**31, 2, 1))

@@ -10,7 +10,7 @@ from triton.runtime.jit import KernelInterface
 import tritonops
 from tests import compiler
 from tests.gradients import with_gradient
-from tests.routes import RUNNER, compiled_only, recorded_launches, reference
+from tests.routes import RUNNER, compiled_only, large_memory, recorded_launches, reference
 from tritonops import roi_align
 from tritonops.kernels import _roi_align_backward
 from tritonops.testing.cases._rois import feature_map, hostile_rois, ramp, seeded_rois
@@ -23,6 +23,7 @@ def spread_out(route, shape, strides, value):
 
 
 @pytest.mark.parametrize("far_axis", range(4))
+@large_memory
 def test_offsets_past_2_to_the_31(route, far_axis, monkeypatch):
     monkeypatch.setenv("PTXSIM_RACES", "0")  # its records are as large as the allocation
     x, upstream, rois = feature_map(3, 3, 3, 3).half(), feature_map(3, 3, 3, 3, seed=1).half(), seeded_rois(3, 3, 3, 3)
@@ -34,6 +35,7 @@ def test_offsets_past_2_to_the_31(route, far_axis, monkeypatch):
     assert_same(route(with_gradient, roi_align, far_x, rois, 3, upstream=far_upstream), expected)
 
 
+@large_memory
 def test_last_image_of_a_map_past_2_to_the_31(route, monkeypatch):
     monkeypatch.setenv("PTXSIM_RACES", "0")
     x = torch.empty(3, 1, 32768, 32768, dtype=torch.float16, device=route.device)
@@ -61,6 +63,7 @@ def last_program_only(monkeypatch):
 
 @pytest.mark.usefixtures("last_program_only")
 @pytest.mark.parametrize(("count", "channels"), [(2**19 + 9, 64), (1, 2**25 + 64)])
+@large_memory
 def test_output_past_2_to_the_31(kernel, count, channels):
     x = torch.full((), 7, dtype=torch.float16, device=kernel.device).expand(1, channels, 2, 2)
     rois = torch.tensor([[0.0, 0, 0, 1, 1]], device=kernel.device).expand(count, 5)
@@ -70,6 +73,7 @@ def test_output_past_2_to_the_31(kernel, count, channels):
 
 @pytest.mark.usefixtures("last_program_only")
 @pytest.mark.parametrize("shape", [(3, 1, 32768, 32768), (1, 3, 32768, 32768), (1, 1, 65536 + 4, 32768)])
+@large_memory
 def test_gradient_past_2_to_the_31(kernel, shape):
     x = torch.zeros((), dtype=torch.float16, device=kernel.device).expand(shape)
     rois = torch.tensor([[shape[0] - 1.0, shape[3] - 2, shape[2] - 2, shape[3], shape[2]]], device=kernel.device)

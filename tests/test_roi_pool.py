@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tritonops
 from tests import compiler, routes
 from tests.gradients import with_gradient
-from tests.routes import compiled_only, reference
+from tests.routes import compiled_only, large_memory, reference
 from tritonops import ps_roi_align, ps_roi_pool, roi_pool
 from tritonops.testing.cases._rois import feature_map, huge_rois, invalid_rois, padding_rois, ramp, seeded_rois
 from tritonops.testing.compare import assert_same
@@ -78,6 +78,7 @@ def test_a_scale_that_overflows_gives_nan(route):
 
 
 @every_pool
+@large_memory
 def test_offsets_past_two_to_the_31(route, pool):
     features = torch.empty(3, 1, 32768, 32768, dtype=torch.float16)
     features[2, 0, :4, :4] = 7
@@ -85,6 +86,7 @@ def test_offsets_past_two_to_the_31(route, pool):
 
 
 @every_pool
+@large_memory
 def test_one_plane_past_two_to_the_31(route, pool):
     features = torch.empty(1, 1, 65540, 32768, dtype=torch.float16)
     features[0, 0, -8:, :8] = 7
@@ -93,6 +95,7 @@ def test_one_plane_past_two_to_the_31(route, pool):
 
 @pytest.mark.parametrize(("pool", "family"), [(roi_pool, "roi_pool"), (ps_roi_align, "ps_roi")], ids=["max", "mean"])
 @pytest.mark.parametrize("axis", range(4))
+@large_memory
 def test_gradient_offsets_past_two_to_the_31(kernel, pool, family, axis):
     """A gradient with one huge stride stands in for one that is too large to fill."""
     strides = [2**30 if dimension == axis else 3 ** (3 - dimension) for dimension in range(4)]
@@ -104,6 +107,7 @@ def test_gradient_offsets_past_two_to_the_31(kernel, pool, family, axis):
 
 
 @every_pool
+@large_memory
 def test_upstream_offsets_past_two_to_the_31(route, pool):
     rois, upstream = rois_of(*[[0, 0, 0, 2, 2]] * 3), torch.empty(3, 2**30, dtype=torch.float16)[:, :1, None, None]
     upstream[:, 0, 0, 0] = torch.tensor([1, 2, 4])
