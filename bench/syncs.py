@@ -56,7 +56,7 @@ def count_syncs(model: torch.nn.Module, *inputs: Any) -> int:
     with counter, mock.patch.object(Tensor, "tolist", counted_tolist), torch.set_grad_enabled(model.training):
         outputs = model(*inputs)
         if model.training:
-            sum(outputs.values()).backward()
+            torch.stack(list(outputs.values())).sum().backward()
     return counter.count
 
 

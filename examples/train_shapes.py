@@ -16,7 +16,8 @@ def train(steps: int, device: str) -> None:
     for step in range(1, steps + 1):
         batch = [shapes.draw((64, 64), objects) for objects in (1, 2, 2, 3)]
         targets = [{key: value.to(device) for key, value in target.items()} for _, target in batch]
-        loss = sum(model([image.to(device) for image, _ in batch], targets).values())
+        losses = model([image.to(device) for image, _ in batch], targets)
+        loss = torch.stack(list(losses.values())).sum()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

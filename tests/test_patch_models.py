@@ -123,9 +123,15 @@ def test_deterministic_mode_checkpointing_and_inference_mode():
 @pytest.mark.parametrize("name", ["mask_rcnn", "retinanet"])
 def test_compile_with_changing_shapes(name):
     torch.compiler.reset()
-    model = detectors.build(name)
-    compiled = torch.compile(model, dynamic=True, backend="aot_eager")
+    model, compiled = detectors.build(name), detectors.build(name)
+    if name == "mask_rcnn":
+        parts = [(compiled.rpn, "forward"), (compiled.roi_heads, "forward")]
+    else:
+        parts = [(compiled, "compute_loss"), (compiled, "postprocess_detections")]
     with tritonops.patch_torchvision(), reference.active():
+        # Not the whole model: patched or not, tracing torchvision's image resizing symbolically takes minutes.
+        for owner, method in parts:
+            setattr(owner, method, torch.compile(getattr(owner, method), dynamic=True, backend="aot_eager"))
         for inputs in (detectors.batch(), detectors.batch(objects=(1, 3), sizes=((48, 90), (48, 48)))):
             assert_close(both_steps(compiled, *inputs), both_steps(model, *inputs))
 

@@ -60,7 +60,7 @@ def check_one_device(names: Sequence[str], values: Sequence[Any]) -> None:
 
 def check_choice(name: str, value: Any, options: Sequence[str]) -> None:
     if value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; got {value!r}")
+        raise ValueError(f"Invalid value {value!r}: {name} must be one of {', '.join(map(repr, options))}")
 
 
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:

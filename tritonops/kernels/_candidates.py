@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels import _ranking
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import rounded
+from tritonops.kernels._math import cdiv, rounded
 from tritonops.kernels._ranking import count_ranks, widen_scores
 from tritonops.kernels._suppression import FIELDS, store_entries
 from tritonops.kernels.boxes import load_corners
@@ -37,7 +37,7 @@ def empty_candidates(
     like: Tensor, images: int, length: int, label_type: torch.dtype | None, inclusive: bool = False
 ) -> Candidates:
     """For a kernel to fill with `store_candidates` and `pad_candidates`."""
-    pitch = triton.cdiv(length, TILE.value) * TILE.value
+    pitch = cdiv(length, TILE.value) * TILE.value
     return Candidates(
         length,
         inclusive,
@@ -95,7 +95,7 @@ def _sort_kernel(
     corners = load_corners(boxes, box_column, wanted, unordered, buffers[0].dtype.element_ty)
     label = 0 if idxs is None else tl.load(idxs + image * label_image + source * label_row, wanted)
     score = widen_scores(tl.load(scores + source * score_row, wanted))
-    passes = (filtering == 0) | (score > rounded(score_threshold, score))
+    passes = (filtering == 0) | (score > rounded(score_threshold, score.dtype))
     store_candidates(buffers, image, length, rank, tl.where(passes, source, -1), label, corners, wanted, INCLUSIVE)
     if first == 0:
         pad_candidates(buffers, image, length)

@@ -2,8 +2,23 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from tritonops._dtypes import compute_dtype
+
+INFINITY = tl.constexpr(math.inf)
+
+
+def cdiv(count: int, size: int) -> int:
+    """For launchers: Triton's own takes microseconds a call."""
+    return -(-count // size)
+
+
+def triton_dtype(*tensors: Tensor) -> tl.dtype:
+    return tl.float64 if compute_dtype(*tensors) == torch.float64 else tl.float32
 
 
 @triton.jit
@@ -30,9 +45,9 @@ def minimum(a, b) -> tl.tensor:
 @triton.jit
 def all_finite(values) -> tl.tensor:
     """For a tuple of tensors, where none of them is infinite or NaN."""
-    finite = tl.abs(values[0]) < float("inf")
+    finite = tl.abs(values[0]) < INFINITY
     for i in tl.static_range(1, len(values)):
-        finite &= tl.abs(values[i]) < float("inf")
+        finite &= tl.abs(values[i]) < INFINITY
     return finite
 
 
@@ -77,9 +92,9 @@ def log1p(x) -> tl.tensor:
 
 
 @triton.jit
-def rounded(number, like) -> tl.tensor:
-    """A kernel argument that is annotated `tl.float64`, rounded to the type of the tensor `like`."""
-    return tl.full((), number, tl.float64).to(like.dtype)
+def rounded(number, DTYPE: tl.constexpr) -> tl.tensor:
+    """A kernel argument that is annotated `tl.float64`, rounded to `DTYPE`."""
+    return tl.full((), number, tl.float64).to(DTYPE)
 
 
 QUARTER_PI = tl.constexpr(math.pi / 4)

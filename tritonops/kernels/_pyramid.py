@@ -9,18 +9,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonops.kernels._math import rounded
 from tritonops.kernels._rois import load_roi
 from tritonops.ops._rois import is_channels_last
-
-
-def blocks(count: int, size: int) -> int:
-    """`triton.cdiv` without its microseconds of overhead."""
-    return -(-count // size)
 
 
 def packed(*numbers: int) -> tuple[int, ...]:
     """Triton specialises on a tuple's ones and multiples of 16 whatever it is told, so these are odd and negative."""
     return tuple(-2 * number - 1 for number in numbers)
+
+
+@triton.jit
+def unpacked(number) -> tl.tensor:
+    return -number >> 1
 
 
 def relative_scales(scales: Sequence[float]) -> tuple[float, ...]:
@@ -51,7 +52,7 @@ def unpack(rows, level, COLUMN: tl.constexpr) -> tl.tensor:
     value = rows[0][COLUMN]
     for other in tl.static_range(1, len(rows)):
         value = tl.where(level == other, rows[other][COLUMN], value)
-    return -value >> 1
+    return unpacked(value)
 
 
 @triton.jit
@@ -61,10 +62,10 @@ def load_roi_on_level(row, stride, images, scale, scales, split_area, DTYPE: tl.
     if len(scales) > 1:
         width = tl.load(row + 3 * stride).to(DTYPE) - tl.load(row + stride).to(DTYPE)
         height = tl.load(row + 4 * stride).to(DTYPE) - tl.load(row + 2 * stride).to(DTYPE)
-        threshold = tl.full((), split_area, tl.float64).to(DTYPE)
+        threshold = rounded(split_area, DTYPE)
         for _ in tl.static_range(1, len(scales)):
             level += (width * height >= threshold).to(tl.int32)
             threshold *= 4
-    level_scale = tl.full((), scale, tl.float64).to(DTYPE) * pick(scales, level)
+    level_scale = rounded(scale, DTYPE) * pick(scales, level)
     image, x1, y1, x2, y2, valid, fill = load_roi(row, stride, images, level_scale, DTYPE)
     return level, image, x1, y1, x2, y2, valid, fill

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
@@ -82,7 +81,7 @@ class _Convolution:
             every_key = torch.arange(squares + 1, dtype=keys.dtype, device=keys.device)
             starts = torch.searchsorted(keys, every_key, out_int32=True)
             cells = images * height * width
-            parts = self.offset_groups * triton.cdiv(self.offset_channels, GATHER_CHANNELS)
+            parts = self.offset_groups * cdiv(self.offset_channels, GATHER_CHANNELS)
             deform_gather_kernel[list_grid(parts, cells, GATHER_CELLS)](
                 map_grad, patch_grad, order, starts, factors, cells,
                 count, *features.shape, self.group_channels, self.offset_channels, GATHER_CELLS, GATHER_CHANNELS,
@@ -104,7 +103,7 @@ class _Convolution:
 
 def _even_step(length: int, limit: int) -> int:
     """The length of the fewest, nearly equal, pieces of at most `limit`, or 1."""
-    return triton.cdiv(length, triton.cdiv(length, max(limit, 1)))
+    return cdiv(length, cdiv(length, max(limit, 1)))
 
 
 def deform_conv2d(

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._math import log1p, rounded
+from tritonops.kernels._math import cdiv, log1p, rounded
 from tritonops.kernels._pairs import overlap, overlap_gradient
 from tritonops.kernels.boxes import load_boxes
 
@@ -40,7 +40,7 @@ def _focal_terms(inputs, targets, index, count, alpha, gamma, DTYPE: tl.constexp
     yes, no = tl.where(logit > 0, likely, odds * likely), tl.where(logit > 0, odds * likely, likely)
     entropy = log1p(odds) + _times(tl.where(logit > 0, 1 - target, -target), logit)
     miss = yes * (1 - target) + no * target
-    power, balance = rounded(gamma, logit), rounded(alpha, logit)
+    power, balance = rounded(gamma, logit.dtype), rounded(alpha, logit.dtype)
     if power == 2:
         focus = miss * miss
     elif power == 0:
@@ -83,7 +83,7 @@ def _focal_backward_kernel(
     """The slope of `focus` is written as `gamma * focus / miss`, with the division done where it stays bounded."""
     index = tl.program_id(0).to(tl.int64) * LOGITS + tl.arange(0, LOGITS)
     t = _focal_terms(inputs, targets, index, count, alpha, gamma, grad.dtype.element_ty)
-    power, balance = rounded(gamma, t.logit), rounded(alpha, t.logit)
+    power, balance = rounded(gamma, t.logit.dtype), rounded(alpha, t.logit.dtype)
     if OF_TARGETS:
         focusing = _times(power * (t.no - t.yes), tl.where(t.miss == 0, 1, t.entropy / t.miss))
         slope = t.weight * (focusing - t.logit) + _times(tl.where(balance < 0, 0, 2 * balance - 1), t.entropy)
@@ -106,7 +106,7 @@ def _box_loss_kernel(
     index = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
     a = load_boxes(a_boxes + tl.minimum(index, count - 1) * a_row, a_column, "xyxy", out.dtype.element_ty)
     b = load_boxes(b_boxes + tl.minimum(index, count - 1) * b_row, b_column, "xyxy", out.dtype.element_ty)
-    _store_losses(out, index, count, 1 - overlap(a, b, rounded(eps, a.x1), MEASURE, True), summed)
+    _store_losses(out, index, count, 1 - overlap(a, b, rounded(eps, a.x1.dtype), MEASURE, True), summed)
 
 
 @triton.jit(**_PAIR_LAYOUT)
@@ -117,13 +117,15 @@ def _box_loss_backward_kernel(
     index = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
     a = load_boxes(a_boxes + tl.minimum(index, count - 1) * a_row, a_column, "xyxy", grad.dtype.element_ty)
     b = load_boxes(b_boxes + tl.minimum(index, count - 1) * b_row, b_column, "xyxy", grad.dtype.element_ty)
-    slopes = overlap_gradient(a, b, -_load_upstream(grad, index, count, summed), rounded(eps, a.x1), MEASURE, True)
+    slopes = overlap_gradient(
+        a, b, -_load_upstream(grad, index, count, summed), rounded(eps, a.x1.dtype), MEASURE, True
+    )
     for i in tl.static_range(4):
         tl.store(result + 4 * index + i, slopes[i], index < count)
 
 
 def focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, summed: bool) -> Tensor:
-    count, programs = inputs.numel(), triton.cdiv(inputs.numel(), LOGITS.value)
+    count, programs = inputs.numel(), cdiv(inputs.numel(), LOGITS.value)
     out = inputs.new_empty(programs if summed else inputs.shape, dtype=compute_dtype(inputs, targets))
     if count:
         _focal_kernel[(programs,)](inputs.contiguous(), targets.contiguous(), out, count, int(summed), alpha, gamma)
@@ -135,7 +137,7 @@ def focal_loss_backward(
 ) -> Tensor:
     result = inputs.new_empty(inputs.shape, dtype=(targets if of_targets else inputs).dtype)
     if count := inputs.numel():
-        _focal_backward_kernel[(triton.cdiv(count, LOGITS.value),)](
+        _focal_backward_kernel[(cdiv(count, LOGITS.value),)](
             grad.contiguous(), inputs.contiguous(), targets.contiguous(), result, count, int(grad.dim() == 0),
             alpha, gamma, of_targets,
         )  # fmt: skip
@@ -149,7 +151,7 @@ def _rows(boxes: Tensor) -> tuple[Tensor, int, int]:
 
 def box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, eps: float, summed: bool) -> Tensor:
     count = boxes1.numel() // 4
-    programs = triton.cdiv(count, PAIRS.value)
+    programs = cdiv(count, PAIRS.value)
     out = boxes1.new_empty(programs if summed else boxes1.shape[:-1], dtype=compute_dtype(boxes1, boxes2))
     if count:
         _box_loss_kernel[(programs,)](
@@ -161,7 +163,7 @@ def box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, eps: float, summed: b
 def box_loss_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str, eps: float) -> Tensor:
     result = boxes.new_empty(boxes.shape)
     if count := boxes.numel() // 4:
-        _box_loss_backward_kernel[(triton.cdiv(count, PAIRS.value),)](
+        _box_loss_backward_kernel[(cdiv(count, PAIRS.value),)](
             *_rows(boxes), *_rows(others), grad.contiguous(), result, count, int(grad.dim() == 0), eps, measure,
             enable_fp_fusion=False,
         )  # fmt: skip

@@ -5,9 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import all_finite, divide, rounded
+from tritonops.kernels._math import all_finite, cdiv, divide, rounded, triton_dtype
 from tritonops.kernels.boxes import load_four
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(128)
@@ -85,7 +84,7 @@ def _paste_kernel(
 
 @triton.jit
 def _store_pixels(out, values, mask, threshold, THRESHOLD: tl.constexpr) -> None:
-    tl.store(out, values > rounded(threshold, values) if THRESHOLD else values, mask)
+    tl.store(out, values > rounded(threshold, values.dtype) if THRESHOLD else values, mask)
 
 
 @triton.jit
@@ -157,16 +156,12 @@ def _extent_kernel(masks, extents, height, width, n_stride, y_stride, x_stride) 
     tl.store(extents + 3, tl.max(tl.where(occupied, y + 1, 0)))
 
 
-def _real_type(*tensors: Tensor) -> tl.dtype:
-    return tl.float64 if compute_dtype(*tensors) == torch.float64 else tl.float32
-
-
 def paste_masks(masks: Tensor, boxes: Tensor, height: int, width: int, padding: int, threshold: float | None) -> Tensor:
     out = masks.new_empty(len(masks), 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
     if out.numel():
         _paste_kernel[list_grid(len(masks), height, ROWS.value)](
             masks, boxes, out, *masks.shape[2:], padding, height, width, threshold or 0.0,
-            *boxes.stride(), masks.stride(0), *masks.stride()[2:], _real_type(masks, boxes), threshold is not None,
+            *boxes.stride(), masks.stride(0), *masks.stride()[2:], triton_dtype(masks, boxes), threshold is not None,
             num_warps=8, enable_fp_fusion=False,
         )  # fmt: skip
     return out
@@ -178,7 +173,7 @@ def paste_masks_backward(grad: Tensor, boxes: Tensor, rows: int, columns: int, p
     result = grad.new_empty(len(grad), 1, rows, columns)
     _paste_backward_kernel[list_grid(len(grad) * rows, columns, CELLS.value)](
         grad, boxes, result, rows, columns, padding, *grad.shape[2:], *boxes.stride(), grad.stride(0),
-        *grad.stride()[2:], _real_type(grad, boxes), enable_fp_fusion=False,
+        *grad.stride()[2:], triton_dtype(grad, boxes), enable_fp_fusion=False,
     )  # fmt: skip
     return result
 
@@ -187,7 +182,7 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     count, height, width = masks.shape
     if not masks.numel():
         return masks.new_zeros(count, 4, dtype=torch.float32)
-    extents = masks.new_empty(count, triton.cdiv(height, ROWS.value), 4, dtype=torch.float32)
+    extents = masks.new_empty(count, cdiv(height, ROWS.value), 4, dtype=torch.float32)
     _extent_kernel[list_grid(count, height, ROWS.value)](masks, extents, height, width, *masks.stride())
     reach = extents.amax(1)
     boxes = torch.stack([width - reach[:, 0], height - reach[:, 1], reach[:, 2] - 1, reach[:, 3] - 1], 1)

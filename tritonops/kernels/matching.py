@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import all_finite, rounded
+from tritonops.kernels._math import all_finite, cdiv, rounded, triton_dtype
 from tritonops.kernels._pairs import overlap
 from tritonops.kernels.boxes import load_boxes
 
@@ -70,8 +70,8 @@ def _match_kernel(
         if peaks is not None:
             promoted |= iou == tl.load(peaks + index)
         index += 1
-    verdict = tl.where(best >= rounded(low, best), BETWEEN, BELOW_LOW)
-    verdict = tl.where(promoted | (best >= rounded(high, best)), match, verdict)
+    verdict = tl.where(best >= rounded(low, best.dtype), BETWEEN, BELOW_LOW)
+    verdict = tl.where(promoted | (best >= rounded(high, best.dtype)), match, verdict)
     tl.store(matches + column, tl.where(finite_anchor & (best >= 0), verdict, BELOW_LOW), column < count)
 
 
@@ -81,13 +81,13 @@ def match_boxes(gt_boxes: Tensor, anchors: Tensor, high: float, low: float, allo
         return anchors.new_full((count,), BELOW_LOW.value, dtype=torch.int64)
     layout, peaks = (truths, count, *gt_boxes.stride(), *anchors.stride()), None
     if allow_low_quality:
-        spans = anchors.new_empty(triton.cdiv(count, SPAN.value), truths, dtype=dtype)
+        spans = anchors.new_empty(cdiv(count, SPAN.value), truths, dtype=dtype)
         grid = list_grid(len(spans), truths, TRUTHS.value)
         _peaks_kernel[grid](gt_boxes, anchors, spans, *layout, num_warps=1, enable_fp_fusion=False)
         peaks = spans.amax(0)
     matches = anchors.new_empty(count, dtype=torch.int64)
-    _match_kernel[(triton.cdiv(count, ANCHORS.value),)](
-        gt_boxes, anchors, peaks, matches, *layout, high, low, tl.float64 if dtype == torch.float64 else tl.float32,
+    _match_kernel[(cdiv(count, ANCHORS.value),)](
+        gt_boxes, anchors, peaks, matches, *layout, high, low, triton_dtype(gt_boxes, anchors),
         num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
     return matches

@@ -68,7 +68,7 @@ def _proposal_kernel(
     score, deltas = tl.load(cls_prob, present).to(DTYPE), load_four(bbox_pred, delta_channel, present, DTYPE)
     im_info += image * info_image
     height, width = tl.load(im_info).to(DTYPE), tl.load(im_info + info_column).to(DTYPE)
-    least = rounded(min_size, score) * tl.load(im_info + 2 * info_column.to(tl.int64)).to(DTYPE)
+    least = rounded(min_size, score.dtype) * tl.load(im_info + 2 * info_column.to(tl.int64)).to(DTYPE)
 
     stride = feature_stride.to(DTYPE)
     x1, x2 = _decode_axis(x, stride, _pick(widths, anchor).to(DTYPE), width, deltas[0], deltas[2], IOU_LOSS)

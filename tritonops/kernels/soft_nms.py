@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._math import all_finite, divide, exp, rounded
+from tritonops.kernels._math import all_finite, divide, exp, rounded, triton_dtype
 from tritonops.kernels._ranking import score_keys
 from tritonops.kernels._suppression import side
 from tritonops.kernels.boxes import load_corners
@@ -30,11 +30,11 @@ def _weight(iou, iou_threshold, sigma, METHOD: tl.constexpr) -> tl.tensor:
     """1 where `iou` is NaN."""
     if METHOD == "gaussian":
         wide = iou.to(tl.float64)
-        return tl.where(iou > 0, exp(-(wide * wide) / rounded(sigma, wide)), 1)
+        return tl.where(iou > 0, exp(-(wide * wide) / rounded(sigma, wide.dtype)), 1)
     elif METHOD == "linear":
-        return tl.where(iou >= rounded(iou_threshold, iou), 1 - iou, 1)
+        return tl.where(iou >= rounded(iou_threshold, iou.dtype), 1 - iou, 1)
     else:
-        return tl.where(iou >= rounded(iou_threshold, iou), 0.0, 1.0)
+        return tl.where(iou >= rounded(iou_threshold, iou.dtype), 0.0, 1.0)
 
 
 @triton.jit(
@@ -68,9 +68,9 @@ def _soft_nms_kernel(
                     label = tl.load(idxs + tl.cast(chosen, tl.int64) * label_row)
                     weight = tl.where(tl.load(idxs + wide * label_row, present) == label, weight, 1)
                 score = tl.where(score > 0, tl.where(weight == 0, 0, score * weight), score)
-                alive &= (index != chosen) & ~(score < rounded(min_score, score))
+                alive &= (index != chosen) & ~(score < rounded(min_score, score.dtype))
             if tensorflow != 0:
-                alive &= score > rounded(min_score, score)
+                alive &= score > rounded(min_score, score.dtype)
             tl.debug_barrier()  # with 64-wide warps, two threads have loaded each score
             tl.store(current + index, score, present)
             tl.store(remaining + index, alive.to(tl.int8), present)
@@ -110,7 +110,7 @@ def soft_nms(
         boxes, scores, idxs, decayed.new_empty(count), boxes.new_empty(count, dtype=torch.int8), indices, decayed,
         found, count, limit, int(tensorflow), iou_threshold, sigma, min_score,
         *boxes.stride(), scores.stride(0), 0 if idxs is None else idxs.stride(0),
-        method, inclusive, tl.float64 if boxes.dtype == torch.float64 else tl.float32,
+        method, inclusive, triton_dtype(boxes),
         num_warps=16, enable_fp_fusion=False,
     )  # fmt: skip
     selections = int(found)

@@ -37,7 +37,7 @@ def _score_kernel(
         label = start + tl.arange(0, CHANNELS)[:, None]
         inside = (label < classes) & present
         score = tl.load(prediction + (label.to(tl.int64) + 4) * channel_stride, inside).to(best.dtype)
-        score = tl.where(inside & (score > rounded(threshold, score)), score, float("-inf"))
+        score = tl.where(inside & (score > rounded(threshold, score.dtype)), score, float("-inf"))
         if best_classes is None:
             if allowed is not None:
                 score = tl.where(tl.load(allowed + label, label < classes), score, float("-inf"))
