@@ -13,6 +13,7 @@ from torch import Tensor
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._deform_samples import deform_gather_kernel, deform_sample_kernel, deform_slope_kernel
 from tritonops.kernels._lists import list_grid
+from tritonops.kernels._math import cdiv
 from tritonops.ops.deform_conv import Gradients, empty_gradients, empty_output, group_count
 
 TILE_VALUES = 2**25  # the size of a tile's work buffers
