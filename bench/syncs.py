@@ -11,6 +11,8 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.models.detection import maskrcnn_resnet50_fpn
+from torchvision.ops import boxes
 
 import tritonops
 from examples import shapes
@@ -53,7 +55,14 @@ def count_syncs(model: torch.nn.Module, *inputs: Any) -> int:
         counter.count += counter.on_device(tensor)
         return tolist(tensor)
 
-    with counter, mock.patch.object(Tensor, "tolist", counted_tolist), torch.set_grad_enabled(model.training):
+    # At these sizes torchvision loops over classes only on a CPU.
+    as_on_gpu = mock.patch.object(boxes, "_batched_nms_vanilla", boxes._batched_nms_coordinate_trick)
+    with (
+        counter,
+        as_on_gpu,
+        mock.patch.object(Tensor, "tolist", counted_tolist),
+        torch.set_grad_enabled(model.training),
+    ):
         outputs = model(*inputs)
         if model.training:
             torch.stack(list(outputs.values())).sum().backward()
@@ -61,8 +70,6 @@ def count_syncs(model: torch.nn.Module, *inputs: Any) -> int:
 
 
 def main() -> None:
-    from torchvision.models.detection import maskrcnn_resnet50_fpn
-
     torch.manual_seed(0)
     model = maskrcnn_resnet50_fpn(weights_backbone=None, num_classes=3, min_size=256, max_size=256)
     images, targets = zip(*(shapes.draw((256, 256), 3) for _ in range(2)), strict=True)

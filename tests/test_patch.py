@@ -1,5 +1,6 @@
 """What `patch_torchvision` replaces, reports and restores."""
 
+import pickle
 import sys
 import warnings
 
@@ -37,16 +38,21 @@ def test_replaces_everything_and_restores_it():
     assert everything() == before
 
 
-def test_a_second_patch_changes_nothing_and_an_old_one_undoes_nothing():
+def test_blocks_nest_and_survive_errors():
     original = torchvision.ops.nms
     with tritonops.patch_torchvision() as first:
-        with tritonops.patch_torchvision() as second:
-            assert second.replaced == ()
-        assert torchvision.ops.nms is tritonops.nms
-    with pytest.raises(KeyError), tritonops.patch_torchvision():  # noqa: PT012
-        first.undo()
-        assert torchvision.ops.nms is tritonops.nms
-        raise KeyError
+        with pytest.raises(KeyError), tritonops.patch_torchvision() as second:
+            raise KeyError
+        assert (torchvision.ops.nms, second.replaced) == (tritonops.nms, first.replaced)
+    assert torchvision.ops.nms is original
+
+
+def test_the_last_of_two_patches_can_undo():
+    original = torchvision.ops.nms
+    tritonops.patch_torchvision()
+    patch = tritonops.patch_torchvision()
+    assert pickle.loads(pickle.dumps(torchvision.ops.box_iou)) is torchvision.ops.box_iou
+    patch.undo()
     assert torchvision.ops.nms is original
 
 
@@ -85,7 +91,7 @@ def test_fingerprint_follows_logic_alone():
 
 
 def test_rotated_iou_stays_torchvisions(monkeypatch):
-    monkeypatch.setattr(torchvision.ops, "box_iou", lambda boxes1, boxes2, fmt="xyxy": "theirs")
+    monkeypatch.setattr(_install, "_their_box_iou", lambda boxes1, boxes2, fmt="xyxy": "theirs")
     boxes = torch.tensor([[0.0, 0, 2, 2]])
     with tritonops.patch_torchvision():
         assert torchvision.ops.box_iou(boxes, boxes, "cxcywhr") == "theirs"

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.detection import _utils, rpn
+from torchvision.ops.poolers import LevelMapper
 
 import tritonops
 from bench.syncs import count_syncs
@@ -92,10 +93,9 @@ def test_no_proposals():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 def test_autocast(route, name, dtype):
     model, inputs = detectors.build(name).to(route.device), detectors.batch(route.device)
-    with patched() as ran, route.active():
-        exact, _ = detectors.train_step(model, *inputs)
-        with torch.autocast(route.device, dtype):
-            (losses, gradients), found = both_steps(model, *inputs)
+    exact, _ = detectors.train_step(model, *inputs)
+    with patched() as ran, route.active(), torch.autocast(route.device, dtype):
+        (losses, gradients), found = both_steps(model, *inputs)
     assert ran == OPERATORS[name]
     assert all(tensor.isfinite().all() for tensor in tensors_in((gradients, found)))
     assert all(len(image["boxes"]) for image in found)
@@ -104,19 +104,25 @@ def test_autocast(route, name, dtype):
         assert losses[key].item() == pytest.approx(exact[key].item(), rel=0.05)
 
 
-def test_deterministic_mode_checkpointing_and_inference_mode():
-    model, (images, targets) = detectors.build("mask_rcnn"), detectors.batch()
-    with patched():
+@pytest.fixture
+def deterministic_mode(route):
+    # On a GPU, some of torch's own operators in these models have no deterministic version.
+    torch.use_deterministic_algorithms(True, warn_only=route.device != "cpu")
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@compiled_only
+@pytest.mark.usefixtures("deterministic_mode")
+def test_deterministic_mode_checkpointing_and_inference_mode(route):
+    model, (images, targets) = detectors.build("mask_rcnn").to(route.device), detectors.batch(route.device)
+    with patched(), route.active():
         expected = both_steps(model, images, targets)
         with torch.inference_mode():
             assert_identical(model(images), expected[1])
         for part in (model.rpn, model.roi_heads):
             part.forward = lambda *args, run=part.forward: checkpoint(run, *args, use_reentrant=False)
-        torch.use_deterministic_algorithms(True)
-        try:
-            assert_identical(both_steps(model, images, targets), expected)
-        finally:
-            torch.use_deterministic_algorithms(False)
+        assert_identical(both_steps(model, images, targets), expected)
 
 
 @pytest.mark.slow
@@ -180,8 +186,9 @@ class MatchesNothing(_utils.Matcher):
         lambda model: setattr(model.rpn.box_coder, "weights", (2.0, 2.0, 1.0, 1.0)),
         lambda model: setattr(model.rpn, "box_similarity", lambda a, b: tritonops.box_iou(a, b).sqrt()),
         lambda model: setattr(model.roi_heads, "proposal_matcher", MatchesNothing(0.5, 0.5)),
+        lambda model: vars(model.roi_heads.box_roi_pool).update(scales=[0.25, 0.125], map_levels=LevelMapper(2, 3, 4)),
     ],
-    ids=["subclass", "coder", "similarity", "matcher"],
+    ids=["subclass", "coder", "similarity", "matcher", "levels"],
 )
 def test_a_users_own_parts_are_respected(customise):
     model, inputs = detectors.build("faster_rcnn"), detectors.batch()

@@ -2,33 +2,34 @@
 
 import importlib
 import warnings
-from collections.abc import Callable
 from types import TracebackType
 
 __all__ = ["Patch", "patch_torchvision"]
 
 
 class Patch:
-    """What `patch_torchvision` did. As a context manager, it is undone on leaving the block.
+    """What `patch_torchvision` did. As a context manager, it leaves torchvision as it found it.
 
     Attributes:
         replaced: the dotted names of the functions and methods that now lead to tritonops.
         skipped: for each one that was left alone, why.
     """
 
-    def __init__(self, replaced: tuple[str, ...], skipped: dict[str, str], undo: list[Callable[[], None]]) -> None:
-        self.replaced, self.skipped, self._undo = replaced, skipped, undo
+    def __init__(self, replaced: tuple[str, ...], skipped: dict[str, str], was_patched: bool) -> None:
+        self.replaced, self.skipped, self._was_patched = replaced, skipped, was_patched
 
     def undo(self) -> None:
-        """Restores what this patch replaced. A second call does nothing."""
-        while self._undo:
-            self._undo.pop()()
+        """Restores torchvision, however often it was patched."""
+        from tritonops.compat.torchvision import _install
+
+        _install.uninstall()
 
     def __enter__(self) -> "Patch":
         return self
 
     def __exit__(self, _kind: type | None, _error: BaseException | None, _traceback: TracebackType | None) -> None:
-        self.undo()
+        if not self._was_patched:
+            self.undo()
 
     def __repr__(self) -> str:
         lines = [f"tritonops replaced {len(self.replaced)} parts of torchvision", *(f"  {n}" for n in self.replaced)]
@@ -39,7 +40,7 @@ def patch_torchvision() -> Patch:
     """Makes torchvision's operators and detectors use tritonops, in models built before or after the call.
 
     Weights and `state_dict`s are untouched. A part whose torchvision code isn't the code that its replacement was
-    written for is left alone, with a warning. While one patch is in force, another replaces nothing.
+    written for is left alone, with a warning. Patching again changes nothing.
     """
     try:
         version = importlib.import_module("torchvision").__version__

@@ -47,6 +47,7 @@ ROUTES = (
             f"ops.poolers.{name}"
             for name in ("_multiscale_roi_align", "_setup_scales", "_infer_scale", "LevelMapper.__call__")
         ),
+        _training.has_standard_levels,
     ),
     Route(
         f"{_RPN}forward",
@@ -83,29 +84,31 @@ ROUTES = (
         tuple(_HEADS + name for name in ("paste_mask_in_image", "expand_masks", "expand_boxes")),
     ),
 )
-_in_force: list[bool] = []
+_undo: list[Callable[[], None]] = []
+_objections: dict[str, str | None] = {}
+_their_box_iou = torchvision.ops.box_iou
 
 
-def install() -> tuple[tuple[str, ...], dict[str, str], list[Callable[[], None]]]:
-    """The names replaced, those skipped with the reason, and the steps that undo it."""
-    if _in_force:
-        return (), {}, []
-    # Everything is judged before anything is replaced, since one route's code may call another's.
-    objections = {f"ops.{name}": _objection_to_function(name) for name in FUNCTIONS}
-    objections |= {route.name: _objection_to_route(route) for route in ROUTES}
-    undo: list[Callable[[], None]] = [_in_force.clear]
-    _in_force.append(True)
-    for name in FUNCTIONS:
-        if not objections[f"ops.{name}"]:
-            original = getattr(torchvision.ops, name)
-            undo.append(
-                _rebind(original, _upright_box_iou(original) if name == "box_iou" else getattr(tritonops, name))
-            )
-    for route in ROUTES:
-        if not objections[route.name]:
-            undo.append(_install_route(route))
-    replaced = tuple(f"torchvision.{name}" for name, objection in objections.items() if not objection)
-    return replaced, {f"torchvision.{name}": objection for name, objection in objections.items() if objection}, undo
+def install() -> tuple[tuple[str, ...], dict[str, str], bool]:
+    """The names replaced, those skipped with the reason, and whether that had been done already."""
+    was_patched = bool(_objections)
+    if not was_patched:
+        # Everything is judged before anything is replaced, since one route's code may call another's.
+        _objections.update({f"ops.{name}": _objection_to_function(name) for name in FUNCTIONS})
+        _objections.update({route.name: _objection_to_route(route) for route in ROUTES})
+        for name in FUNCTIONS:
+            if not _objections[f"ops.{name}"]:
+                ours = _box_iou if name == "box_iou" else getattr(tritonops, name)
+                _undo.append(_rebind(getattr(torchvision.ops, name), ours))
+        _undo.extend(_install_route(route) for route in ROUTES if not _objections[route.name])
+    replaced = tuple(f"torchvision.{name}" for name, objection in _objections.items() if not objection)
+    return replaced, {f"torchvision.{name}": why for name, why in _objections.items() if why}, was_patched
+
+
+def uninstall() -> None:
+    _objections.clear()
+    while _undo:
+        _undo.pop()()
 
 
 def find(name: str) -> Any:
@@ -159,8 +162,5 @@ def _rebind(old: Function, new: Function) -> Callable[[], None]:
     return functools.partial(swap, new, old)
 
 
-def _upright_box_iou(original: Function) -> Function:
-    def box_iou(boxes1: Any, boxes2: Any, fmt: str = "xyxy") -> Any:
-        return (original if fmt in ROTATED_FORMATS else tritonops.box_iou)(boxes1, boxes2, fmt)
-
-    return box_iou
+def _box_iou(boxes1: Any, boxes2: Any, fmt: str = "xyxy") -> Any:
+    return (_their_box_iou if fmt in ROTATED_FORMATS else tritonops.box_iou)(boxes1, boxes2, fmt)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import _utils, anchor_utils, rpn
 from torchvision.ops import boxes as box_ops
+from torchvision.ops import poolers
 
 from tritonops.ops.matching import match_boxes
 from tritonops.ops.rpn import MAX_LEVELS, rpn_proposals
@@ -26,6 +27,16 @@ def is_standard_rpn(self: Any) -> bool:
             for name in ("filter_proposals", "_get_top_n_idx")
         )
     )
+
+
+def has_standard_levels(self: Any) -> bool:
+    mapper = self.map_levels
+    if mapper is None:
+        return True
+    if type(mapper) is not poolers.LevelMapper or self.scales is None:
+        return False
+    ends = [round(-math.log2(scale)) for scale in (self.scales[0], self.scales[-1])]
+    return [mapper.k_min, mapper.k_max, mapper.s0, mapper.lvl0] == [*ends, self.canonical_scale, self.canonical_level]
 
 
 def matches_by_iou(self: Any) -> bool:
