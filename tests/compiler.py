@@ -11,13 +11,14 @@ import pickle
 import pkgutil
 import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
+
+from tests.fresh_process import ROOT, environment
 
 KIB = 1024
 # The target and the shared memory that one program may have on it.
@@ -33,7 +34,6 @@ TARGETS = {
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), 64 * KIB),
 }
 MAX_THREADS = 1024
-ROOT = Path(__file__).parent.parent
 
 
 class Pointer(NamedTuple):
@@ -70,10 +70,9 @@ def described(launches):
 
 def compile_for(target, descriptions):
     """Compiles `described` launches, and returns the number of distinct binaries for each kernel."""
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "reference"), *sys.path])
+    variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "reference"), *sys.path]))
     command = [sys.executable, "-m", "tests.compiler", target]
-    done = subprocess.run(command, input=pickle.dumps(descriptions), capture_output=True, env=environment, cwd=ROOT)
+    done = subprocess.run(command, input=pickle.dumps(descriptions), capture_output=True, env=variables, cwd=ROOT)
     assert done.returncode == 0, done.stderr.decode()[-4000:]
     return json.loads(done.stdout.splitlines()[-1])
 

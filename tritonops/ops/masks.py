@@ -36,9 +36,9 @@ def paste_masks(
     check_tensor("boxes", boxes, masks.shape[0], 4)
     if not hasattr(image_size, "__len__") or len(image_size) != 2:
         raise ValueError(f"image_size must be a pair (height, width), got {image_size!r}")
-    height, width = (_checked_side("image_size", side) for side in image_size)
+    height, width = (checked_int("image_size", side, 0, MAX_SIDE) for side in image_size)
     level = None if threshold is None else checked_float("threshold", threshold)
-    return _paste_masks(masks, boxes.detach(), height, width, _checked_side("padding", padding), level)
+    return _paste_masks(masks, boxes.detach(), height, width, checked_int("padding", padding, 0, MAX_SIDE), level)
 
 
 def masks_to_boxes(masks: Tensor) -> Tensor:
@@ -52,15 +52,8 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     """
     check_tensor("masks", masks, "N", "H", "W", dtypes=(*FLOATS, *INTEGERS, torch.bool))
     for side in masks.shape[1:]:
-        _checked_side("a side of masks", side)
+        checked_int("a side of masks", side, 0, MAX_SIDE)
     return _masks_to_boxes(masks.detach())
-
-
-def _checked_side(name: str, value: Any) -> int:
-    side = checked_int(name, value)
-    if side > MAX_SIDE:
-        raise ValueError(f"{name} must be at most {MAX_SIDE}, got {side}")
-    return side
 
 
 @operator("masks")
