@@ -49,7 +49,7 @@ class Entry:
     @property
     def name(self) -> str:
         """The function's name within the package, such as `nms` or `compat.mmcv.nms`."""
-        module = self.function.__module__.removeprefix("tritonops.")
+        module = self.function.__module__.removeprefix("tritonops.").partition("._")[0]
         return self.function.__name__ if module.startswith("ops.") else f"{module}.{self.function.__name__}"
 
     def cast(self, arguments: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""MMCV's operators, with its names, arguments and results."""
+"""MMCV's non-maximum suppression."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -11,8 +11,6 @@ from tritonops._checks import check_choice, check_one_device, check_tensor, chec
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops.ops import soft_nms as soft
 from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms
-
-__all__ = ["batched_nms", "nms", "soft_nms"]
 
 Boxes = TypeVar("Boxes", Tensor, np.ndarray)
 
