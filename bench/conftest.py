@@ -8,8 +8,9 @@ import pytest
 from pytest_benchmark.fixture import BenchmarkFixture
 
 import tritonops
-from bench import machine, ratios
+from bench import ratios
 from bench.race import SIDES, Race
+from tritonops.testing import machine
 
 DEVICE = machine.best_device()
 STATISTICS = ("min", "q1", "median", "q3", "max", "mean", "stddev")

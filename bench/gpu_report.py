@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from bench import machine, ratios
+from bench import ratios
 from bench.stage import ROOT, run_stage
+from tritonops.testing import machine
 
 FORMAT_VERSION = 1
 TESTS_SHARE = 0.7  # of the time limit, so that slow tests can't starve the benchmarks

@@ -4,15 +4,14 @@ import contextlib
 import os
 import sys
 from dataclasses import dataclass
-from typing import Any
 from unittest import mock
 
 import pytest
 import torch
-from triton.runtime.jit import KernelInterface
 
 import tritonops
 from tritonops import _bridge
+from tritonops.testing.launches import recorded_launches
 from tritonops.testing.table import map_tensors
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -24,29 +23,6 @@ else:
 
 compiled_only = pytest.mark.compiled_only
 large_memory = pytest.mark.large_memory
-
-
-@dataclass
-class Launch:
-    kernel: Any
-    args: tuple
-    kwargs: dict
-
-
-@contextlib.contextmanager
-def recorded_launches(run=True):
-    """Collects the launches made inside. Without `run` they do nothing, and leave their outputs unwritten."""
-    launches, bind_grid = [], KernelInterface.__getitem__
-
-    def recording(kernel, grid):
-        def launch(*args, **kwargs):
-            launches.append(Launch(kernel, args, kwargs))
-            return bind_grid(kernel, grid)(*args, **kwargs) if run else None
-
-        return launch
-
-    with mock.patch.object(KernelInterface, "__getitem__", recording):
-        yield launches
 
 
 def moved(value, device):
