@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import generator
 from tritonops.testing.table import map_tensors, tensors_in
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tritonops
 from tests import compiler
 from tritonops.ops import boxes as box_ops
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import grid_boxes
 
 

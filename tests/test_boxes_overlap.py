@@ -14,7 +14,7 @@ from triton.runtime.jit import KernelInterface
 import tritonops
 from tests import compiler, routes
 from tests.routes import compiled_only, large_memory, reference
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import clustered_boxes, generator, grid_boxes
 from tritonops_reference import overlap as reference_overlap
 

@@ -13,8 +13,8 @@ from torch.nn.functional import conv2d
 from tests import compiler, routes
 from tests.routes import compiled_only, reference
 from tritonops import DeformConv2d, deform_conv2d
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases.deform_conv import convolution
-from tritonops.testing.compare import assert_same
 from tritonops.testing.inputs import generator
 
 TENSORS = ("input", "offset", "weight", "bias", "mask")

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests import compiler, golden, routes
 from tests.routes import compiled_only, large_memory, reference
 from tritonops import marching_cubes
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import generator
 
 

@@ -10,7 +10,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 from tests.routes import compiled_only, reference
 from tritonops import masks_to_boxes, paste_masks
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import clustered_boxes, generator
 
 

@@ -14,7 +14,7 @@ from tests import compiler, routes
 from tests.routes import compiled_only, reference
 from tritonops import batched_nms, nms, nms_padded
 from tritonops.kernels import _greedy, _ranking
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes, distinct_scores, grid_boxes, labels
 
 

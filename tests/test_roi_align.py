@@ -14,9 +14,9 @@ import tritonops
 from tests.gradients import with_gradient
 from tests.routes import RUNNER, compiled_only, reference
 from tritonops import roi_align
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases import _rois
 from tritonops.testing.cases._rois import feature_map, ramp, seeded_rois
-from tritonops.testing.compare import assert_same
 
 
 def centres(route, x, rois, aligned=False):

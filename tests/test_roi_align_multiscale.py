@@ -8,8 +8,8 @@ from torchvision.models import detection
 
 import tritonops
 from tests.routes import reference
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import as_list, feature_map, seeded_rois
-from tritonops.testing.compare import assert_same
 
 SCALES = [1 / 4, 1 / 8, 1 / 16, 1 / 32]
 

@@ -13,8 +13,8 @@ from tests.gradients import with_gradient
 from tests.routes import RUNNER, compiled_only, large_memory, recorded_launches, reference
 from tritonops import roi_align
 from tritonops.kernels import _roi_align_backward
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import feature_map, hostile_rois, ramp, seeded_rois
-from tritonops.testing.compare import assert_same
 
 
 def spread_out(route, shape, strides, value):

@@ -11,8 +11,8 @@ import tritonops
 from tests.gradients import with_gradient
 from tests.routes import compiled_only, reference
 from tritonops.ops._rois import MAX_SAMPLES
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import feature_map, ramp, seeded_rois
-from tritonops.testing.compare import assert_same
 
 every_function = pytest.mark.parametrize("name", ["roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"])
 every_module = pytest.mark.parametrize(

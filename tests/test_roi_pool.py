@@ -15,8 +15,8 @@ from tests import compiler, routes
 from tests.gradients import with_gradient
 from tests.routes import compiled_only, large_memory, reference
 from tritonops import ps_roi_align, ps_roi_pool, roi_pool
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import feature_map, huge_rois, invalid_rois, padding_rois, ramp, seeded_rois
-from tritonops.testing.compare import assert_same
 
 
 def psroi_pooling(data, rois, size):

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tests import golden
 from tests.routes import compiled_only, reference
 from tritonops import deformable_psroi_pooling, psroi_pooling
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import feature_map, ramp, seeded_rois
-from tritonops.testing.compare import assert_same
 
 
 def with_gradients(function, data, rois, trans=None, *, grad_output=None, **options):

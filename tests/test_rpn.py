@@ -11,8 +11,8 @@ from torchvision.models.detection.rpn import RegionProposalNetwork
 from tests import compiler, routes
 from tests.routes import compiled_only, reference
 from tritonops import rpn_proposals
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases.rpn import pyramid
-from tritonops.testing.compare import assert_same
 
 
 def by_torchvision(

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.routes import moved, reference
 from tests.table import entries, evaluate, run
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.table import map_tensors, tensors_in
 
 

@@ -7,8 +7,8 @@ import torch
 
 from tests.routes import reference
 from tests.table import entries, evaluate, run, samples
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases import TABLE
-from tritonops.testing.compare import assert_same
 from tritonops.testing.table import map_tensors, tensors_in
 
 

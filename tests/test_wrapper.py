@@ -10,7 +10,7 @@ import tritonops
 from tests import routes
 from tests.fresh_process import run_python
 from tritonops import _backend, _bridge
-from tritonops.testing.compare import assert_same
+from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes
 
 CALL = "import torch, tritonops; print(tritonops.nms(torch.tensor([[0., 0, 4, 4]] * 2), torch.ones(2), 0.5).tolist())"
