@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.large_memory import alone_on
+from tritonops.testing.interpreter import prepare_once_a_launch
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -33,28 +34,9 @@ def pytest_configure(config):
         ptxsim.install(int(os.environ.get("PTXSIM_ARCH", "90")))
     elif "ptxsim" not in sys.modules and not (torch.cuda.is_available() or torch.xpu.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"
-        prepare_interpreter_once_a_launch()
+        prepare_once_a_launch()
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
-
-
-def prepare_interpreter_once_a_launch():
-    """Triton's interpreter patches its language anew at every nested call, which is a third of its time."""
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
-
-    def fresh_launch(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
 
 
 def pytest_report_header():

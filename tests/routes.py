@@ -12,7 +12,7 @@ import torch
 import tritonops
 from tritonops import _bridge
 from tritonops.testing.launches import recorded_launches
-from tritonops.testing.table import map_tensors
+from tritonops.testing.table import map_tensors, moved
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     RUNNER, DEVICE = "interpreter", "cpu"
@@ -23,20 +23,6 @@ else:
 
 compiled_only = pytest.mark.compiled_only
 large_memory = pytest.mark.large_memory
-
-
-def moved(value, device):
-    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, offsets and zero strides."""
-
-    def move(tensor):
-        if tensor.device.type == device:
-            return tensor
-        storage = tensor.untyped_storage()
-        flat = tensor.new_empty(0).set_(storage).to(device)
-        copy = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return copy.detach().requires_grad_(tensor.requires_grad)
-
-    return map_tensors(move, value)
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,16 @@ from tritonops.ops.roi_align import RoIAlign, roi_align
 from tritonops.ops.roi_pool import RoIPool, roi_pool
 from tritonops.ops.rpn import rpn_proposals
 from tritonops.ops.soft_nms import non_max_suppression_with_scores
+from tritonops.testing import verification as _verification
+from tritonops.testing.comparison import Comparison, compare
+from tritonops.testing.verification import MismatchError, verify
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
     "DeformConv2d",
+    "MismatchError",
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
@@ -56,6 +61,7 @@ __all__ = [
     "check_boxes",
     "clip_boxes_to_image",
     "combined_non_max_suppression",
+    "compare",
     "compat",
     "complete_box_iou",
     "complete_box_iou_loss",
@@ -85,4 +91,7 @@ __all__ = [
     "roi_pool",
     "rpn_proposals",
     "sigmoid_focal_loss",
+    "verify",
 ]
+
+_verification.verify_from_environment()

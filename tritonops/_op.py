@@ -12,10 +12,11 @@ underscores) in `tritonops.kernels.nms` and `tritonops_reference.nms` take the s
 Autocast needs no rule: it leaves these operators' inputs alone, and each widens what it loads.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -26,6 +27,11 @@ from tritonops._checks import check_one_device
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Interceptor = Callable[["Operator[..., Any]", list[Any]], Any]
+
+OPERATORS: dict[str, "Operator[..., Any]"] = {}
+# The last of these gets the calls that are bound for a kernel. Not per thread: a GPU's backward pass has its own.
+interceptors: list[Interceptor] = []
 
 
 class Operator(Generic[P, R]):
@@ -41,6 +47,7 @@ class Operator(Generic[P, R]):
         self._definition.register_fake(lambda *args: self.declaration(*args[:-1]))
         self._definition.register_autograd(self._refuse_gradient)
         self.overload = getattr(torch.ops.tritonops, self.name).default
+        OPERATORS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         check_one_device(self.parameters, args)
@@ -67,11 +74,17 @@ class Operator(Generic[P, R]):
 
     def _run(self, *args_and_backend: Any) -> R:
         *args, backend = args_and_backend
-        device = (args[0] if isinstance(args[0], Tensor) else args[0][0]).device
-        if not _backend.uses_kernel(backend, device):
-            result = _load("tritonops_reference", self.family, self.name)(*map(_bridge.to_numpy, args))
-            return _bridge.from_numpy(result, self.declaration(*args))
-        _require_triton(device.type)
+        if not _backend.uses_kernel(backend, device_of(args)):
+            return self.on_reference(args)
+        return interceptors[-1](self, args) if interceptors else self.on_kernel(args)
+
+    def on_reference(self, args: Sequence[Any]) -> R:
+        result = _load("tritonops_reference", self.family, self.name)(*map(_bridge.to_numpy, args))
+        return _bridge.from_numpy(result, self.declaration(*args))
+
+    def on_kernel(self, args: Sequence[Any]) -> R:
+        device = device_of(args)
+        require_triton(device.type)
         launch = _load("tritonops.kernels", self.family, self.name)
         if device.type not in _backend.GPU_TYPES:
             return launch(*args)
@@ -82,6 +95,20 @@ class Operator(Generic[P, R]):
 def operator(family: str) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Declares an operator. Its first parameter is a tensor or a non-empty list of them; calls are positional."""
     return functools.partial(Operator, family)
+
+
+def device_of(args: Sequence[Any]) -> torch.device:
+    return (args[0] if isinstance(args[0], Tensor) else args[0][0]).device
+
+
+@contextlib.contextmanager
+def intercepted(interceptor: Interceptor) -> Iterator[None]:
+    """Inside, `interceptor(operator, args)` answers in the kernels' place, in eager and compiled code alike."""
+    interceptors.append(interceptor)
+    try:
+        yield
+    finally:
+        interceptors.remove(interceptor)
 
 
 def unknown_size() -> Any:
@@ -100,7 +127,7 @@ def _load(package: str, family: str, name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _require_triton(device_type: str) -> None:
+def require_triton(device_type: str) -> None:
     try:
         import triton
     except ImportError as error:

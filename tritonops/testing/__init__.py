@@ -1,1 +1,1 @@
-"""The case table and the comparators that read it. Internal: these names may change between releases."""
+"""The case table, and the ways to set kernel beside reference. Internal: these names may change between releases."""

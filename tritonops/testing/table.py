@@ -75,3 +75,17 @@ def tensors_in(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
     map_tensors(found.append, value)
     return found
+
+
+def moved(value: Any, device: torch.device | str, copy: bool = False) -> Any:
+    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, offsets and zero strides."""
+    target = torch.device(device)
+
+    def move(tensor: Tensor) -> Tensor:
+        if not copy and tensor.device.type == target.type and target.index in (None, tensor.device.index):
+            return tensor
+        flat = tensor.new_empty(0).set_(tensor.untyped_storage()).to(target, copy=True)
+        result = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return result.detach().requires_grad_(tensor.requires_grad)
+
+    return map_tensors(move, value)

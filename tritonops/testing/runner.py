@@ -1,0 +1,70 @@
+"""Finds somewhere to run kernels on this machine, whatever device the tensors are on."""
+
+import functools
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tritonops import _backend, _op
+from tritonops.testing import machine
+from tritonops.testing.calls import Call
+from tritonops.testing.table import moved
+from tritonops.testing.worker import Worker
+
+INTERPRETER = "Triton's interpreter on the CPU"
+NO_TRITON = "Triton isn't installed (it exists for Linux only)"
+
+
+@dataclass(frozen=True)
+class Runner:
+    device: torch.device
+    interprets: bool
+    in_worker: bool = False
+
+    @property
+    def description(self) -> str:
+        return INTERPRETER if self.interprets else f"{machine.device_name(self.device)} ({self.device})"
+
+    def launch(self, call: Call, deterministic: bool) -> Any:
+        """The kernel's answer, on the device of `call`'s tensors."""
+        home = _op.device_of(call.args)
+        if not self.in_worker:
+            return moved(_launch(call.name, moved(call.args, self.device), deterministic), home)
+        return moved(shared_worker().call(_launch, call.name, moved(call.args, "cpu"), deterministic), home)
+
+
+def find_runner(device: torch.device | None = None) -> Runner | None:
+    """`device` if it is a GPU, else any GPU, else Triton's interpreter. None without Triton."""
+    if importlib.util.find_spec("triton") is None:
+        return None
+    import triton
+
+    if triton.knobs.runtime.interpret:
+        device = torch.device("cpu")
+    elif device is None or device.type not in _backend.GPU_TYPES:
+        device = machine.best_device()
+    try:
+        _op.require_triton(device.type)
+    except RuntimeError:  # this process has Triton in the wrong mode
+        return Runner(torch.device("cpu"), interprets=True, in_worker=True)
+    return Runner(device, triton.knobs.runtime.interpret)
+
+
+@functools.cache
+def shared_worker() -> Worker:
+    return Worker(interprets=True)
+
+
+@torch.no_grad()
+def _launch(name: str, args: list[Any], deterministic: bool) -> Any:
+    before = torch.are_deterministic_algorithms_enabled()
+    if deterministic == before:
+        return _op.OPERATORS[name].on_kernel(args)
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        return _op.OPERATORS[name].on_kernel(args)
+    finally:
+        torch.use_deterministic_algorithms(before, warn_only=warn_only)

@@ -1,0 +1,137 @@
+"""Runs one call of a user's function in several ways, forward and backward."""
+
+import contextlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import tritonops
+from tritonops import _op
+from tritonops.testing.calls import Call
+from tritonops.testing.gradients import leaf, seeded_upstream
+from tritonops.testing.runner import NO_TRITON, Runner, shared_worker
+from tritonops.testing.table import map_tensors, moved, tensors_in
+from tritonops.testing.worker import WorkerError
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A private copy of a call's arguments, by name."""
+
+    values: dict[str, Any]
+    positional: tuple[str, ...]
+    differentiable: tuple[str, ...]  # besides the tensors that require a gradient
+
+    @classmethod
+    def of(cls, op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
+        from tritonops.testing.cases import TABLE  # too slow for `import tritonops`
+
+        parameters: list[inspect.Parameter] = []
+        with contextlib.suppress(ValueError):  # a built-in has no signature
+            parameters += inspect.signature(op.forward if isinstance(op, nn.Module) else op).parameters.values()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(args)]
+        names += [f"args[{place}]" for place in range(len(names), len(args))]
+        values = dict(**dict(zip(names, args, strict=True)), **kwargs)
+        differentiable = next((entry.differentiable for entry in TABLE if entry.function is op), ())
+        return cls(_copied(values), tuple(names), differentiable)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One implementation's results, on the CPU."""
+
+    where: str  # what computed them, or why nothing did
+    ran: bool = True
+    outputs: Any = None
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    calls: list[tuple[Call, list[Tensor]]] = field(default_factory=list)  # of our operators, with their results
+
+    @property
+    def rows(self) -> dict[str, Tensor]:
+        gradients = {f"gradient of {name}": gradient for name, gradient in self.gradients.items()}
+        return dict(named_tensors(self.outputs, "output")) | gradients
+
+
+def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from named_tensors(item, f"{name}[{key!r}]")
+
+
+@torch.inference_mode(False)
+def as_it_is(function: Function, arguments: Arguments, where: str = "") -> Run:
+    values = _copied(arguments.values)
+    values |= {name: map_tensors(leaf, values[name]) for name in arguments.differentiable if name in values}
+    inputs = dict(pair for name, value in values.items() for pair in named_tensors(value, name))
+    inputs |= dict(function.named_parameters()) if isinstance(function, nn.Module) else {}
+    inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    with torch.enable_grad():
+        outputs = function(*[values.pop(name) for name in arguments.positional], **values)
+    gradients, tracked = {}, [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
+    if inputs and tracked:
+        upstream = [seeded_upstream(tensor) for tensor in tracked]
+        found = torch.autograd.grad(tracked, list(inputs.values()), upstream, allow_unused=True)
+        gradients = {name: gradient for name, gradient in zip(inputs, found, strict=True) if gradient is not None}
+    return Run(where, True, *map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients)))
+
+
+def on_reference(op: Function, arguments: Arguments) -> Run:
+    return _answered_by(Call.on_reference, op, arguments, "NumPy")
+
+
+def on_kernel(op: Function, arguments: Arguments, runner: Runner | None) -> Run:
+    if runner is None:
+        return Run(NO_TRITON, ran=False)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return _answered_by(lambda call: runner.launch(call, deterministic), op, arguments, runner.description)
+
+
+def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> Run | None:
+    """None if it has no such function. It runs in a worker: there it is unpatched, and free to crash on a bad RoI."""
+    name = getattr(op, "__name__", "")
+    try:
+        pkgutil.resolve_name(f"torchvision.ops:{name}")
+    except (ImportError, AttributeError, ValueError, RuntimeError):  # the last: built for another torch
+        return None
+    if getattr(tritonops, name, None) is not op:
+        return None
+    try:
+        return shared_worker().call(
+            _torchvision, name, replace(arguments, values=moved(arguments.values, "cpu")), device
+        )
+    except WorkerError as error:
+        return Run(str(error).splitlines()[0], ran=False)
+
+
+def _torchvision(name: str, arguments: Arguments, device: torch.device) -> Run:
+    import torchvision
+
+    arguments = replace(arguments, values=moved(arguments.values, device))
+    return as_it_is(getattr(torchvision.ops, name), arguments, f"{torchvision.__version__} on {device}")
+
+
+def _answered_by(answer: Callable[[Call], Any], op: Function, arguments: Arguments, where: str) -> Run:
+    calls = []
+
+    def intercept(operator: _op.Operator[..., Any], args: list[Any]) -> Any:
+        result = answer(Call.of(operator, args))
+        # Copies, because the function may go on to change either in place.
+        calls.append((Call.of(operator, moved(args, "cpu", copy=True)), moved(tensors_in(result), "cpu", copy=True)))
+        return result
+
+    with tritonops.backend("triton"), _op.intercepted(intercept):
+        return replace(as_it_is(op, arguments, where), calls=calls)
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    """Tensors that aren't dense are left for the operator to refuse."""
+    return map_tensors(lambda t: moved(t, t.device, copy=True) if t.layout == torch.strided else t, values)
