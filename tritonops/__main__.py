@@ -15,7 +15,7 @@ from tritonops.testing.table import tensors_in
 AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2
 
 
-def main() -> int:
+def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tritonops", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     checking = commands.add_parser("check", help="run the case table on this machine's device")
@@ -24,7 +24,7 @@ def main() -> int:
     checking.add_argument("--jobs", type=int, default=min(_cores(), 4), help="processes; default: %(default)s")
     replaying = commands.add_parser("replay", help="run a call that verify() saved again")
     replaying.add_argument("file", type=Path, metavar="FILE")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.command == "replay":
         return _replay(options.file)
     if unknown := [name for name in options.operators if name not in check.ENTRIES]:
@@ -65,13 +65,8 @@ def _as_text(report: dict[str, Any], where: str) -> str:
         for row in rows
     ]
     failures = [f"{row['name']} [{fault['case']}]: {fault['message']}" for row in rows for fault in row["failures"]]
-    parts = [f"{_machine_line(report)}\n{where}", tables.as_text(table), "\n".join(failures), report["verdict"]]
+    parts = [f"{machine.summary(report)}\n{where}", tables.as_text(table), "\n".join(failures), report["verdict"]]
     return "\n\n".join(filter(None, parts))
-
-
-def _machine_line(described: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in described["versions"].items() if version)
-    return f"{described['device']['name']}, {described['host']['system']}: {versions}"
 
 
 def _replay(path: Path) -> int:
@@ -79,7 +74,7 @@ def _replay(path: Path) -> int:
         saved = mismatch_file.load(path)
     except (OSError, ValueError) as error:
         return _give_up(str(error))
-    print(f"Saved on {_machine_line(saved.machine)}\n{saved.message}\n", flush=True)
+    print(f"Saved on {machine.summary(saved.machine)}\n{saved.message}\n", flush=True)
     call, runner = saved.call, find_runner()
     try:  # first, because a kernel trusts its arguments
         expected = tensors_in(call.on_reference())

@@ -8,7 +8,7 @@ import torch
 from tritonops._op import OPERATORS, Operator
 from tritonops.testing.agreement import difference, largest_magnitude
 from tritonops.testing.suppression import findings
-from tritonops.testing.table import tensors_in
+from tritonops.testing.table import map_tensors, tensors_in
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Call:
         results, wanted = tensors_in(actual), tensors_in(expected)
         if len(results) != len(wanted):
             return f"it has {len(results)} outputs, expected {len(wanted)}"
+        if self.is_backward and not self.args[0].isfinite().all():
+            # A loss scale has overflowed. Whether infinities then add up to one or to NaN depends on their order.
+            results, wanted = map_tensors(lambda t: t.where(t.isfinite(), torch.nan), (results, wanted))
         least_scale = self.least_scale
         for place, (got, want) in enumerate(zip(results, wanted, strict=True)):
             if found := difference(got, want, least_scale):

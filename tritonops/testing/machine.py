@@ -23,6 +23,12 @@ def describe(device: torch.device) -> dict[str, Any]:
     }
 
 
+def summary(described: dict[str, Any]) -> str:
+    """One line of what `describe` returned."""
+    versions = ", ".join(f"{name} {version}" for name, version in described["versions"].items() if version)
+    return f"{described['device']['name']}, {described['host']['system']}: {versions}"
+
+
 def device_name(device: torch.device) -> str:
     return _cpu_name() if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
 

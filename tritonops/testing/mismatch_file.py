@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tritonops._bridge import to_numpy
 from tritonops._op import OPERATORS
+from tritonops.testing import machine
 from tritonops.testing.calls import Call
 
 FORMAT, FORMAT_VERSION = "tritonops-mismatch", 1
@@ -102,6 +103,7 @@ def _mismatch(meta: dict[str, Any], archive: Any) -> Mismatch:
     arguments = {name: _decode(meta["arguments"][name], archive) for name in OPERATORS[meta["operator"]].parameters}
     kernel, reference = _decode(meta["kernel"], archive), _decode(meta["reference"], archive)
     call = Call(meta["operator"], arguments)
+    machine.summary(meta["machine"])  # so that damage there shows here
     return Mismatch(call, kernel, reference, meta["message"], meta["machine"], meta["deterministic"])
 
 

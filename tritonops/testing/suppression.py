@@ -138,7 +138,7 @@ def _wrongly_dropped(contest: Contest, box: int, better: Array, rank: int) -> tu
     dropped = f"drops {contest.name(box)} (number {rank + 1} by score)"
     (rival, iou), (stranger, strangers_iou) = contest.rival(box, better), contest.rival(box, better, same_class=False)
     if rival is not None and contest.suppresses(iou):
-        tie = f"their IoU is {iou!s}, and of equal scores the lower index should win"
+        tie = f"their IoU is {iou!s}, and equal scores go to the lower index"
         return f"{dropped} for {contest.name(rival)}: {tie}", box, rival
     if rival is None:
         kind = "box" if contest.labels is None else "box of its class"

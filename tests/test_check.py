@@ -1,0 +1,112 @@
+"""`python -m tritonops check`, and the worker processes that it runs in."""
+
+import json
+import os
+import time
+from unittest import mock
+
+import pytest
+import torch
+
+from tests import routes
+from tests.faults import spoiled_kernel
+from tests.fresh_process import run_python
+from tritonops.__main__ import main
+from tritonops._op import OPERATORS
+from tritonops.testing import check
+from tritonops.testing.worker import Worker, WorkerError
+
+
+@pytest.fixture
+def run_check(kernel, capsys):
+    """Runs the check in this process, where a test can break things."""
+    with mock.patch.object(Worker, "call", lambda self, function, *args, timeout: function(*args)):
+        threads = torch.get_num_threads()
+        yield lambda *arguments: (main(["check", "--jobs=1", *arguments]), capsys.readouterr().out)
+        torch.set_num_threads(threads)
+
+
+def test_json_report_from_a_shell():
+    done = run_python("-m", "tritonops", "check", "degenerate_boxes", "--json", "--jobs=1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    report, gpu = json.loads(done.stdout), routes.RUNNER == "gpu"
+    assert (report["format_version"], report["passed"], report["versions"]["torch"]) == (1, True, torch.__version__)
+    assert report["runner"] == ("gpu" if gpu else "interpreter")
+    assert ("because there is no GPU" in done.stderr) != gpu
+    assert {"torch compare", "torch any", "torch sort", "torch cumsum"} < {row["name"] for row in report["primitives"]}
+    (row,) = report["operators"]
+    assert row["cases"] == len(check.ENTRIES["degenerate_boxes"].samples) + 2
+    assert row["launches"] > 0
+    assert "[ 7/7] degenerate_boxes: ok" in done.stderr
+
+
+def test_a_wrong_kernel_is_named_and_the_rest_still_run(run_check):
+    with spoiled_kernel("degenerate_boxes", torch.logical_not):
+        status, text = run_check("degenerate_boxes", "masks_to_boxes")
+    results = dict(line.split()[:2] for line in text.splitlines() if line.startswith(("degenerate_boxes  ", "masks_")))
+    assert (status, results) == (1, {"degenerate_boxes": "FAILED", "masks_to_boxes": "ok"})
+    assert "output 0 differs in" in text
+    assert "FAILED: 1 of 2 operators, though torch's primitives work: degenerate_boxes." in text
+    assert f"torch {torch.__version__}" in text
+
+
+def test_an_answer_without_a_launch_fails(run_check):
+    operator = OPERATORS["degenerate_boxes"]
+    with mock.patch.object(operator, "on_kernel", operator.on_reference):
+        status, text = run_check("degenerate_boxes")
+    assert status == 1
+    assert "no kernel ran" in text
+
+
+@pytest.mark.parametrize(
+    ("method", "broken", "name"),
+    [
+        ("__gt__", torch.ge, "torch compare"),
+        ("any", lambda tensor: tensor.flatten()[0], "torch any"),
+        ("sort", lambda tensor, **options: torch.sort(tensor, stable=True), "torch sort"),
+        ("cumsum", lambda tensor, dim: torch.cumsum(tensor, dim) - tensor, "torch cumsum"),
+    ],
+)
+def test_a_broken_primitive_is_told_apart_from_a_kernel(run_check, method, broken, name):
+    with mock.patch.object(torch.Tensor, method, lambda *args, **kwargs: broken(*args, **kwargs)):
+        status, text = run_check("nms", "--json")
+    report = json.loads(text)
+    assert (status, report["passed"], report["operators"]) == (1, False, [])
+    assert name in [row["name"] for row in report["primitives"] if not row["passed"]]
+    assert "Suspect the driver" in report["verdict"]
+
+
+def test_a_crash_costs_one_row(run_check):
+    with mock.patch.object(check, "_operator_row", side_effect=WorkerError("its process died: Segmentation fault")):
+        status, text = run_check("nms")
+    assert status == 1
+    assert "nms [any]: its process died: Segmentation fault" in text
+
+
+def test_without_triton_nothing_passes(run_check):
+    with mock.patch("tritonops.__main__.find_runner", return_value=None):
+        status, text = run_check()
+    assert status == 2
+    assert "NOT CHECKED: Triton isn't installed" in text
+
+
+@pytest.mark.parametrize(("arguments", "message"), [(["nsm"], "got 'nsm'"), (["--jobs=0"], "--jobs must be")])
+def test_bad_argument_is_named(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["check", *arguments])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_worker_outlives_errors_crashes_and_hangs():
+    worker = Worker(interprets=True)
+    for function, args, timeout, message in [
+        (int, ["x"], None, "ValueError: invalid literal"),
+        (os._exit, [3], None, "exited with status 3"),
+        (time.sleep, [600], 0.5, "took more than 0.5 s"),
+    ]:
+        with pytest.raises(WorkerError, match=message):
+            worker.call(function, *args, timeout=timeout)
+    assert worker.call(print, "this must not reach the pipe") is None
+    assert worker.call(os.getenv, "TRITON_INTERPRET") == "1"
+    worker.close()
