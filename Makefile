@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-ptxsim lint bench gpu-report
+.PHONY: demo test test-thorough test-ptxsim test-oldest lint bench gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m demo $(ARGS)
@@ -18,6 +18,10 @@ test-thorough: $(VENV)/.dev
 # PTXSIM is the folder that holds the ptxsim package.
 test-ptxsim: $(VENV)/.dev
 	PYTHONPATH=$(PTXSIM) $(PYTEST) --ptxsim -m kernel
+
+# The oldest releases that we support, in an environment of their own. torch 2.11 brings Triton 3.6.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0 torchvision==0.26.0"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,5 +39,5 @@ gpu-report:
 # One stamp file for each extra that is installed.
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]"
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]" $(PINS)
 	touch $@

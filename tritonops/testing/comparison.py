@@ -84,7 +84,8 @@ class Comparison:
         kept = {title: self._contests_of(run) for title, run in self._ran.items()}
         if kept["reference"]:
             return plots.kept_boxes({title: found for title, found in kept.items() if found}, self._findings, image)
-        if self._name == "marching_cubes" and self._reference.outputs[0]:
+        mesh_rows = {"output[0][0]", "output[1][0]"}
+        if self._name == "marching_cubes" and all(mesh_rows <= run.rows.keys() for run in self._ran.values()):
             return plots.meshes(self.outputs, self.differences)
         return plots.heat_maps({title: run.rows for title, run in self._ran.items()})
 

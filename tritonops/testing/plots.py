@@ -20,22 +20,25 @@ MAX_ROWS = 8
 def kept_boxes(
     kept: dict[str, list[tuple[Contest, Array]]], findings: dict[str, list[Finding]], backdrop: Any
 ) -> Figure:
-    """The boxes that each keeps in one image: the first in which any differs."""
+    """The boxes that each keeps in one image: the first in which any differs. Higher scores get thicker lines."""
     image = min((finding.image for found in findings.values() for finding in found), default=0)
     contest, wanted = kept["reference"][image]
     figure, (panels,) = _grid(1, len(kept))
     everything = contest.outlines(np.arange(len(contest.boxes))).reshape(-1, 2)
     everything = everything[np.isfinite(everything).all(1)]
+    scores = np.nan_to_num(contest.scores.astype(float), posinf=0, neginf=0)
+    widths = np.interp(scores, (scores.min(initial=0), scores.max(initial=0)), (0.4, 2.2))
     for axes, (title, images) in zip(panels, kept.items(), strict=True):
         own = images[image][1] if image < len(images) else wanted[:0]
         own = own[(own >= 0) & (own < len(contest.boxes))]
-        _outline(axes, contest, np.intersect1d(own, wanted), AGREED)
+        agreed = np.intersect1d(own, wanted)
+        _outline(axes, contest, agreed, AGREED, widths[agreed])
         _outline(axes, contest, np.setdiff1d(own, wanted), EXTRA, label="only here")
         _outline(axes, contest, np.setdiff1d(wanted, own), MISSING, label="missing", linestyles="dashed")
         for finding in (finding for finding in findings.get(title, []) if finding.image == image):
             colours = EXTRA if set(finding.boxes[:1]) <= set(own) else MISSING, RIVAL
             for corner, (box, colour) in enumerate(zip(finding.boxes, colours, strict=False)):
-                _outline(axes, contest, np.array([box]), colour, linewidths=2.5)
+                _outline(axes, contest, np.array([box]), colour, (4, 1.8)[corner])
                 tag = {"facecolor": colour, "edgecolor": "none", "pad": 1.5}
                 place, side = contest.outlines(np.array([box]))[0, 2 * corner], ("left", "right")[corner]
                 axes.annotate(contest.name(box), place, ha=side, fontsize=8, bbox=tag, annotation_clip=False)
@@ -46,7 +49,7 @@ def kept_boxes(
             axes.invert_yaxis()
             axes.set_aspect("equal")
         else:
-            axes.imshow(backdrop, alpha=0.75)
+            axes.imshow(np.asarray(backdrop), alpha=0.75)
             axes.set(xticks=[], yticks=[])
         if axes.get_legend_handles_labels()[0]:
             axes.legend(fontsize=8, loc="upper right")
@@ -112,10 +115,10 @@ def _grid(rows: int, columns: int, height: float = 1.0, **options: Any) -> tuple
     return figure, panels
 
 
-def _outline(axes: Any, contest: Contest, boxes: Array, colour: str, linewidths: float = 1, **options: Any) -> None:
+def _outline(axes: Any, contest: Contest, boxes: Array, colour: str, width: Any = 1.2, **options: Any) -> None:
     if len(boxes):
         shapes = PolyCollection(list(contest.outlines(boxes)), facecolors="none", edgecolors=colour, **options)
-        shapes.set_linewidth(linewidths)
+        shapes.set_linewidth(width)
         axes.add_collection(shapes, autolim=False)
 
 

@@ -62,6 +62,9 @@ class Run:
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, Tensor):
         yield name, value
+    elif hasattr(value, "_fields"):
+        for key, item in value._asdict().items():
+            yield from named_tensors(item, f"{name}.{key}")
     elif isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from named_tensors(item, f"{name}[{key!r}]")
