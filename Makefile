@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-ptxsim lint bench gpu-report
+.PHONY: demo test test-thorough test-ptxsim lint bench figures gpu-report
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m demo $(ARGS)
@@ -25,8 +25,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev
-	mkdir -p build
-	$(BIN)/python -m pytest bench -q --benchmark-json=build/bench.json --benchmark-columns=min,median,iqr,rounds $(ARGS)
+	$(BIN)/python -m bench $(ARGS)
+
+figures: $(VENV)/.dev
+	$(BIN)/python -m bench.figures
 
 # Installs nothing: a GPU machine has its own build of torch, and may have no network.
 gpu-report:

@@ -1,26 +1,20 @@
 """Runs the tests and the benchmarks on the GPU within a time limit, and writes one result file."""
 
 import argparse
-import json
 import os
-import re
 import shlex
-import signal
-import subprocess
 import sys
 import time
-from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from bench import ratios
-from bench.stage import ROOT, run_stage
+from bench.report import Report, end_on_sigterm_as_on_ctrl_c
+from bench.stage import ROOT
 from tritonops.testing import machine
 
-FORMAT_VERSION = 1
 TESTS_SHARE = 0.7  # of the time limit, so that slow tests can't starve the benchmarks
+TIMING_SECONDS = 180  # kept for the benchmarks themselves: peers are compiled only in the time beyond it
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -36,73 +30,24 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def stage_environment(on_cpu: bool) -> dict[str, str]:
-    """The caller's, less whatever would keep the kernels off the GPU or alter pytest; tritonops is this checkout's."""
-    dropped = ("TRITON_INTERPRET", "TRITONOPS_BACKEND", "PYTEST_")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
-    paths = [str(ROOT), str(ROOT / "reference"), environment.get("PYTHONPATH")]
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    return environment | ({"CUDA_VISIBLE_DEVICES": ""} if on_cpu else {})
-
-
-def commit() -> str | None:
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    try:
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
-    except (OSError, subprocess.CalledProcessError):  # no git, or a copy without history
-        return None
-
-
-def write(report: dict[str, Any], path: Path) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(report, indent=1) + "\n")
-    partial.replace(path)
-
-
 def main(argv: list[str] | None = None) -> int:
-    start, now, options = time.monotonic(), datetime.now(timezone.utc), parse(argv)
+    start, options = time.monotonic(), parse(argv)
     device = torch.device("cpu") if options.cpu else machine.best_device()
     if device.type == "cpu" and not options.cpu:
         print(f"No GPU is visible to torch {torch.__version__}. Try `make test` and `make bench`.", file=sys.stderr)
         return 2
 
-    parallel = [f"--numprocesses={options.workers}", "--dist=worksteal", "-p", "no:benchmark"]
-    stages = {
-        "tests": ([*parallel, "--ignore=tests/test_targets.py"], options.tests, TESTS_SHARE),
-        "benchmarks": (["--benchmark-quiet"], options.benchmarks, 1),
-    }
-    report: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "date": now.isoformat(timespec="seconds"),
-        "commit": commit(),
-        **machine.describe(device),
-        "passed": False,
-        "stages": {},
-        "benchmarks": [],
-    }
-    device_slug = "-".join(re.findall(r"[a-z0-9]+", report["device"]["name"].lower()))
-    path = options.output_dir / f"{device_slug}-{now:%Y%m%d-%H%M%S}.json"
-    options.output_dir.mkdir(parents=True, exist_ok=True)
-    write(report, path)
+    def seconds_left(share: float) -> float:
+        return start + share * options.time_limit - time.monotonic()
 
-    for name, (arguments, selection, share) in stages.items():
-        seconds = start + share * options.time_limit - time.monotonic()
-        stage = run_stage([*arguments, *selection], seconds, stage_environment(options.cpu))
-        report["benchmarks"] += ratios.pair_up(stage.pop("timings"))
-        report["stages"][name] = {"selection": selection, **stage}
-        report["passed"] = [done["status"] for done in report["stages"].values()] == ["passed"] * len(stages)
-        write(report, path)
-        if stage["status"] == "interrupted":
-            break
-
-    print()
-    for name, stage in report["stages"].items():
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in stage["counts"].items())
-        print(f"{name}: {stage['status']} after {stage['seconds']} s ({counts})")
-    print(f"result: {path}")
-    return 0 if report["passed"] else 1
+    report = Report(device, options.output_dir, stage_count=2)
+    parallel = [f"--numprocesses={options.workers}", "--dist=worksteal", "--ignore=tests/test_targets.py"]
+    if report.run("tests", parallel, options.tests, seconds_left(TESTS_SHARE)) != "interrupted":
+        compiling = 0 if options.cpu else max(seconds_left(1) - TIMING_SECONDS, 0)
+        report.run("benchmarks", [f"--compile-seconds={compiling:.0f}"], options.benchmarks, seconds_left(1))
+    return report.finish()
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as on Ctrl-C: stop the stage, keep its results
+    end_on_sigterm_as_on_ctrl_c()
     sys.exit(main())

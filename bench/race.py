@@ -1,79 +1,134 @@
-"""Times one of our functions or its peer on one workload, and checks that they give the same answer."""
+"""Times one of our functions and its peers on one workload, and checks that they give the same answer."""
 
+import cProfile
 import functools
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from pytest_benchmark.fixture import BenchmarkFixture
+import torch._functorch.config
 
+from bench import measure
+from bench.anonymous import anonymous
+from bench.measure import Call
+from bench.peers import CompileBudget
+from bench.results import Peer
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import generator
 from tritonops.testing.table import map_tensors, tensors_in
 
-SIDES = ("ours", "peer")
-WARM_UP_SECONDS = 0.1
-BOUND_ROUNDS = 5
-MIN_BOUND_SECONDS = 0.05
+NOTE_CHARACTERS = 300
 
 Function = Callable[..., Any]
-Call = Callable[[], Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Race:
-    """A benchmark runs once for each side. Our side's run also does the checking."""
-
-    benchmark: BenchmarkFixture
-    side: str
     device: torch.device
+    seconds: float  # of timed rounds, for each contender
+    compile_budget: CompileBudget
+    must_call: Function | None = None
+    measured: dict[str, Any] = field(default_factory=dict)  # filled in step by step, so that a failure keeps its part
 
     def __call__(
         self,
         ours: Function,
-        peer: Function,
+        peer: Function | Mapping[str, Function] | None,
         *args: Any,
         wrt: Sequence[int] = (),
         agree: Callable[[Any, Any], None] = assert_same,
         cpu_bound: float | None = None,
         peer_name: str = "torchvision",
+        compiled: bool = False,
     ) -> None:
-        """Times `ours(*args)` or `peer(*args)`, with the tensors in `args` moved to the device.
+        """Times `ours(*args)` and `peer(*args)`, with the tensors in `args` moved to the device.
 
         Args:
+            peer: A function, several by name, or None if no library offers one.
             wrt: Positions in `args`. If given, only the backward pass to them is timed, and gradients are compared.
-            agree: Takes our result and the peer's, and raises if they differ.
-            cpu_bound: On the CPU, fail if we take more than this multiple of the peer's processor time.
-            peer_name: The library that `peer` stands for.
+            agree: Takes our result and a peer's, and raises AssertionError if they differ.
+            cpu_bound: On the CPU, fail if we take more than this multiple of the first peer's processor time.
+            peer_name: The name of a single `peer`.
+            compiled: Whether the first peer also runs under `torch.compile`.
         """
+        assert not self.measured, "a benchmark makes one race: parametrize it instead"
+        peers = dict(peer) if isinstance(peer, Mapping) else {peer_name: peer} if peer else {}
         args = map_tensors(lambda tensor: tensor.to(self.device), args)
-        if self.side == "peer":
-            self._time(_prepared(peer, args, wrt), peer_name)
+        prepare = functools.partial(_prepared, args=args, wrt=wrt)
+        our_call, answer = self._run_ours(ours, prepare)
+        self.measured.update(
+            direction="backward" if wrt else "forward",
+            ours=measure.cost(our_call, self.device, self.seconds),
+            launches=None if self.device.type == "cpu" else measure.launches(our_call),
+            cpu_bound=None,
+            peers=[],
+        )
+        check = functools.partial(agree, answer)
+        for index, (name, function) in enumerate(peers.items()):
+            peer_call = self._run_eager(name, functools.partial(prepare, function), check)
+            if index == 0 and peer_call and compiled:
+                self._run_compiled(f"{name}, compiled", function, prepare, check)
+            if index == 0 and peer_call and cpu_bound is not None and self.device.type == "cpu":
+                ratio = measure.processor_time_ratio(our_call, peer_call, cpu_bound)
+                self.measured["cpu_bound"] = {"peer": name, "ratio": ratio, "bound": cpu_bound}
+                assert ratio <= cpu_bound, f"took {ratio:.2f}x {name}'s processor time; the bound is {cpu_bound}x"
+
+    def _run_ours(self, ours: Function, prepare: Callable[[Function], Call]) -> tuple[Call, Any]:
+        """The first call, which compiles the kernels and shows that the benchmark measures what it says."""
+        with cProfile.Profile() as profile:
+            call = prepare(ours)
+            answer = call()
+        if self.must_call:
+            code = inspect.unwrap(self.must_call).__code__
+            called = any(entry.code is code for entry in profile.getstats())
+            assert called, f"the benchmark never called {self.must_call.__name__}"
+        return call, answer
+
+    def _run_eager(self, name: str, prepare: Callable[[], Call], check: Callable[[Any], None]) -> Call | None:
+        """A peer that can't run here is only reported. One that runs judges our answer."""
+        try:
+            call = prepare()
+            answer = call()
+        except (ImportError, NotImplementedError, torch.OutOfMemoryError) as error:
+            self._report(name, "not installed" if isinstance(error, ImportError) else "failed", error)
+            return None
+        self._time_if_agrees(name, call, functools.partial(check, answer), fatal=True)
+        return call
+
+    def _run_compiled(
+        self, name: str, function: Function, prepare: Callable[[Function], Call], check: Callable[[Any], None]
+    ) -> None:
+        if self.compile_budget.seconds <= 0:
+            self._report(name, "skipped", "no time for compiling: see --compile-seconds")
             return
-        our_call = _prepared(ours, args, wrt)
-        self._time(our_call, "tritonops")
-        peer_call = _prepared(peer, args, wrt)
-        agree(our_call(), peer_call())
-        if cpu_bound is not None and self.device.type == "cpu":
-            ratio = _processor_time_ratio(our_call, peer_call)
-            self.benchmark.extra_info.update(cpu_bound=cpu_bound, cpu_ratio=ratio)
-            assert ratio <= cpu_bound, f"took {ratio:.2f}x {peer_name}'s processor time; the bound is {cpu_bound}x"
+        # Donated buffers would forbid a second pass through the retained graph.
+        with torch._functorch.config.patch(donated_buffer=False):
+            try:
+                with self.compile_budget.charged():
+                    torch.compiler.reset()  # past its limit of recompilations, torch silently runs a function eagerly
+                    call = prepare(torch.compile(function, dynamic=False))
+                    answer = call()
+            except Exception as error:  # the compiler's errors have no common type
+                self._report(name, "failed", error)
+                return
+            self._time_if_agrees(name, call, functools.partial(check, answer), fatal=False)
 
-    def _time(self, call: Call, library: str) -> None:
-        synchronize = torch.get_device_module(self.device).synchronize
+    def _time_if_agrees(self, name: str, call: Call, check: Callable[[], None], fatal: bool) -> None:
+        try:
+            check()
+        except AssertionError as error:
+            self._report(name, "disagrees", error)
+            if fatal:
+                raise
+            return
+        cost = measure.cost(call, self.device, self.seconds)
+        self.measured["peers"].append(Peer(name=name, status="agrees", note=None, cost=cost))
 
-        def call_and_wait() -> None:
-            call()
-            synchronize()
-
-        call_and_wait()  # compiles
-        warm_at = time.perf_counter() + WARM_UP_SECONDS
-        while self.device.type != "cpu" and time.perf_counter() < warm_at:  # an idle GPU has lowered its clocks
-            call_and_wait()
-        self.benchmark.extra_info.update(side=self.side, library=library, device=self.device.type)
-        self.benchmark(call_and_wait)
+    def _report(self, name: str, status: str, reason: BaseException | str) -> None:
+        note = anonymous(" ".join(str(reason).split()))[:NOTE_CHARACTERS] or type(reason).__name__
+        self.measured["peers"].append(Peer(name=name, status=status, note=note, cost=None))
 
 
 def _prepared(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> Call:
@@ -83,29 +138,7 @@ def _prepared(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> 
     tracked = list(args)
     for position in wrt:
         tracked[position] = map_tensors(lambda tensor: tensor.detach().requires_grad_(), args[position])
-    output = function(*tracked)
-    upstream = torch.rand(output.shape, generator=generator()).to(output)
+    outputs = [output for output in tensors_in(function(*tracked)) if output.requires_grad]
+    upstream = [torch.rand(output.shape, generator=generator()).to(output) for output in outputs]
     leaves = tensors_in([tracked[position] for position in wrt])
-    return functools.partial(torch.autograd.grad, output, leaves, upstream, retain_graph=True)
-
-
-def _processor_time_ratio(ours: Call, peer: Call) -> float:
-    """Best of alternating calls on one thread, so that neither other programs nor the core count decide it."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        our_times, peer_times = zip(
-            *[(_processor_time(ours), _processor_time(peer)) for _ in range(BOUND_ROUNDS)], strict=True
-        )
-    finally:
-        torch.set_num_threads(threads)
-    return min(our_times) / min(peer_times)
-
-
-def _processor_time(call: Call) -> float:
-    """Of one call. A short one is repeated, since some systems count processor time in ticks of 10 ms."""
-    start, calls = time.thread_time(), 0
-    while (elapsed := time.thread_time() - start) < MIN_BOUND_SECONDS:
-        call()
-        calls += 1
-    return elapsed / calls
+    return functools.partial(torch.autograd.grad, outputs, leaves, upstream, retain_graph=True)

@@ -6,11 +6,13 @@ from typing import Any
 
 import pytest
 
+from bench.anonymous import anonymous
+
 MESSAGE_CHARACTERS = 4000
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--record", type=Path, help="append test outcomes and timings to this file")
+    parser.addoption("--record", type=Path, help="append test outcomes and measurements to this file")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -38,8 +40,8 @@ class Recorder:
         self._append(
             test=report.nodeid,
             outcome=report.outcome,
-            message=message[-MESSAGE_CHARACTERS:],
-            timing=getattr(report, "timing", None),
+            message=anonymous(message)[-MESSAGE_CHARACTERS:],
+            properties=getattr(report, "user_properties", []) if report.when == "call" else [],
         )
 
     def _append(self, **event: Any) -> None:

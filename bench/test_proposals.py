@@ -1,15 +1,18 @@
 """Proposals and multi-class NMS. Only `rpn_proposals` has a counterpart in torchvision; the other peers are what its
 users write around `torchvision.ops`."""
 
+import functools
+from typing import Any
+
 import pytest
 import torch
-import torchvision
 from torch import Tensor
-from torchvision.models.detection.rpn import RegionProposalNetwork
 
 import tritonops
+from bench.peers import torchvision
 from bench.race import Race
 from bench.test_nms import detections
+from bench.workloads import workload
 from tritonops.compat import mmcv, ultralytics
 from tritonops.testing import inputs
 from tritonops.testing.agreement import assert_same
@@ -23,8 +26,9 @@ def combined_by_class(boxes: Tensor, scores: Tensor, per_class: int, total: int)
     return torch.cat(kept).topk(total).values
 
 
-def test_combined_nms_2048x90(race: Race) -> None:
-    boxes, scores = detections(2048)[0].view(1, -1, 1, 4), inputs.distinct_scores(2048 * 90).view(1, -1, 90)
+@workload("combined_non_max_suppression", model="SSD MobileNet 300", size="1,917 boxes x 90 classes")
+def test_combined_nms(race: Race) -> None:
+    boxes, scores = detections(1917)[0].view(1, -1, 1, 4), inputs.distinct_scores(1917 * 90).view(1, -1, 90)
     race(
         tritonops.combined_non_max_suppression, combined_by_class, boxes, scores, 100, 100,
         agree=lambda ours, best: assert_same(ours.nmsed_scores[0], best),
@@ -41,29 +45,33 @@ def soft_nms_in_torch(boxes: Tensor, scores: Tensor, selections: int, sigma: flo
     return torch.cat(selected)
 
 
-def test_tensorflow_soft_nms_1000_to_100(race: Race) -> None:
+@workload("non_max_suppression_with_scores", model="EfficientDet-D0", size="soft, 5,000 boxes to 100")
+def test_tensorflow_soft_nms(race: Race) -> None:
     def ours(boxes: Tensor, scores: Tensor, selections: int, sigma: float) -> Tensor:
         return tritonops.non_max_suppression_with_scores(boxes, scores, selections, soft_nms_sigma=sigma / 2)[1]
 
-    race(ours, soft_nms_in_torch, *detections(1000), 100, 0.5)
+    race(ours, soft_nms_in_torch, *detections(5000), 100, 0.5, peer_name="torch loop")
 
 
-def test_mmcv_soft_nms_1000(race: Race) -> None:
+@workload("compat.mmcv.soft_nms", model="Faster R-CNN R50-FPN", size="1,000 boxes")
+def test_mmcv_soft_nms(race: Race) -> None:
     def ours(boxes: Tensor, scores: Tensor, _selections: int, sigma: float) -> Tensor:
         return mmcv.soft_nms(boxes, scores, sigma=sigma, min_score=0, method="gaussian")[0][:, 4]
 
-    race(ours, soft_nms_in_torch, *detections(1000), 1000, 0.5)
+    race(ours, soft_nms_in_torch, *detections(1000), 1000, 0.5, peer_name="torch loop")
 
 
-def test_mmcv_nms_4819(race: Race) -> None:
+@workload("compat.mmcv.nms", model="Faster R-CNN R50-FPN", size="4,819 proposals")
+def test_mmcv_nms(race: Race) -> None:
     race(lambda *args: mmcv.nms(*args)[1], torchvision.ops.nms, *detections(4819), 0.7)
 
 
-def test_mmcv_batched_nms_4819x80(race: Race) -> None:
+@workload("compat.mmcv.batched_nms", model="RetinaNet R50-FPN", size="5,000 boxes in 80 classes")
+def test_mmcv_batched_nms(race: Race) -> None:
     def ours(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
         return mmcv.batched_nms(boxes, scores, idxs, {"iou_threshold": iou_threshold})[1]
 
-    race(ours, torchvision.ops.batched_nms, *detections(4819), inputs.labels(4819, 80), 0.5)
+    race(ours, torchvision.ops.batched_nms, *detections(5000), inputs.labels(5000, 80), 0.5)
 
 
 def proposals_in_torch(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> Tensor:
@@ -84,27 +92,34 @@ def proposals_in_torch(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> 
     return torch.cat(results)[:, None]
 
 
-@pytest.mark.parametrize("images", [1, 2])
-def test_multi_proposal_50400_to_300(race: Race, images: int) -> None:
+@workload("proposal", "multi_proposal", model="Faster R-CNN R101-C4", size="50,400 anchors an image to 300")
+def test_proposal(race: Race, op: str) -> None:
+    images = 1 if op == "proposal" else 2
+
     def ours(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> Tensor:
-        return tritonops.multi_proposal(cls_prob, bbox_pred, im_info, rpn_min_size=0, output_score=True)[1]
+        return getattr(tritonops, op)(cls_prob, bbox_pred, im_info, rpn_min_size=0, output_score=True)[1]
 
     scores = inputs.distinct_scores(images * 24 * 50 * 84).view(images, 24, 50, 84)
     deltas = 0.2 * torch.randn(images, 48, 50, 84, generator=inputs.generator())
     race(ours, proposals_in_torch, scores, deltas, torch.tensor([[800.0, 1344, 1]] * images))
 
 
+@workload("rpn_proposals", model="Faster R-CNN R50-FPN", size="2 x 268,569 anchors to {limit:,}")
 @pytest.mark.parametrize("limit", [1000, 2000])
-def test_rpn_proposals_2x268569(race: Race, limit: int) -> None:
+def test_rpn_proposals(race: Race, limit: int) -> None:
     sizes, limits = [inputs.IMAGE_SIZE] * 2, {"testing": limit}
-    network = RegionProposalNetwork(None, None, 0.7, 0.3, 256, 0.5, limits, limits, 0.7).eval()
+
+    @functools.cache
+    def network() -> Any:
+        rpn = torchvision.models.detection.rpn.RegionProposalNetwork
+        return rpn(None, None, 0.7, 0.3, 256, 0.5, limits, limits, 0.7).eval()
 
     def ours(objectness: Tensor, deltas: Tensor, anchors: Tensor) -> Tensor:
         return tritonops.rpn_proposals(objectness, deltas, anchors, sizes, PYRAMID, limit, limit)[1]
 
     def peer(objectness: Tensor, deltas: Tensor, anchors: Tensor) -> Tensor:
-        boxes = network.box_coder.decode(deltas.flatten(0, 1), [anchors] * 2).view_as(deltas)
-        return torch.stack(network.filter_proposals(boxes, objectness, sizes, PYRAMID)[1])
+        boxes = network().box_coder.decode(deltas.flatten(0, 1), [anchors] * 2).view_as(deltas)
+        return torch.stack(network().filter_proposals(boxes, objectness, sizes, PYRAMID)[1])
 
     count = sum(PYRAMID)
     logits = (8 * inputs.distinct_scores(2 * count) - 8).view(2, count)
@@ -123,8 +138,9 @@ def yolo_by_image(prediction: Tensor) -> list[Tensor]:
     return results
 
 
-def test_yolo_16x84x8400(race: Race) -> None:
-    boxes = torchvision.ops.box_convert(detections(8400)[0], "xyxy", "cxcywh").t().expand(16, 4, -1)
+@workload("compat.ultralytics.non_max_suppression", model="YOLOv8", size="16 x 84 x 8,400")
+def test_yolo(race: Race) -> None:
+    boxes = tritonops.box_convert(detections(8400)[0], "xyxy", "cxcywh").t().expand(16, 4, -1)
     # About 300 anchors of an image pass, with distinct scores.
     scores = (2 * torch.randn(16, 80, 8400, generator=inputs.generator()) - 7.75).sigmoid()
     race(ultralytics.non_max_suppression, yolo_by_image, torch.cat([boxes, scores], 1))

@@ -5,16 +5,15 @@ from typing import Any
 
 import pytest
 import torch
-import torchvision
 from torch import Tensor
 
 import tritonops
+from bench.peers import torchvision
 from bench.race import Race
+from bench.workloads import both_passes, sweep, workload
 from tritonops.testing.cases._rois import as_list, feature_map
 from tritonops.testing.inputs import IMAGE_SIZE, generator
 from tritonops.testing.table import tensors_in
-
-passes = pytest.mark.parametrize("wrt", [(), (0,)], ids=["forward", "backward"])
 
 
 def level(stride: int) -> Tensor:
@@ -36,30 +35,44 @@ def same_but_for_fused_positions(ours: Any, theirs: Any) -> None:
         torch.testing.assert_close(got, want, rtol=0, atol=1e-4 * float(want.abs().max()))
 
 
-@passes
+def tolerance(race: Race) -> dict[str, Any]:
+    return {} if race.device.type == "cpu" else {"agree": same_but_for_fused_positions}
+
+
+@workload("roi_align", model="Mask R-CNN R50-FPN", size="{count} RoIs to {bins} x {bins}{variant}")
+@both_passes(0)
 @pytest.mark.parametrize(
-    ("count", "bins", "sampling_ratio", "layout"),
+    ("count", "bins", "variant"),
     [
-        pytest.param(512, 7, 2, torch.contiguous_format, id="512_7x7"),
-        pytest.param(512, 7, -1, torch.contiguous_format, id="512_7x7_adaptive"),
-        pytest.param(512, 7, 2, torch.channels_last, id="512_7x7_channels_last"),
-        pytest.param(128, 14, 2, torch.contiguous_format, id="128_14x14"),
+        pytest.param(512, 7, "", id="box_head"),
+        pytest.param(512, 7, ", adaptive", id="adaptive"),
+        pytest.param(512, 7, ", channels last", id="channels_last"),
+        pytest.param(128, 14, "", id="mask_head"),
     ],
 )
-def test_roi_align(
-    race: Race, count: int, bins: int, sampling_ratio: int, layout: torch.memory_format, wrt: tuple[int, ...]
-) -> None:
-    args = (level(8).contiguous(memory_format=layout), proposals(count, 112, 1), bins, 1 / 8, sampling_ratio)
-    options: dict[str, Any] = {} if race.device.type == "cpu" else {"agree": same_but_for_fused_positions}
-    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, cpu_bound=3, **options)
+def test_roi_align(race: Race, count: int, bins: int, variant: str, wrt: tuple[int, ...]) -> None:
+    features = level(8).contiguous(memory_format=torch.channels_last) if "channels" in variant else level(8)
+    args = (features, proposals(count, 112, 1), bins, 1 / 8, -1 if "adaptive" in variant else 2)
+    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, cpu_bound=3, **tolerance(race))
 
 
-@passes
-def test_multiscale_roi_align_1024(race: Race, wrt: tuple[int, ...]) -> None:
+@sweep("roi_align", "RoIs of 256 channels", [8, 32, 128, 512], large=[2048, 8192])
+@both_passes(0)
+def test_roi_align_sweep(race: Race, size: int, wrt: tuple[int, ...]) -> None:
+    args = (level(8), proposals(size, 112, 1), 7, 1 / 8, 2)
+    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, **tolerance(race))
+
+
+@workload("multiscale_roi_align", model="Mask R-CNN R50-FPN", size="1,024 RoIs on four levels")
+@both_passes(0)
+def test_multiscale_roi_align(race: Race, wrt: tuple[int, ...]) -> None:
     maps = {str(stride): level(stride) for stride in (4, 8, 16, 32)}
-    ours, peer = (
-        functools.partial(library.MultiScaleRoIAlign(list(maps), 7, 2), image_shapes=[IMAGE_SIZE] * 2)
-        for library in (tritonops, torchvision.ops)
-    )
-    options: dict[str, Any] = {} if race.device.type == "cpu" else {"agree": same_but_for_fused_positions}
-    race(ours, peer, maps, as_list(proposals(1024, 32, 4), 2), wrt=wrt, **options)
+    pooler = functools.cache(lambda: torchvision.ops.MultiScaleRoIAlign(list(maps), 7, 2))
+
+    def ours(maps: dict[str, Tensor], boxes: list[Tensor]) -> Tensor:
+        return tritonops.multiscale_roi_align(list(maps.values()), boxes, 7, [1 / 4, 1 / 8, 1 / 16, 1 / 32], 2)
+
+    def peer(maps: dict[str, Tensor], boxes: list[Tensor]) -> Tensor:
+        return pooler()(maps, boxes, [IMAGE_SIZE] * 2)
+
+    race(ours, peer, maps, as_list(proposals(1024, 32, 4), 2), wrt=wrt, **tolerance(race))

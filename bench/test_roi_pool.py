@@ -1,15 +1,15 @@
 """RoI pooling beside torchvision: Fast R-CNN's head on one pyramid level, and R-FCN's on 21 and 81 classes."""
 
 import pytest
-import torchvision
+import torch
 from torch import Tensor
 
 import tritonops
+from bench.peers import torchvision
 from bench.race import Race
+from bench.workloads import both_passes, workload
 from tritonops.testing.cases._rois import feature_map
-from tritonops.testing.inputs import clustered_boxes, labels
-
-passes = pytest.mark.parametrize("wrt", [(), (0,)], ids=["forward", "backward"])
+from tritonops.testing.inputs import clustered_boxes, generator, labels
 
 
 def proposals(count: int, stride: int) -> list[Tensor]:
@@ -20,15 +20,63 @@ def proposals(count: int, stride: int) -> list[Tensor]:
     return [boxes[(images == image) & (boxes[:, 2:] > boxes[:, :2]).all(1)] for image in range(2)]
 
 
-@passes
-def test_roi_pool_512x256(race: Race, wrt: tuple[int, ...]) -> None:
+@workload("roi_pool", model="Fast R-CNN with FPN", size="up to 512 RoIs x 256 channels")
+@both_passes(0)
+def test_roi_pool(race: Race, wrt: tuple[int, ...]) -> None:
     arguments = feature_map(2, 256, 100, 168), proposals(512, 8), 7, 1 / 8
     race(tritonops.roi_pool, torchvision.ops.roi_pool, *arguments, wrt=wrt, cpu_bound=3)
 
 
-@passes
+@workload("ps_roi_pool", "ps_roi_align", model="R-FCN R101", size="up to 512 RoIs in {classes} classes")
+@both_passes(0)
 @pytest.mark.parametrize("classes", [21, 81])
-@pytest.mark.parametrize("name", ["ps_roi_pool", "ps_roi_align"])
-def test_position_sensitive_512(race: Race, name: str, classes: int, wrt: tuple[int, ...]) -> None:
+def test_position_sensitive(race: Race, op: str, classes: int, wrt: tuple[int, ...]) -> None:
     arguments = feature_map(2, classes * 49, 50, 84), proposals(512, 16), 7, 1 / 16
-    race(getattr(tritonops, name), getattr(torchvision.ops, name), *arguments, wrt=wrt, cpu_bound=3)
+    race(getattr(tritonops, op), getattr(torchvision.ops, op), *arguments, wrt=wrt, cpu_bound=3)
+
+
+def whole_bin_rois(count: int) -> Tensor:
+    """[count, 5] RoIs whose 7 x 7 bins are whole cells of stride 16, where MXNet's rule is torchvision's."""
+    rng = generator()
+    sides = 7 * torch.randint(1, 5, (count, 2), generator=rng)
+    corners = (torch.rand(count, 2, generator=rng) * (torch.tensor([82, 48]) - sides)).floor()
+    return torch.cat([torch.zeros(count, 1), 16 * corners, 16 * (corners + sides) - 1], 1)
+
+
+@workload("psroi_pooling", model="R-FCN R101", size="300 RoIs in 21 classes")
+@both_passes(0)
+def test_psroi_pooling(race: Race, wrt: tuple[int, ...]) -> None:
+    race(
+        lambda data, rois: tritonops.psroi_pooling(data, rois, 1 / 16, 21, 7),
+        lambda data, rois: torchvision.ops.ps_roi_pool(data, rois, 7, 1 / 16),
+        feature_map(1, 21 * 49, 50, 84),
+        whole_bin_rois(300),
+        wrt=wrt,
+    )
+
+
+def deformable_by_grid_sample(data: Tensor, rois: Tensor, trans: Tensor) -> Tensor:
+    """For one image and one class of offsets: each bin's channels are an image of `grid_sample`'s batch."""
+    start, length = rois[:, 1:3] / 16 - 0.5, (rois[:, 3:] + 1 - rois[:, 1:3]) / 16
+    bins, samples = (torch.cartesian_prod(*[torch.arange(n, device=data.device)] * 2).flip(1) for n in (7, 4))
+    shifts = trans.flatten(2).permute(2, 0, 1) * 0.1 * length
+    points = (start + bins[:, None] * (length / 7) + shifts)[:, :, None] + samples * (length / 28)[:, None]
+    last = torch.stack([torch.full_like(start[0, 0], size - 1) for size in data.shape[:1:-1]])
+    on_map = ((points >= -0.5) & (points <= last + 0.5)).all(-1)[:, None]
+    planes = data[0].unflatten(0, (-1, 49)).transpose(0, 1)
+    values = torch.nn.functional.grid_sample(planes, 2 * points / last - 1, padding_mode="border", align_corners=True)
+    return ((values * on_map).sum(-1) / on_map.sum(-1).clamp(min=1)).permute(2, 1, 0).unflatten(2, (7, 7))
+
+
+@workload("deformable_psroi_pooling", model="Deformable R-FCN R101", size="300 RoIs in 21 classes")
+@both_passes(0, 2)
+def test_deformable_psroi_pooling(race: Race, wrt: tuple[int, ...]) -> None:
+    def ours(data: Tensor, rois: Tensor, trans: Tensor) -> Tensor:
+        return tritonops.deformable_psroi_pooling(data, rois, trans, 1 / 16, 21, 7, 7, 7, 4, 0.1)
+
+    rois = whole_bin_rois(300)
+    # Shifts by odd eighths of a cell keep the samples off the cells' borders, where rounding would choose the slope.
+    shifts = (2 * torch.randint(-4, 4, (300, 2, 7, 7), generator=generator()) + 1) / 8
+    trans = shifts / (0.1 * (rois[:, 3:] + 1 - rois[:, 1:3]) / 16)[..., None, None]
+    arguments = feature_map(1, 21 * 49, 50, 84), rois, trans
+    race(ours, deformable_by_grid_sample, *arguments, wrt=wrt, peer_name="grid_sample", compiled=True)

@@ -1,16 +1,15 @@
 """The GPU report and the benchmarks' harness, run for real on the CPU with narrow selections."""
 
-import json
 import shlex
 
 import pytest
 import torch
 
-from bench import gpu_report
+from bench import gpu_report, results
 from bench.stage import run_stage
 from tests.fresh_process import environment, run_python
 
-BRIEFLY = "--benchmark-max-time=0.01"
+BRIEFLY = "--seconds=0.01"
 
 MIXED_TESTS = """
 import os, pytest
@@ -59,7 +58,7 @@ def report_on_cpu(folder, tests, benchmarks):
     selection = [f"--tests={tests}", f"--benchmarks={benchmarks} {BRIEFLY}"]
     exit_code = gpu_report.main(["--cpu", "--workers=1", f"--output-dir={folder / 'results'}", *selection])
     (path,) = (folder / "results").iterdir()
-    return exit_code, json.loads(path.read_text())
+    return exit_code, results.load(path)
 
 
 def scratch_file(path, source):
@@ -78,14 +77,15 @@ def test_refuses_without_a_gpu(tmp_path):
 
 def test_a_passing_run(tmp_path):
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS) + " -k passes"
-    exit_code, report = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k 1000")
+    exit_code, report = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k test_nms[4819]")
     assert (exit_code, report["passed"], report["format_version"]) == (0, True, 1), report["stages"]
     assert report["device"]["name"]
     assert report["versions"]["torch"] == torch.__version__
-    assert [stage["counts"]["passed"] for stage in report["stages"].values()] == [1, 2]
+    assert [stage["counts"]["passed"] for stage in report["stages"].values()] == [1, 1]
     (row,) = report["benchmarks"]
-    assert (row["workload"], row["ours"]["library"], row["peer"]["library"]) == ("nms 1000", "tritonops", "torchvision")
-    assert row["ratio"] == row["ours"]["seconds"]["median"] / row["peer"]["seconds"]["median"]
+    assert (row["op"], row["model"], row["size"]) == ("nms", "Faster R-CNN R50-FPN", "4,819 proposals")
+    assert results.fastest_peer(row)[0] == "torchvision"
+    assert (row["launches"], row["ours"]["peak_bytes"], row["ours"]["syncs"]) == (None, None, None)
 
 
 def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
@@ -100,16 +100,17 @@ def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
     messages = {failure["test"].split("::")[1]: failure["message"] for failure in failures}
     assert "planted failure" in messages["test_fails"]
     assert "crashed" in messages["test_crashes"]
-    assert "not close" in messages["test_wrong[ours]"]
-    assert "not close" in messages["test_wrong_gradient[ours]"]
-    assert "the bound is 2x" in messages["test_slow[ours]"]
-    assert [row["workload"] for row in report["benchmarks"] if row["ratio"] is not None] == ["fast"]
+    assert "not close" in messages["test_wrong"]
+    assert "not close" in messages["test_wrong_gradient"]
+    assert "the bound is 2x" in messages["test_slow"]
+    assert [row["op"] for row in report["benchmarks"] if results.fastest_peer(row)] == ["fast"]
+    assert str(tmp_path) not in str(report)
 
 
 def test_a_stage_that_times_out_keeps_what_it_had(tmp_path):
     (tmp_path / "test_broken.py").write_text("raise ImportError('planted import error')")
     (tmp_path / "test_hanging.py").write_text(HANGING_TESTS)
-    stage = run_stage([str(tmp_path)], 8, environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"))
+    stage, _ = run_stage([], [str(tmp_path)], 8, environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"))
     assert stage["status"] == "timed out"
     assert stage["seconds"] < 60
     assert stage["counts"] == {"passed": 1, "failed": 1, "skipped": 0, "unfinished": 1}

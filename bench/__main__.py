@@ -1,0 +1,23 @@
+"""Runs the benchmarks and writes one result file. Other arguments go to pytest, such as `-k nms`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from bench.report import Report, end_on_sigterm_as_on_ctrl_c
+from bench.stage import ROOT
+from tritonops.testing import machine
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--output-dir", type=Path, default=ROOT / "build", help="where the result file goes")
+    options, selection = parser.parse_known_args(argv)
+    report = Report(machine.best_device(), options.output_dir, stage_count=1)
+    report.run("benchmarks", ["--override-ini=testpaths=bench"], selection)
+    return report.finish()
+
+
+if __name__ == "__main__":
+    end_on_sigterm_as_on_ctrl_c()
+    sys.exit(main())

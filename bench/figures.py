@@ -1,0 +1,54 @@
+"""Turns the newest result of each device in bench/results into the tables and plots of docs/performance.md."""
+
+import sys
+from pathlib import Path
+
+from bench import plots, results, tables
+from bench.results import Result
+from bench.stage import ROOT
+
+RESULTS, PAGE = ROOT / "bench/results", ROOT / "docs/performance.md"
+BEGIN, END = "<!-- `make figures` writes from here -->", "<!-- to here -->"
+
+
+def newest_of_each_device(folder: Path) -> list[Result]:
+    """GPUs first. A run that measured nothing replaces none."""
+    loaded = sorted(map(results.load, folder.glob("*.json")), key=lambda result: result["date"])
+    newest = {tables.slug(result): result for result in loaded if result["benchmarks"]}
+    return sorted(newest.values(), key=lambda result: (tables.on_cpu(result), tables.slug(result)))
+
+
+def plot_name(result: Result) -> str:
+    return f"plots/sweeps-{tables.slug(result)}.png"
+
+
+def updated_text(page: Path, shown: list[Result]) -> str:
+    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} must have the line {BEGIN} and then the line {END}")
+    parts = ["No GPU has been measured."] if all(map(tables.on_cpu, shown)) else []
+    for result in shown:
+        parts.append(tables.section(result))
+        if plots.panels(result):
+            parts.append(f"![Size sweeps. {tables.title(result)}]({plot_name(result)})")
+    return before + "\n\n".join([BEGIN, *parts, END]) + after
+
+
+def write(folder: Path, page: Path) -> None:
+    shown = newest_of_each_device(folder)
+    text = updated_text(page, shown)
+    drawn = {page.parent / plot_name(result): result for result in shown if plots.panels(result)}
+    for path, result in drawn.items():
+        path.parent.mkdir(exist_ok=True)
+        plots.draw(result, path)
+    for stale in set(page.parent.glob("plots/sweeps-*.png")) - set(drawn):
+        stale.unlink()
+    page.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    try:
+        write(RESULTS, PAGE)
+    except ValueError as error:
+        sys.exit(str(error))

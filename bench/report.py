@@ -1,0 +1,72 @@
+"""Runs stages of pytest and writes one result file, for `make bench` and `make gpu-report` alike."""
+
+import os
+import re
+import signal
+import subprocess
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import cast
+
+import torch
+
+from bench import results, tables
+from bench.stage import ROOT, run_stage
+from tritonops.testing import machine
+
+
+class Report:
+    """The file is written at the start and after each stage, so it is there however the run ends."""
+
+    def __init__(self, device: torch.device, folder: Path, stage_count: int) -> None:
+        now, self.stage_count, self.environment = datetime.now(timezone.utc), stage_count, _environment(device)
+        header = {"format": results.FORMAT, "format_version": results.VERSION}
+        origin = {"date": now.isoformat(timespec="seconds"), "commit": _commit(), **machine.describe(device)}
+        outcome = {"passed": False, "stages": {}, "wrapper": None, "benchmarks": []}
+        self.result = cast(results.Result, {**header, **origin, **outcome})
+        self.path = folder / f"{tables.slug(self.result)}-{now:%Y%m%d-%H%M%S}.json"
+        folder.mkdir(parents=True, exist_ok=True)
+        results.save(self.result, self.path)
+
+    def run(self, name: str, options: list[str], selection: list[str], seconds: float | None = None) -> str:
+        """Runs pytest, and returns the stage's status."""
+        stage, properties = run_stage(options, selection, seconds, self.environment)
+        stages = self.result["stages"]
+        stages[name] = stage
+        self.result["benchmarks"] += [value for key, value in properties if key == "row"]
+        self.result["wrapper"] = dict(properties).get("wrapper", self.result["wrapper"])
+        self.result["passed"] = [done["status"] for done in stages.values()] == ["passed"] * self.stage_count
+        results.save(self.result, self.path)
+        return stage["status"]
+
+    def finish(self) -> int:
+        """Prints the result, and returns the exit code."""
+        print(f"\n{tables.section(self.result, sweeps=True)}\n")
+        for name, stage in self.result["stages"].items():
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in stage["counts"].items())
+            print(f"{name}: {stage['status']} after {stage['seconds']} s ({counts})")
+        print(f"result: {self.path}")
+        return 0 if self.result["passed"] else 1
+
+
+def end_on_sigterm_as_on_ctrl_c() -> None:
+    """Then the running stage is stopped, and its results are kept."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _environment(device: torch.device) -> dict[str, str]:
+    """The caller's, less whatever would keep the kernels off the GPU or alter pytest; tritonops is this checkout's."""
+    dropped = re.compile("TRITON_INTERPRET|TRITONOPS_|PYTEST_")
+    environment = {name: value for name, value in os.environ.items() if not dropped.match(name)}
+    paths = [str(ROOT), str(ROOT / "reference"), environment.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up beside the timings
+    return environment | ({"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {})
+
+
+def _commit() -> str | None:
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):  # no git, or a copy without history
+        return None

@@ -1,0 +1,122 @@
+"""A result as Markdown, for the terminal and for docs/performance.md."""
+
+import collections
+import re
+from collections.abc import Iterable, Sequence
+
+from bench.results import Cost, Result, Row, Wrapper, fastest_peer
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+def slug(result: Result) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", result["device"]["name"].lower()))
+
+
+def on_cpu(result: Result) -> bool:
+    return result["device"]["type"] == "cpu"
+
+
+def our_name(result: Result) -> str:
+    return "NumPy reference" if on_cpu(result) else "Triton kernels"
+
+
+def title(result: Result) -> str:
+    name = result["device"]["name"]
+    return f"The {our_name(result)} on " + (f"a CPU: {name}" if on_cpu(result) else name)
+
+
+def section(result: Result, sweeps: bool = False) -> str:
+    rows = [row for row in result["benchmarks"] if sweeps or not row["sweep"]]
+    parts = [f"### {title(result)}", _origin(result)]
+    if rows:
+        parts += [_workloads(rows, on_cpu(result)), _absent_peers(rows)]
+    if result["wrapper"]:
+        parts.append(_wrapper(result["wrapper"], on_cpu(result)))
+    return "\n\n".join(filter(None, parts))
+
+
+def _origin(result: Result) -> str:
+    shown = ["torch", "torchvision", *(["numpy"] if on_cpu(result) else ["triton", "cuda", "hip"])]
+    versions = ", ".join(f"{name} {result['versions'][name]}" for name in shown if result["versions"].get(name))
+    host, stage = result["host"], result["stages"].get("benchmarks")
+    place = f"peers on {host['torch_threads']} threads" if on_cpu(result) else f"host {host['cpu']}"
+    lines = [f"Measured on {result['date'][:10]} at commit {result['commit'] or 'unknown'}; {versions}; {place}."]
+    if on_cpu(result):
+        lines.insert(0, "**These are CPU timings. No Triton kernel ran, and they say nothing about a GPU.**")
+    if stage and stage["selection"] not in ([], ["bench"]):
+        lines.append(f"Run with `{' '.join(stage['selection'])}`.")
+    if not result["passed"]:
+        outcomes = ", ".join(f"{name} {stage['status']}" for name, stage in result["stages"].items())
+        lines.append(f"**The run didn't pass:** {outcomes or 'no stage ended'}.")
+    return "\n".join(lines)
+
+
+def _workloads(rows: list[Row], cpu: bool) -> str:
+    header = ["Operator", "Workload", "Reference, ms" if cpu else "Kernel, ms", "Fastest peer", "Peer, ms", "Ours/peer"]
+    header += ["On one thread (bound)"] if cpu else ["Host, µs", "Peak MiB", "Launches", "Syncs"]
+    table = _table(header, (_cells(row, cpu) for row in rows))
+    return table if cpu else f"{table}\n\nFigures in brackets are the fastest peer's."
+
+
+def _cells(row: Row, cpu: bool) -> list[str]:
+    ours, (name, peer) = row["ours"], fastest_peer(row) or ("-", None)
+    cells = [
+        f"`{row['op']}`" + (" backward" if row["direction"] == "backward" else ""),
+        ", ".join(filter(None, [row["model"], row["size"].replace(" x ", f" {TIMES} ")])),
+        _number(ours["seconds"]["median"], 1e3) if row["passed"] else "**failed**",
+        name,
+        _number(peer["seconds"]["median"], 1e3) if peer else "-",
+        _number(ours["seconds"]["median"] / peer["seconds"]["median"]) if peer else "-",
+    ]
+    if cpu:
+        bound = row["cpu_bound"]
+        return [*cells, f"{_number(bound['ratio'])} ({bound['bound']:g})" if bound else "-"]
+    figures = zip(*(_gpu_figures(cost) for cost in (ours, peer) if cost), strict=True)
+    host, memory, syncs = (f"{pair[0]} ({pair[1]})" if peer else pair[0] for pair in figures)
+    return [*cells, host, memory, _number(row["launches"]), syncs]
+
+
+def _gpu_figures(cost: Cost) -> tuple[str, str, str]:
+    return _number(cost["host_seconds"], 1e6), _number(cost["peak_bytes"], 2**-20), _number(cost["syncs"])
+
+
+def _absent_peers(rows: list[Row]) -> str:
+    absent = collections.defaultdict(list)
+    for row in rows:
+        for peer in row["peers"]:
+            if not peer["cost"]:
+                absent[peer["name"], peer["status"]].append(f"`{row['op']}`")
+    cells = [[name, status, ", ".join(dict.fromkeys(ops))] for (name, status), ops in absent.items()]
+    return _table(["Peer not timed", "Why", "In workloads of"], cells) if cells else ""
+
+
+def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
+    header = [
+        "Host time of a call, µs",
+        "Empty `custom_op`",
+        "Our wrapper",
+        f"Added (bound {wrapper['bound'] * 1e6:g})",
+    ]
+    cells = [
+        [name, *(f"{s * 1e6:.1f}" for s in (call["custom_op"], call["wrapper"], call["wrapper"] - call["custom_op"]))]
+        for name, call in wrapper["calls"].items()
+    ]
+    lines = ["These calls take the kernel route on CPU tensors, which leaves out the switch of device."] if cpu else []
+    if checks := sorted(wrapper["checks"].items(), key=lambda item: item[1]):
+        low, middle, high = (f"{checks[i][1] * 1e6:.1f} µs (`{checks[i][0]}`)" for i in (0, len(checks) // 2, -1))
+        lines.append(f"Checking and preparing arguments adds {low} to {high}; the median is {middle}.")
+    return "\n".join([_table(header, cells), "", *lines]).rstrip()
+
+
+def _number(value: float | None, scale: float = 1) -> str:
+    if value is None:
+        return "-"
+    return f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
