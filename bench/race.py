@@ -1,10 +1,12 @@
 """Times one of our functions and its peers on one workload, and checks that they give the same answer."""
 
-import cProfile
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -77,14 +79,9 @@ class Race:
 
     def _run_ours(self, ours: Function, prepare: Callable[[Function], Call]) -> tuple[Call, Any]:
         """The first call, which compiles the kernels and shows that the benchmark measures what it says."""
-        with cProfile.Profile() as profile:
+        with _requiring(self.must_call) if self.must_call else contextlib.nullcontext():
             call = prepare(ours)
-            answer = call()
-        if self.must_call:
-            code = inspect.unwrap(self.must_call).__code__
-            called = any(entry.code is code for entry in profile.getstats())
-            assert called, f"the benchmark never called {self.must_call.__name__}"
-        return call, answer
+            return call, call()
 
     def _run_eager(self, name: str, prepare: Callable[[], Call], check: Callable[[Any], None]) -> Call | None:
         """A peer that can't run here is only reported. One that runs judges our answer."""
@@ -129,6 +126,23 @@ class Race:
     def _report(self, name: str, status: str, reason: BaseException | str) -> None:
         note = anonymous(" ".join(str(reason).split()))[:NOTE_CHARACTERS] or type(reason).__name__
         self.measured["peers"].append(Peer(name=name, status=status, note=note, cost=None))
+
+
+@contextlib.contextmanager
+def _requiring(function: Function) -> Iterator[None]:
+    """Fails unless `function` is called inside, under whatever name."""
+    code = inspect.unwrap(function).__code__
+
+    def watch(frame: FrameType, _event: str, _argument: Any) -> None:
+        if frame.f_code is code:
+            sys.setprofile(None)  # watching would slow Triton's compiler
+
+    sys.setprofile(watch)
+    try:
+        yield
+        assert sys.getprofile() is not watch, f"the benchmark never called {function.__name__}"
+    finally:
+        sys.setprofile(None)
 
 
 def _prepared(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> Call:

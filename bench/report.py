@@ -61,7 +61,10 @@ def _environment(device: torch.device) -> dict[str, str]:
     paths = [str(ROOT), str(ROOT / "reference"), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up beside the timings
-    return environment | ({"CUDA_VISIBLE_DEVICES": ""} if device.type == "cpu" else {})
+    if device.type == "cpu":
+        # NumPy's BLAS ignores torch's thread count, and its spinning for busy cores would count as our processor time.
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+    return environment
 
 
 def _commit() -> str | None:

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 from bench.results import Cost, Result, Row, Wrapper, fastest_peer
@@ -40,12 +41,12 @@ def _origin(result: Result) -> str:
     shown = ["torch", "torchvision", *(["numpy"] if on_cpu(result) else ["triton", "cuda", "hip"])]
     versions = ", ".join(f"{name} {result['versions'][name]}" for name in shown if result["versions"].get(name))
     host, stage = result["host"], result["stages"].get("benchmarks")
-    place = f"peers on {host['torch_threads']} threads" if on_cpu(result) else f"host {host['cpu']}"
+    place = f"torch threads: {host['torch_threads']}" if on_cpu(result) else f"host {host['cpu']}"
     lines = [f"Measured on {result['date'][:10]} at commit {result['commit'] or 'unknown'}; {versions}; {place}."]
     if on_cpu(result):
         lines.insert(0, "**These are CPU timings. No Triton kernel ran, and they say nothing about a GPU.**")
     if stage and stage["selection"] not in ([], ["bench"]):
-        lines.append(f"Run with `{' '.join(stage['selection'])}`.")
+        lines.append(f"Run with `{shlex.join(stage['selection'])}`.")
     if not result["passed"]:
         outcomes = ", ".join(f"{name} {stage['status']}" for name, stage in result["stages"].items())
         lines.append(f"**The run didn't pass:** {outcomes or 'no stage ended'}.")
@@ -105,7 +106,7 @@ def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
     lines = ["These calls take the kernel route on CPU tensors, which leaves out the switch of device."] if cpu else []
     if checks := sorted(wrapper["checks"].items(), key=lambda item: item[1]):
         low, middle, high = (f"{checks[i][1] * 1e6:.1f} µs (`{checks[i][0]}`)" for i in (0, len(checks) // 2, -1))
-        lines.append(f"Checking and preparing arguments adds {low} to {high}; the median is {middle}.")
+        lines.append(f"Checking and preparing arguments adds {low} to {high}, with a median of {middle}.")
     return "\n".join([_table(header, cells), "", *lines]).rstrip()
 
 

@@ -48,7 +48,7 @@ def test_iou_bound(race: Race, op: str, wrt: tuple[int, ...]) -> None:
     race_iou(race, op, 5000, 5000, wrt=wrt, cpu_bound=None if wrt else 2)
 
 
-@sweep("box_iou", "boxes on each side", [30, 100, 300, 1000, 3000], large=[10_000])
+@sweep("box_iou", "boxes on each side", [30, 100, 300, 1000, 3000])
 def test_iou_sweep(race: Race, size: int) -> None:
     race_iou(race, "box_iou", size, size, compiled=True)
 

@@ -6,6 +6,7 @@ Both go by the kernel route with nothing to launch. Without a GPU that route nee
 import contextlib
 import functools
 import json
+import statistics
 import sys
 import time
 import timeit
@@ -25,7 +26,7 @@ from tritonops.testing.cases import TABLE
 from tritonops.testing.table import Entry, map_tensors
 
 BOUND_SECONDS = 15e-6
-BATCHES, CALLS = 100, 50  # many short batches, so that some run undisturbed
+BATCHES, CALLS = 1000, 5  # many short batches, so that some run undisturbed
 
 
 def idle(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
@@ -70,9 +71,11 @@ def _calls(op: Callable[..., Tensor], device: torch.device) -> dict[str, Callabl
     }
 
 
-def _best_of_alternating(baseline: Callable[[], Any], wrapped: Callable[[], Any]) -> Overhead:
+def _overhead(baseline: Callable[[], Any], wrapped: Callable[[], Any]) -> Overhead:
     batches = [[timeit.timeit(call, number=CALLS) / CALLS for call in (baseline, wrapped)] for _ in range(BATCHES)]
-    custom_op, wrapper = map(min, zip(*batches, strict=True))
+    # Whole pairs, because each side's own best may come from a moment when the machine ran at another speed.
+    quickest = sorted(batches, key=sum)[: max(BATCHES // 10, 1)]
+    custom_op, wrapper = map(statistics.median, zip(*quickest, strict=True))
     return {"custom_op": custom_op, "wrapper": wrapper}
 
 
@@ -101,7 +104,7 @@ def measure(device: torch.device) -> Wrapper:
         baseline, wrapped = _calls(empty_custom_op(), device), _calls(empty_operator(), device)
         return {
             "bound": BOUND_SECONDS,
-            "calls": {name: _best_of_alternating(baseline[name], wrapped[name]) for name in baseline},
+            "calls": {name: _overhead(baseline[name], wrapped[name]) for name in baseline},
             "checks": {entry.name: seconds_before_the_operator(entry, device) for entry in TABLE if entry.has_kernel},
         }
 

@@ -51,6 +51,7 @@ def test_what_counts_as_covered(decorators, missing):
 
 
 def test_a_benchmark_must_call_the_operator_it_names():
+    new_race(must_call=tritonops.box_area)(lambda boxes: tritonops.box_area(boxes), None, clustered_boxes(3))
     with pytest.raises(AssertionError, match="never called box_iou"):
         new_race(must_call=tritonops.box_iou)(tritonops.box_area, None, clustered_boxes(3))
 
