@@ -56,5 +56,5 @@ def draw(result: Result, path: Path) -> None:
         low, high = axes.get_ylim()
         axes.set_ylim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))  # at least two labels
         axes.grid(alpha=0.3)
-        axes.legend(fontsize=8)
+        axes.legend(fontsize=8, loc="upper left")
     figure.savefig(path, dpi=90, metadata={"Description": digest(result)})

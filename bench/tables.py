@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
-from bench.results import Cost, Result, Row, Wrapper, fastest_peer
+from bench.results import Cost, Result, Row, Stage, Wrapper, fastest_peer
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 
@@ -31,7 +31,7 @@ def section(result: Result, sweeps: bool = False) -> str:
     rows = [row for row in result["benchmarks"] if sweeps or not row["sweep"]]
     parts = [f"### {title(result)}", _origin(result)]
     if rows:
-        parts += [_workloads(rows, on_cpu(result)), _absent_peers(rows)]
+        parts += [_workloads(rows, on_cpu(result)), _absent_peers(result["benchmarks"])]
     if result["wrapper"]:
         parts.append(_wrapper(result["wrapper"], on_cpu(result)))
     return "\n\n".join(filter(None, parts))
@@ -48,9 +48,15 @@ def _origin(result: Result) -> str:
     if stage and stage["selection"] not in ([], ["bench"]):
         lines.append(f"Run with `{shlex.join(stage['selection'])}`.")
     if not result["passed"]:
-        outcomes = ", ".join(f"{name} {stage['status']}" for name, stage in result["stages"].items())
+        outcomes = ", ".join(_outcome(name, stage) for name, stage in result["stages"].items())
         lines.append(f"**The run didn't pass:** {outcomes or 'no stage ended'}.")
     return "\n".join(lines)
+
+
+def _outcome(name: str, stage: Stage) -> str:
+    failed = [f"`{failure['test'].rpartition('::')[2]}`" for failure in stage["failures"]]
+    named = ", ".join(failed[:3]) + (f" and {len(failed) - 3} more" if len(failed) > 3 else "")
+    return f"{name} {stage['status']}" + (f" ({named})" if failed else "")
 
 
 def _workloads(rows: list[Row], cpu: bool) -> str:
