@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
 from tritonops import _backend, _bridge
 from tritonops._checks import check_one_device
@@ -47,11 +46,23 @@ class Operator(Generic[P, R]):
         self._definition.register_fake(lambda *args: self.declaration(*args[:-1]))
         self._definition.register_autograd(self._refuse_gradient)
         self.overload = getattr(torch.ops.tritonops, self.name).default
+        types = [str(argument.type) for argument in self.overload._schema.arguments]
+        self._takes_lists = "List[Tensor]" in types
+        self._later_tensors = tuple(place for place, kind in enumerate(types) if place and "Tensor" in kind)
+        self._launchers: dict[torch.device, Callable[..., R]] = {}
         OPERATORS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        check_one_device(self.parameters, args)
+        if self._takes_lists or self._mixes_devices(args):
+            check_one_device(self.parameters, args)
         return self.overload(*args, _backend.choice.name, **kwargs)
+
+    def _mixes_devices(self, args: tuple[Any, ...]) -> bool:
+        device = args[0].device
+        for place in self._later_tensors:  # noqa: SIM110 - a generator costs a microsecond
+            if args[place] is not None and args[place].device != device:
+                return True
+        return False
 
     def register_autograd(self, backward: Callable[..., Sequence[Any]], setup_context: Callable[..., None]) -> None:
         """As in `torch.library`, but `backward` takes forward's route and may leave out trailing `None`s."""
@@ -61,8 +72,12 @@ class Operator(Generic[P, R]):
             setup_context(ctx, inputs[:-1], output)
 
         def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-            with _backend.backend(ctx.backend):
+            choice = _backend.choice  # set by hand, because a context manager costs microseconds
+            previous, choice.name = choice.name, ctx.backend
+            try:
                 results = tuple(backward(ctx, *grads))
+            finally:
+                choice.name = previous
             return results + (None,) * (len(self.parameters) + 1 - len(results))
 
         self._definition.register_autograd(differentiate, setup_context=setup)
@@ -84,12 +99,18 @@ class Operator(Generic[P, R]):
 
     def on_kernel(self, args: Sequence[Any]) -> R:
         device = device_of(args)
+        return (self._launchers.get(device) or self._find_launcher(device))(*args)
+
+    def _find_launcher(self, device: torch.device) -> Callable[..., R]:
         require_triton(device.type)
         launch = _load("tritonops.kernels", self.family, self.name)
-        if device.type not in _backend.GPU_TYPES:
-            return launch(*args)
-        with torch.accelerator.device_index(device.index):  # Triton launches on the current device
-            return launch(*args)
+
+        def on_its_device(*args: Any) -> R:
+            with torch.accelerator.device_index(device.index):  # Triton launches on the current device
+                return launch(*args)
+
+        self._launchers[device] = on_its_device if device.type in _backend.GPU_TYPES else launch
+        return self._launchers[device]
 
 
 def operator(family: str) -> Callable[[Callable[P, R]], Operator[P, R]]:
@@ -98,7 +119,7 @@ def operator(family: str) -> Callable[[Callable[P, R]], Operator[P, R]]:
 
 
 def device_of(args: Sequence[Any]) -> torch.device:
-    return (args[0] if isinstance(args[0], Tensor) else args[0][0]).device
+    return (args[0][0] if isinstance(args[0], list) else args[0]).device
 
 
 @contextlib.contextmanager
