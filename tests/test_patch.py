@@ -90,12 +90,10 @@ def test_fingerprint_follows_logic_alone():
     assert fingerprint(f) != plain
 
 
-def test_rotated_iou_stays_torchvisions(monkeypatch):
-    monkeypatch.setattr(_install, "_their_box_iou", lambda boxes1, boxes2, fmt="xyxy": "theirs")
-    boxes = torch.tensor([[0.0, 0, 2, 2]])
-    with tritonops.patch_torchvision():
-        assert torchvision.ops.box_iou(boxes, boxes, "cxcywhr") == "theirs"
-        assert torchvision.ops.box_iou(boxes, boxes, "cxcywh").tolist() == [[1]]
+def test_rotated_iou_becomes_ours():
+    wide, narrow = torch.tensor([[30.0, 91, 13, 34, 22]]), torch.tensor([[30.0, 91, 4, 34, 22]])
+    with tritonops.patch_torchvision():  # torchvision 0.29 itself gives 1
+        assert torchvision.ops.box_iou(wide, narrow, "cxcywhr").item() == pytest.approx(4 / 13)
 
 
 def test_without_torchvision():

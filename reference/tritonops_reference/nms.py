@@ -1,12 +1,17 @@
 """Greedy non-maximum suppression.
 
 `corners` names a convention. "plain" is (x1, y1, x2, y2). With "inclusive" the second corner is a pixel inside the
-box, so every side is one longer. With "unordered" either end of a side may come first.
+box, so every side is one longer. With "unordered" either end of a side may come first. "clockwise" and
+"counterclockwise" are rotated boxes, (cx, cy, w, h, radians).
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
+from tritonops_reference._rectangles import ANGLE_SIGNS, Rectangles, overlap, rectangles_of
 from tritonops_reference._types import Array, compute_type
+from tritonops_reference.rotated import meeting_pairs
 
 # Pairs are examined BLOCK candidates by KEPT_BLOCK kept boxes at a time, which bounds memory and stays in cache.
 BLOCK, KEPT_BLOCK = 256, 2048
@@ -31,6 +36,12 @@ def nms(
         kept = greedy(boxes[group], np.arange(len(group)), iou_threshold, labels=idxs[group], corners=corners)
         keep[group[kept]] = True
     return order[keep[order]]
+
+
+def nms_rotated(
+    boxes: Array, scores: Array, iou_threshold: float, max_output: int | None, idxs: Array | None, fmt: str
+) -> Array:
+    return nms(boxes, scores, iou_threshold, max_output, idxs, None, fmt)
 
 
 def _whole_classes(order: Array, labels: Array) -> list[Array]:
@@ -76,12 +87,10 @@ def greedy(
     corners: str = "plain",
 ) -> Array:
     """Visits `order` and keeps each box that no kept box suppresses, until `limit` are kept."""
-    edges = edges_of(boxes, corners == "unordered")
+    above = _comparison(boxes, corners, iou_threshold)
 
-    def suppresses(first: Array, second: Array) -> Array:
-        rivals = None if labels is None else labels[first, None] == labels[second]
-        a, b = edges.take(first, axis=1), edges.take(second, axis=1)
-        return _overlap_above(a, b, iou_threshold, rivals, corners == "inclusive")
+    def is_suppressed(first: Array, second: Array) -> Array:
+        return above(first, second, None if labels is None else labels[first, None] == labels[second])
 
     kept, count = np.empty(len(order), np.int64), 0
     for start in range(0, len(order), BLOCK):
@@ -89,8 +98,8 @@ def greedy(
             break
         block = order[start : start + BLOCK]
         for first in range(0, count, KEPT_BLOCK):
-            block = block[~suppresses(block, kept[first : min(first + KEPT_BLOCK, count)]).any(axis=1)]
-        victims = np.triu(suppresses(block, block), 1)
+            block = block[~is_suppressed(block, kept[first : min(first + KEPT_BLOCK, count)]).any(axis=1)]
+        victims = np.triu(is_suppressed(block, block).T, 1)
         alive = np.ones(len(block), bool)
         for box in np.flatnonzero(victims.any(axis=1)):
             if alive[box]:
@@ -99,6 +108,15 @@ def greedy(
         kept[count : count + len(block)] = block
         count += len(block)
     return kept[:count][:limit]
+
+
+def _comparison(boxes: Array, corners: str, threshold: float) -> Callable[[Array, Array, Array | None], Array]:
+    """A function of candidates [N], earlier boxes [M] and `rivals` [N, M]: which rivals overlap by too much."""
+    if corners in ANGLE_SIGNS:
+        rectangles = rectangles_of(boxes, corners, compute_type(boxes))
+        return lambda a, b, rivals: _rotated_overlap_above(rectangles.take(a), rectangles.take(b), threshold, rivals)
+    edges, inclusive = edges_of(boxes, corners == "unordered"), corners == "inclusive"
+    return lambda a, b, rivals: _overlap_above(edges.take(a, 1), edges.take(b, 1), threshold, rivals, inclusive)
 
 
 def edges_of(boxes: Array, unordered: bool) -> Array:
@@ -129,4 +147,13 @@ def _overlap_above(a: Array, b: Array, threshold: float, rivals: Array | None, i
     rows, columns = np.divmod(np.flatnonzero(result), max(b.shape[1], 1))
     iou = paired_iou(a.take(rows, axis=1), b.take(columns, axis=1), inclusive)
     result[rows, columns] = iou > iou.dtype.type(threshold)
+    return result
+
+
+def _rotated_overlap_above(later: Rectangles, earlier: Rectangles, threshold: float, rivals: Array | None) -> Array:
+    """Likewise. Between boxes of equal area the order can change the last bit, so the earlier one always goes first."""
+    result = np.zeros((later.half.shape[1], earlier.half.shape[1]), bool)
+    for rows, columns in meeting_pairs(later, earlier, rivals):
+        iou = overlap(earlier.take(columns), later.take(rows), "union")
+        result[rows, columns] = iou > iou.dtype.type(threshold)
     return result

@@ -23,3 +23,9 @@ def popcount(word) -> tl.tensor:
     word -= (word >> 1) & 0x55555555
     word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
     return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+
+
+@triton.jit
+def lowest_bit(word) -> tl.tensor:
+    """The position of the lowest set bit, or 31 if there is none."""
+    return popcount(word ^ (word - 1)) - 1

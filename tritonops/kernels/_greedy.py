@@ -21,11 +21,13 @@ from torch import Tensor
 from tritonops.kernels._bits import low_bits, pack
 from tritonops.kernels._candidates import TILE, Candidates
 from tritonops.kernels._math import cdiv, rounded
-from tritonops.kernels._suppression import FIELDS, load_entries, suppressor_bits
+from tritonops.kernels._rotated_suppression import rotated_suppressor_bits
+from tritonops.kernels._suppression import FIELDS, load_entries, store_entries, suppressor_bits
 
 WORDS = tl.constexpr(TILE.value // 32)
-COLUMNS = tl.constexpr(256)  # a mask program compares this many candidates
-GROUP = tl.constexpr(64)  # with this many earlier ones
+GROUP = tl.constexpr(64)  # a mask program compares its candidates with this many earlier ones
+# Its candidates and warps. With rotated boxes it lasts as long as its busiest candidate, so it has few.
+UPRIGHT_PROGRAM, ROTATED_PROGRAM = (256, 2), (32, 1)
 MAX_WINDOW_TILES = 10  # one program reads a window's whole triangle, so wider windows are slower as well as larger
 MAX_MASK_BYTES = 2**28
 MAX_IMAGES = 8 * MAX_MASK_BYTES // TILE.value**2  # with more, windows of one tile would pass MAX_MASK_BYTES
@@ -40,7 +42,7 @@ def _tile_of_mask(mask, image, window_tiles, tile) -> tl.tensor:
 @triton.jit(do_not_specialize=["tiles", "first_tile", "window_tiles", "limit"])
 def _mask_kernel(
     table, labels, sources, suppressed, counts, mask, tiles, first_tile, window_tiles, limit, threshold: tl.float64,
-    INCLUSIVE: tl.constexpr,
+    rectangles, INCLUSIVE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the window's `mask`, and marks in `suppressed` what the boxes kept before the window suppress."""
     image, block, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
@@ -51,7 +53,8 @@ def _mask_kernel(
         return
     lanes = tl.arange(0, COLUMNS)[None, :]
     columns = start + block * COLUMNS + lanes
-    if tl.max(tl.load(sources + image * pitch + columns)) < 0:
+    source = tl.load(sources + image * pitch + columns)
+    if tl.max(source) < 0:
         return
     table += image * FIELDS * pitch
     if labels is not None:
@@ -64,7 +67,11 @@ def _mask_kernel(
     position = group * GROUP - tl.where(in_triangle, window, 0)
     while position < kept:
         first = tl.multiple_of(tl.where(position < 0, start + window + position, position), 32)
-        word = suppressor_bits(table, labels, pitch, first, columns, iou_threshold, INCLUSIVE)
+        if rectangles is None:
+            word = suppressor_bits(table, labels, pitch, first, columns, iou_threshold, INCLUSIVE)
+        else:
+            wanted = tl.where(source >= 0, low_bits(tl.where(position < 0, columns, kept) - first), 0)
+            word = rotated_suppressor_bits(table, labels, rectangles, pitch, first, columns, wanted, iou_threshold)
         if position < 0:
             tl.store(bits + (first - start) // 32 * TILE + lanes, word & low_bits(columns - first))
         else:
@@ -132,8 +139,7 @@ def _scan_kernel(
         slot = kept + tl.cumsum(keep.to(tl.int32), 0) - 1
         tl.store(indices + slot, source, keep & (slot < limit))
         if not is_last:
-            for field in tl.static_range(FIELDS):
-                tl.store(table + field * pitch + slot, box[field], keep)
+            store_entries(table + slot, pitch, box, keep)
             if labels is not None:
                 tl.store(labels + image * pitch + slot, label, keep)
         survivors = tl.sum(keep.to(tl.int32))
@@ -174,12 +180,14 @@ def suppress(candidates: Candidates, iou_threshold: float, max_output: int) -> t
     indices, counts = new_empty(images, max_output, dtype=torch.int64), new_empty(images, dtype=torch.int64)
     kept_words = new_empty(images * widest * WORDS.value, dtype=torch.uint32)
     mask = new_empty(len(kept_words) * widest * TILE.value, dtype=torch.uint32)
+    columns, warps = UPRIGHT_PROGRAM if candidates.rectangles is None else ROTATED_PROGRAM
     for first, size in windows:
         window = min(size * TILE.value, candidates.length - first * TILE.value)
-        grid = (images, cdiv(window, COLUMNS.value), cdiv(window, GROUP.value))
+        grid = (images, cdiv(window, columns), cdiv(window, GROUP.value))
         state = (*candidates.buffers, counts, mask)
         _mask_kernel[grid](
-            *state, tiles, first, size, limit, iou_threshold, candidates.inclusive, num_warps=2, enable_fp_fusion=False
-        )
+            *state, tiles, first, size, limit, iou_threshold, candidates.rectangles, candidates.inclusive, columns,
+            num_warps=warps, enable_fp_fusion=False,
+        )  # fmt: skip
         _scan_kernel[(images,)](*state, kept_words, indices, tiles, first, size, limit, max_output, num_warps=16)
     return indices, counts

@@ -117,3 +117,31 @@ def atan(x) -> tl.tensor:
         series = 1 / (2 * k + 1) - tangent * tangent * series
     angle = (past_first.to(x.dtype) + past_second.to(x.dtype)) * QUARTER_PI + tangent * series
     return tl.where(x < 0, -angle, angle)
+
+
+HALF_PI_HEAD = tl.constexpr(1.5707963267341256)  # short, so that its multiples are exact
+HALF_PI_TAIL = tl.constexpr(6.077100506506192e-11)
+QUARTERS_PER_RADIAN, RADIANS_PER_DEGREE = tl.constexpr(2 / math.pi), tl.constexpr(math.pi / 180)
+TAYLOR_SIN_COS = tl.constexpr(tuple((-1) ** (n // 2) / math.factorial(n) for n in range(18)))
+MAX_REST = tl.constexpr(13 / 16)  # just over pi / 4
+
+
+@triton.jit
+def sin_cos(angle, DEGREES: tl.constexpr = False) -> tuple[tl.tensor, tl.tensor]:
+    """For decisions, as `exp` is, but left in float64. In degrees, quarter turns are exact. Launch without fusion."""
+    wide = angle.to(tl.float64)
+    if DEGREES:
+        quarters = tl.floor(wide * (1 / 90) + 0.5)
+        rest = (wide - quarters * 90) * RADIANS_PER_DEGREE
+    else:
+        quarters = tl.floor(wide * QUARTERS_PER_RADIAN + 0.5)
+        rest = wide - quarters * HALF_PI_HEAD - quarters * HALF_PI_TAIL
+    # An angle too large to reduce still gives some rotation.
+    rest = tl.where(rest > MAX_REST, MAX_REST, tl.where(rest < -MAX_REST, -MAX_REST, rest))
+    sin, cos = tl.zeros_like(rest), tl.zeros_like(rest)
+    for n in tl.static_range(16, -1, -2):
+        sin, cos = sin * (rest * rest) + TAYLOR_SIN_COS[n + 1], cos * (rest * rest) + TAYLOR_SIN_COS[n]
+    sin *= rest
+    quadrant = (quarters - 4 * tl.floor(quarters * 0.25)).to(tl.int32)
+    sin, cos = tl.where(quadrant & 1 != 0, cos, sin), tl.where(quadrant & 1 != 0, -sin, cos)
+    return tl.where(quadrant & 2 != 0, -sin, sin), tl.where(quadrant & 2 != 0, -cos, cos)

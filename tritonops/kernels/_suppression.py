@@ -1,4 +1,4 @@
-"""Whether one axis-aligned box suppresses another: all that the greedy core knows about geometry.
+"""Whether one axis-aligned box suppresses another. The greedy core itself knows no geometry.
 
 A table holds an image's boxes as FIELDS rows of `pitch` values: x1, y1, x2, y2 and area. With INCLUSIVE, the second
 corner is a pixel inside the box, so every side is one longer.
@@ -21,16 +21,24 @@ def side(low, high, INCLUSIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_entries(at, pitch, corners, mask, INCLUSIVE: tl.constexpr) -> None:
-    """Writes table entries. A box that can overlap nothing becomes one inverted box, which needs no further care."""
+def upright_entries(corners, INCLUSIVE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A box that can overlap nothing becomes one inverted box, which needs no further care."""
     x1, y1, x2, y2 = corners
     width, height = side(x1, x2, INCLUSIVE), side(y1, y2, INCLUSIVE)
     real = all_finite(corners) & (width > 0) & (height > 0)
-    tl.store(at, tl.where(real, x1, FAR), mask)
-    tl.store(at + pitch, tl.where(real, y1, FAR), mask)
-    tl.store(at + 2 * pitch, tl.where(real, x2, -FAR), mask)
-    tl.store(at + 3 * pitch, tl.where(real, y2, -FAR), mask)
-    tl.store(at + 4 * pitch, tl.where(real, width * height, 1), mask)
+    x1, y1, x2, y2 = (
+        tl.where(real, x1, FAR),
+        tl.where(real, y1, FAR),
+        tl.where(real, x2, -FAR),
+        tl.where(real, y2, -FAR),
+    )
+    return x1, y1, x2, y2, tl.where(real, width * height, 1)
+
+
+@triton.jit
+def store_entries(at, pitch, entries, mask) -> None:
+    for field in tl.static_range(FIELDS):
+        tl.store(at + field * pitch, entries[field], mask)
 
 
 @triton.jit
@@ -48,7 +56,7 @@ def _compare(table, pitch, rows, box, INCLUSIVE: tl.constexpr) -> tuple[tl.tenso
 
 
 @triton.jit
-def _as_bits(flags) -> tl.tensor:
+def as_bits(flags) -> tl.tensor:
     return tl.sum(tl.where(flags, 1 << tl.arange(0, STEP)[:, None], 0), 0, keep_dims=True).to(tl.uint32)
 
 
@@ -73,7 +81,7 @@ def suppressor_bits(table, labels, pitch, first, columns, threshold, INCLUSIVE: 
         excess = tl.fma(tl.maximum(width, 0), height, share * area + share * box[4])
         if labels is not None:
             excess = tl.where(tl.load(labels + rows)[:, None] == label, excess, float("-inf"))
-        word |= _as_bits(excess > 0) << bit
+        word |= as_bits(excess > 0) << bit
         closest = tl.minimum(closest, tl.min(tl.abs(excess), 0, keep_dims=True))
 
     reach = tl.maximum(tl.maximum(tl.abs(box[0]), tl.abs(box[1])), tl.maximum(tl.abs(box[2]), tl.abs(box[3])))
@@ -87,5 +95,5 @@ def suppressor_bits(table, labels, pitch, first, columns, threshold, INCLUSIVE: 
             hit = divide(intersection, area + box[4] - intersection) > threshold
             if labels is not None:
                 hit &= tl.load(labels + rows)[:, None] == label
-            word |= _as_bits(hit) << bit
+            word |= as_bits(hit) << bit
     return word

@@ -26,6 +26,12 @@ def nms(
     return indices[0, : int(counts)]
 
 
+def nms_rotated(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
+) -> Tensor:
+    return nms(boxes, scores, iou_threshold, max_output, idxs, None, fmt)
+
+
 def nms_padded(
     boxes: Tensor,
     scores: Tensor,

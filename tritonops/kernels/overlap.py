@@ -5,7 +5,6 @@ and each thread holds several boxes of both sets, so that a loaded box serves se
 """
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import triton
@@ -14,19 +13,20 @@ from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._math import cdiv, rounded
+from tritonops.kernels._matrices import (
+    BOX_LAYOUTS,
+    COUNTS_AND_BATCH_STRIDES,
+    column_chunks,
+    unravel_program,
+    with_strides,
+)
 from tritonops.kernels._pairs import overlap, overlap_gradient
 from tritonops.kernels.boxes import load_boxes
 
-# Backward cuts long sums into chunks until about this many programs exist: enough to fill a large GPU. It is a
-# constant, not a property of the device, so that the order of the sums depends on the shapes alone.
-WANTED_PROGRAMS = 8192
 MIN_TILES_PER_CHUNK = 8
 
-_COUNTS_AND_BATCH_STRIDES = ["rows", "columns", "a_batch_stride", "b_batch_stride"]
-_BOX_LAYOUTS = ["a_boxes", "a_box_stride", "a_coordinate_stride", "b_boxes", "b_box_stride", "b_coordinate_stride"]
 
-
-@triton.jit(do_not_specialize=_COUNTS_AND_BATCH_STRIDES, do_not_specialize_on_alignment=_BOX_LAYOUTS)
+@triton.jit(do_not_specialize=COUNTS_AND_BATCH_STRIDES, do_not_specialize_on_alignment=BOX_LAYOUTS)
 def box_overlap_kernel(
     a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
     b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
@@ -34,7 +34,7 @@ def box_overlap_kernel(
     MEASURE: tl.constexpr, FORMAT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = out.dtype.element_ty
-    batch, row_tile, column_tile = _unravel_program(tl.cdiv(rows, TILE_ROWS), tl.cdiv(columns, TILE_COLUMNS))
+    batch, row_tile, column_tile = unravel_program(tl.cdiv(rows, TILE_ROWS), tl.cdiv(columns, TILE_COLUMNS))
     row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)[None, :]
 
@@ -47,8 +47,8 @@ def box_overlap_kernel(
 
 
 @triton.jit(
-    do_not_specialize=[*_COUNTS_AND_BATCH_STRIDES, "grad_batch_stride", "chunks", "chunk_columns"],
-    do_not_specialize_on_alignment=[*_BOX_LAYOUTS, "grad", "grad_row_stride", "grad_column_stride"],
+    do_not_specialize=[*COUNTS_AND_BATCH_STRIDES, "grad_batch_stride", "chunks", "chunk_columns"],
+    do_not_specialize_on_alignment=[*BOX_LAYOUTS, "grad", "grad_row_stride", "grad_column_stride"],
 )
 def box_overlap_backward_kernel(
     grad, grad_batch_stride, grad_row_stride, grad_column_stride,
@@ -59,7 +59,7 @@ def box_overlap_backward_kernel(
 ) -> None:  # fmt: skip
     """Sums the gradients of a tile of `a_boxes` over one chunk of `b_boxes`, into `sums` [batch, chunks, rows, 4]."""
     DTYPE: tl.constexpr = sums.dtype.element_ty
-    batch, chunk, row_tile = _unravel_program(chunks, tl.cdiv(rows, TILE_ROWS))
+    batch, chunk, row_tile = unravel_program(chunks, tl.cdiv(rows, TILE_ROWS))
     row = row_tile * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     a_boxes += batch * a_batch_stride + tl.minimum(row, rows - 1) * a_box_stride
     b_boxes += batch * b_batch_stride
@@ -85,13 +85,6 @@ def box_overlap_backward_kernel(
 
 
 @triton.jit
-def _unravel_program(middle_size, inner_size) -> tuple[tl.tensor, ...]:
-    """This program's place in a three-dimensional grid laid along axis 0, the only axis that may be long."""
-    outer, inner = tl.program_id(0) // inner_size, tl.program_id(0) % inner_size
-    return (outer // middle_size).to(tl.int64), (outer % middle_size).to(tl.int64), inner.to(tl.int64)
-
-
-@triton.jit
 def _store_axis(sums, low_terms, high_terms, mask, FORMAT: tl.constexpr) -> None:
     """Sums the gradients of two opposite edges, and stores them as those of the format's two numbers for that axis."""
     d_low, d_high = tl.sum(low_terms, 1, keep_dims=True), tl.sum(high_terms, 1, keep_dims=True)
@@ -113,7 +106,7 @@ def box_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: flo
         tile_rows, tile_columns = (8, 128) if columns > 32 else (32, 8)
         programs = math.prod(batch) * cdiv(rows, tile_rows) * cdiv(columns, tile_columns)
         box_overlap_kernel[(programs,)](
-            *_with_strides(boxes1, batch), *_with_strides(boxes2, batch), out, rows, columns, eps,
+            *with_strides(boxes1, batch), *with_strides(boxes2, batch), out, rows, columns, eps,
             measure, fmt, tile_rows, tile_columns, num_warps=1, enable_fp_fusion=False,
         )  # fmt: skip
     return out
@@ -125,21 +118,11 @@ def box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: s
         return grad.new_zeros(*batch, rows, 4)
     tile_rows, tile_columns = (128, 2) if grad.stride(-2) == 1 else (8, 32)
     row_programs = math.prod(batch) * cdiv(rows, tile_rows)
-    tiles_per_chunk = cdiv(cdiv(columns, tile_columns), cdiv(WANTED_PROGRAMS, row_programs))
-    chunk_columns = max(tiles_per_chunk, MIN_TILES_PER_CHUNK) * tile_columns
-    chunks = cdiv(columns, chunk_columns)
+    chunks, chunk_columns = column_chunks(row_programs, columns, tile_columns, MIN_TILES_PER_CHUNK)
     sums = grad.new_empty(*batch, chunks, rows, 4)
     box_overlap_backward_kernel[(row_programs * chunks,)](
-        *_with_strides(grad, batch), *_with_strides(boxes, batch), *_with_strides(others, batch),
+        *with_strides(grad, batch), *with_strides(boxes, batch), *with_strides(others, batch),
         sums, rows, columns, chunks, chunk_columns, eps,
         measure, fmt, tile_rows, tile_columns, num_warps=1, enable_fp_fusion=False,
     )  # fmt: skip
     return sums.sum(-3) if chunks > 1 else sums.squeeze(-3)
-
-
-def _with_strides(matrices: Tensor, batch: Sequence[int]) -> tuple[Tensor, int, int, int]:
-    """`matrices` broadcast to `batch`, with its batch, row and column strides. It is copied if one stride won't do."""
-    if matrices.dim() == 2:
-        return matrices, 0, matrices.stride(0), matrices.stride(1)
-    flat = matrices.expand(*batch, -1, -1).flatten(0, -3)
-    return flat, flat.stride(0), flat.stride(1), flat.stride(2)

@@ -13,7 +13,7 @@ from tritonops._op import operator
 
 UPRIGHT_FORMATS = ("xyxy", "xywh", "cxcywh")
 ROTATED_FORMATS = ("xywhr", "cxcywhr", "xyxyxyxy")
-_COORDINATES = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
+COORDINATES = {"xyxy": 4, "xywh": 4, "cxcywh": 4, "xywhr": 5, "cxcywhr": 5, "xyxyxyxy": 8}
 
 
 def box_area(boxes: Tensor, fmt: str = "xyxy") -> Tensor:
@@ -49,7 +49,7 @@ def box_convert(boxes: Tensor, in_fmt: str, out_fmt: str) -> Tensor:
     """
     check_choice("in_fmt", in_fmt, UPRIGHT_FORMATS + ROTATED_FORMATS)
     check_choice("out_fmt", out_fmt, UPRIGHT_FORMATS if in_fmt in UPRIGHT_FORMATS else ROTATED_FORMATS)
-    check_tensor("boxes", boxes, ..., _COORDINATES[in_fmt])
+    check_tensor("boxes", boxes, ..., COORDINATES[in_fmt])
     if in_fmt == out_fmt:
         return _widened(boxes).clone(memory_format=torch.contiguous_format)
     convert = _convert_upright if in_fmt in UPRIGHT_FORMATS else _convert_rotated

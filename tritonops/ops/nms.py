@@ -82,10 +82,10 @@ def nms_padded(
     return _nms_padded(boxes, scores, iou_threshold, max_output, idxs, score_threshold)
 
 
-def check_candidates(boxes: Tensor, scores: Tensor, *leading: str) -> None:
-    check_tensor("boxes", boxes, *leading, "N", 4)
+def check_candidates(boxes: Tensor, scores: Tensor, *leading: str, name: str = "boxes", numbers: int = 4) -> None:
+    check_tensor(name, boxes, *leading, "N", numbers)
     check_tensor("scores", scores, *boxes.shape[:-1])
-    check_candidate_count("boxes", boxes.shape[-2])
+    check_candidate_count(name, boxes.shape[-2])
 
 
 def check_candidate_count(name: str, count: int) -> None:
@@ -109,6 +109,20 @@ def greedy_nms(
     """
     iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
     return _nms(boxes, scores, iou_threshold, max_output, idxs, score_threshold, corners)
+
+
+def rotated_nms(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
+) -> Tensor:
+    """`greedy_nms` of boxes (cx, cy, w, h, radians), whose `fmt` is "clockwise" or "counterclockwise"."""
+    return _nms_rotated(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs, fmt)
+
+
+@operator("nms")
+def _nms_rotated(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
+) -> Tensor:
+    return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
 @operator("nms")

@@ -1,14 +1,12 @@
 """IoU and its variants, for all pairs of two sets of boxes."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from tritonops._checks import check_broadcast, check_choice, check_tensor, checked_float
-from tritonops._dtypes import compute_dtype
 from tritonops._op import operator
-from tritonops.ops.boxes import ROTATED_FORMATS, UPRIGHT_FORMATS
+from tritonops.ops._two_sets import differentiate_each_set, empty_matrix
+from tritonops.ops.boxes import COORDINATES, ROTATED_FORMATS, UPRIGHT_FORMATS
+from tritonops.ops.rotated import rotated_overlap
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
@@ -18,16 +16,15 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     with its threshold. An empty union gives 0, and a NaN coordinate gives NaN.
 
     Args:
-        boxes1: [..., N, 4], of any floating-point or integer type.
-        boxes2: [..., M, 4]. The leading dimensions of the two broadcast.
-        fmt: `"xyxy"`, `"xywh"` or `"cxcywh"`, the format of both.
+        boxes1: [..., N, K], of any floating-point or integer type. K is 4, 5 or 8 as `fmt` demands.
+        boxes2: [..., M, K]. The leading dimensions of the two broadcast.
+        fmt: The format of both, as in `box_convert`: `"xyxy"`, `"xywh"` or `"cxcywh"` for upright boxes, and `"xywhr"`,
+            `"cxcywhr"` (in degrees, counter-clockwise in the image) or `"xyxyxyxy"` for rotated ones.
 
     Returns:
         [..., N, M], float64 if either input is and float32 otherwise. Differentiable in both inputs.
     """
-    if fmt in ROTATED_FORMATS:
-        raise NotImplementedError(f"fmt must be 'xyxy', 'xywh' or 'cxcywh': there is no IoU of rotated {fmt!r} boxes")
-    check_choice("fmt", fmt, UPRIGHT_FORMATS)
+    check_choice("fmt", fmt, UPRIGHT_FORMATS + ROTATED_FORMATS)
     return _checked_overlap(boxes1, boxes2, "iou", fmt, 0.0)
 
 
@@ -76,39 +73,23 @@ def complete_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tenso
 
 
 def _checked_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
-    check_tensor("boxes1", boxes1, ..., "N", 4)
-    check_tensor("boxes2", boxes2, ..., "M", 4)
+    check_tensor("boxes1", boxes1, ..., "N", COORDINATES[fmt])
+    check_tensor("boxes2", boxes2, ..., "M", COORDINATES[fmt])
     check_broadcast("boxes1", boxes1, "boxes2", boxes2, 2)
+    if fmt in ROTATED_FORMATS:
+        return rotated_overlap(boxes1, boxes2, "union", fmt)
     return _box_overlap(boxes1, boxes2, measure, fmt, eps)
 
 
 @operator("overlap")
 def _box_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
-    batch = torch.broadcast_shapes(boxes1.shape[:-2], boxes2.shape[:-2])
-    return boxes1.new_empty(*batch, boxes1.shape[-2], boxes2.shape[-2], dtype=compute_dtype(boxes1, boxes2))
+    return empty_matrix(boxes1, boxes2)
 
 
 @operator("overlap")
 def _box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
-    """The gradient of the first set alone, before it is summed over broadcast dimensions and rounded to its type."""
     return grad.new_empty(*grad.shape[:-1], 4)
 
 
-def _save_boxes(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    def gradient(upstream: Tensor, boxes: Tensor, others: Tensor) -> Tensor:
-        return _box_overlap_backward(upstream, boxes, others, *ctx.options).sum_to_size(boxes.shape).to(boxes.dtype)
-
-    # Every measure is symmetric, so the second set is the first set of the transposed matrix.
-    boxes1, boxes2 = ctx.saved_tensors
-    return (
-        gradient(grad, boxes1, boxes2) if ctx.needs_input_grad[0] else None,
-        gradient(grad.mT, boxes2, boxes1) if ctx.needs_input_grad[1] else None,
-    )
-
-
-_box_overlap.register_autograd(_differentiate, _save_boxes)
+# Every measure is symmetric, so the second set is the first set of the transposed matrix.
+differentiate_each_set(_box_overlap, _box_overlap_backward, lambda grad, *options: (grad.mT, *options))

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int
 from tritonops._dtypes import FLOATS, compute_dtype
+from tritonops.compat.mmcv._rotated import radian_format
 from tritonops.ops import soft_nms as soft
-from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms
+from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms, rotated_nms
 
 Boxes = TypeVar("Boxes", Tensor, np.ndarray)
 
@@ -61,28 +62,51 @@ def soft_nms(
     return _detections(_soft, boxes, scores, None, -1, iou_threshold, sigma, min_score, method, offset)
 
 
+def nms_rotated(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None, clockwise: bool = True
+) -> tuple[Tensor, Tensor]:
+    """`mmcv.ops.nms_rotated`: greedy NMS by `box_iou_rotated`. It makes one host sync.
+
+    Args:
+        dets: `[N, 5]` as `(cx, cy, w, h, angle)`, in radians.
+        scores: `[N]`.
+        iou_threshold: in [0, 1]. A box is suppressed at an IoU above it.
+        labels: `[N]` categories. If given, only boxes of the same category suppress each other.
+        clockwise: whether a positive angle turns clockwise in the image.
+
+    Returns:
+        `[M, 6]` boxes as given with their scores, by falling score, and their int64 indices `[M]`.
+    """
+    check_candidates(dets, scores, name="dets", numbers=5)
+    if labels is not None:
+        check_tensor("labels", labels, *scores.shape, dtypes=LABEL_TYPES)
+    check_one_device(("dets", "scores", "labels"), (dets, scores, labels))
+    return _detections(_rotated, dets, scores, labels, -1, iou_threshold, clockwise, numbers=5)
+
+
 def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`mmcv.ops.batched_nms`: `nms` or `soft_nms` in which only boxes of the same category act on each other.
+    """`mmcv.ops.batched_nms`: `nms`, `soft_nms` or `nms_rotated` in which only boxes of one category act on each other.
 
     Args:
-        boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`, or for `nms_rotated` `[N, 5]` as `(cx, cy, w, h, angle)`.
         scores: `[N]`.
         idxs: `[N]` categories.
-        nms_cfg: `type` (`"nms"`, the default, or `"soft_nms"`), that function's arguments, and optionally `max_num`,
-            `class_agnostic` and `split_thr`. The last is not needed, since memory is bounded without it. `None` only
-            sorts the boxes.
+        nms_cfg: `type` (`"nms"`, the default, `"soft_nms"` or `"nms_rotated"`), that function's arguments, and
+            optionally `max_num`, `class_agnostic` and `split_thr`. The last is not needed, since memory is bounded
+            without it. `None` only sorts the boxes, of either kind.
         class_agnostic: let all boxes act on each other, unless `nms_cfg` says otherwise.
 
     Returns:
-        `[M, 5]` boxes with their scores, by falling score, and their int64 indices `[M]`.
+        `[M, 5]` or `[M, 6]` boxes with their scores, by falling score, and their int64 indices `[M]`.
     """
-    check_candidates(boxes, scores)
+    check_tensor("boxes", boxes, "N", "K")
+    check_tensor("scores", scores, boxes.shape[0])
     check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
     check_one_device(("boxes", "scores", "idxs"), (boxes, scores, idxs))
     if nms_cfg is None:
-        return _detections(_sorted, boxes, scores, None, -1)
+        return _detections(_sorted, boxes, scores, None, -1, numbers=5 if boxes.shape[1] == 5 else 4)
     if not isinstance(nms_cfg, Mapping):
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
     options = {"iou_threshold" if key == "iou_thr" else key: value for key, value in nms_cfg.items()}
@@ -90,12 +114,12 @@ def batched_nms(
     labels = None if options.pop("class_agnostic", class_agnostic) else idxs
     options.pop("split_thr", None)
     check_choice("nms_cfg['type']", kind, tuple(_TYPES))
-    select, names = _TYPES[kind]
+    select, numbers, names = _TYPES[kind]
     for key in options:
         check_choice(f"a key of nms_cfg with type {kind!r}", key, names)
-    if kind == "nms" and "iou_threshold" not in options:
+    if kind != "soft_nms" and "iou_threshold" not in options:
         raise ValueError("nms_cfg must have the key 'iou_threshold'")
-    return _detections(select, boxes, scores, labels, max_num, **options)
+    return _detections(select, boxes, scores, labels, max_num, numbers=numbers, **options)
 
 
 def _detections(
@@ -105,12 +129,13 @@ def _detections(
     idxs: Tensor | None,
     max_num: int,
     *args: Any,
+    numbers: int = 4,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """Runs `select`, which gives indices and scores, and returns them as MMCV does."""
+    """Runs `select`, which gives indices and scores, and returns them as MMCV does. A box has that many `numbers`."""
     wants_arrays = isinstance(boxes, np.ndarray)
     boxes, scores = _as_tensor("boxes", boxes), _as_tensor("scores", scores)
-    check_candidates(boxes, scores)
+    check_candidates(boxes, scores, numbers=numbers)
     check_tensor("scores", scores, "N", dtypes=FLOATS)
     max_num = checked_int("max_num", max_num, None)
     indices, selected = select(boxes, scores, idxs, min(max_num, MAX_BOXES) if max_num > 0 else None, *args, **options)
@@ -149,6 +174,13 @@ def _greedy(
     return indices, scores[indices]
 
 
+def _rotated(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, limit: int | None, iou_threshold: float, clockwise: bool = True
+) -> tuple[Tensor, Tensor]:
+    indices = rotated_nms(boxes, scores, iou_threshold, limit, idxs, radian_format(clockwise))
+    return indices, scores[indices]
+
+
 def _soft(
     boxes: Tensor,
     scores: Tensor,
@@ -180,7 +212,8 @@ def _is_inclusive(offset: Any) -> bool:
     return bool(offset == 1)
 
 
-_TYPES: dict[str, tuple[Callable[..., tuple[Tensor, Tensor]], tuple[str, ...]]] = {
-    "nms": (_greedy, ("iou_threshold", "offset", "score_threshold")),
-    "soft_nms": (_soft, ("iou_threshold", "sigma", "min_score", "method", "offset")),
+_TYPES: dict[str, tuple[Callable[..., tuple[Tensor, Tensor]], int, tuple[str, ...]]] = {
+    "nms": (_greedy, 4, ("iou_threshold", "offset", "score_threshold")),
+    "soft_nms": (_soft, 4, ("iou_threshold", "sigma", "min_score", "method", "offset")),
+    "nms_rotated": (_rotated, 5, ("iou_threshold", "clockwise")),
 }

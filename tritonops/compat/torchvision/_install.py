@@ -11,7 +11,6 @@ import torchvision.models.detection
 import tritonops
 from tritonops.compat.torchvision import _detections, _training
 from tritonops.compat.torchvision._fingerprint import fingerprint
-from tritonops.ops.boxes import ROTATED_FORMATS
 
 Function = Callable[..., Any]
 FUNCTIONS = (
@@ -86,7 +85,6 @@ ROUTES = (
 )
 _undo: list[Callable[[], None]] = []
 _objections: dict[str, str | None] = {}
-_their_box_iou = torchvision.ops.box_iou
 
 
 def install() -> tuple[tuple[str, ...], dict[str, str], bool]:
@@ -98,8 +96,7 @@ def install() -> tuple[tuple[str, ...], dict[str, str], bool]:
         _objections.update({route.name: _objection_to_route(route) for route in ROUTES})
         for name in FUNCTIONS:
             if not _objections[f"ops.{name}"]:
-                ours = _box_iou if name == "box_iou" else getattr(tritonops, name)
-                _undo.append(_rebind(getattr(torchvision.ops, name), ours))
+                _undo.append(_rebind(getattr(torchvision.ops, name), getattr(tritonops, name)))
         _undo.extend(_install_route(route) for route in ROUTES if not _objections[route.name])
     replaced = tuple(f"torchvision.{name}" for name, objection in _objections.items() if not objection)
     return replaced, {f"torchvision.{name}": why for name, why in _objections.items() if why}, was_patched
@@ -160,7 +157,3 @@ def _rebind(old: Function, new: Function) -> Callable[[], None]:
 
     swap(old, new)
     return functools.partial(swap, new, old)
-
-
-def _box_iou(boxes1: Any, boxes2: Any, fmt: str = "xyxy") -> Any:
-    return (_their_box_iou if fmt in ROTATED_FORMATS else tritonops.box_iou)(boxes1, boxes2, fmt)

@@ -10,6 +10,7 @@ import torch
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops.compat import mmcv
 from tritonops.ops.nms import batched_nms, nms, nms_padded
+from tritonops.testing.cases._rotated import rotated_grid_boxes
 from tritonops.testing.inputs import chain, clustered_boxes, distinct_scores, grid_boxes, labels
 from tritonops.testing.table import BadCall, Entry, Sample
 
@@ -171,6 +172,7 @@ _MMCV_BATCHED_NMS = Entry(
         Sample("ties", _configured),
         Sample("agnostic", partial(_configured, class_agnostic=True, split_thr=10, max_num=9)),
         Sample("soft", partial(_configured, type="soft_nms", max_num=20)),
+        Sample("rotated", lambda: _configured(type="nms_rotated", max_num=20) | {"boxes": rotated_grid_boxes(40)}),
     ),
     (
         BadCall("idxs", torch.zeros(1)),

@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -6,6 +7,8 @@ from torch import Tensor
 
 import tritonops
 from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops.ops.boxes import ROTATED_FORMATS
+from tritonops.testing.cases._rotated import in_degrees, rotated_boxes
 from tritonops.testing.inputs import clustered_boxes, grid_boxes
 from tritonops.testing.table import BadCall, Entry, Sample
 
@@ -37,6 +40,11 @@ def _with_nan() -> dict[str, Tensor]:
     arguments = _scene((4,), (3,))()
     arguments["boxes1"][1, 2] = torch.nan
     return arguments
+
+
+def _rotated(fmt: str) -> dict[str, Any]:
+    boxes = tritonops.box_convert(in_degrees(rotated_boxes(7, size=(100, 110))), "cxcywhr", fmt)
+    return {"boxes1": boxes[:4].view(2, 2, -1).clone(), "boxes2": boxes[4:].clone(), "fmt": fmt}
 
 
 _SAMPLES = (
@@ -71,8 +79,10 @@ ENTRIES = (
             Sample("xywh", _scene((3,), (4,), fmt="xywh")),
             Sample("cxcywh", _scene((3,), (4,), fmt="cxcywh")),
             Sample("several_tiles", _scene((11,), (270,))),
+            # torchvision has no gradient for these.
+            *(Sample(fmt, partial(_rotated, fmt), peer_agrees=False) for fmt in ROTATED_FORMATS),
         ),
-        (BadCall("fmt", "yxyx"), BadCall("fmt", "cxcywhr", NotImplementedError)),
+        (BadCall("fmt", "yxyx"),),
         dtypes=FLOATS + INTEGERS,
     ),
 )

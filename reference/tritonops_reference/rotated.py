@@ -1,0 +1,106 @@
+"""The overlap of rotated boxes, for all pairs or row by row. The geometry is in `_rectangles`.
+
+`over` names what the intersection is divided by: the "union", or the area of the "first" or "second" box.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tritonops_reference._rectangles import (
+    ANGLE_SIGNS,
+    IN_DEGREES,
+    Rectangles,
+    hulls_meet,
+    overlap,
+    overlap_gradient,
+    rectangles_of,
+    turned,
+)
+from tritonops_reference._types import Array, compute_type
+
+HULLS_PER_BLOCK = 1 << 18  # pairs of hulls compared at once
+PAIRS_PER_BLOCK = 1 << 12  # pairs intersected at once: their temporaries stay in the processor's cache
+
+
+def rotated_overlap(boxes1: Array, boxes2: Array, over: str, fmt: str) -> Array:
+    """[..., N, K] and [..., M, K] to [..., N, M]."""
+    batch, dtype = np.broadcast_shapes(boxes1.shape[:-2], boxes2.shape[:-2]), compute_type(boxes1, boxes2)
+    boxes1, boxes2 = (np.broadcast_to(boxes, (*batch, *boxes.shape[-2:])) for boxes in (boxes1, boxes2))
+    result = np.zeros((*batch, boxes1.shape[-2], boxes2.shape[-2]), dtype)
+    for image in np.ndindex(batch):
+        a, b = rectangles_of(boxes1[image], fmt, dtype), rectangles_of(boxes2[image], fmt, dtype)
+        for rows, columns in meeting_pairs(a, b):
+            result[image][rows, columns] = overlap(a.take(rows), b.take(columns), over)
+    return result
+
+
+@np.errstate(all="ignore")
+def rotated_overlap_backward(grad: Array, boxes: Array, others: Array, over: str, fmt: str) -> Array:
+    """The gradient of `boxes`, [..., N, K], with the leading dimensions of `grad` [..., N, M]."""
+    batch = grad.shape[:-2]
+    boxes, others = (np.broadcast_to(some, (*batch, *some.shape[-2:])) for some in (boxes, others))
+    result = np.zeros(boxes.shape, grad.dtype)
+    for image in np.ndindex(batch) if grad.size else ():
+        a, b = rectangles_of(boxes[image], fmt, grad.dtype), rectangles_of(others[image], fmt, grad.dtype)
+        sums = np.zeros((5, boxes.shape[-2]))
+        for rows, columns in meeting_pairs(a, b):
+            terms = overlap_gradient(a.take(rows), b.take(columns), grad[image][rows, columns], over)
+            owners, starts = np.unique(rows, return_index=True)
+            sums[:, owners] += np.add.reduceat(terms, starts, axis=1, dtype=np.float64)
+        result[image] = _in_format(sums, boxes[image], a, fmt)
+    return result
+
+
+def paired_rotated_overlap(boxes1: Array, boxes2: Array, over: str, fmt: str) -> Array:
+    """[B, N, K] twice to [B, N]."""
+    result = np.empty(boxes1.shape[:-1], compute_type(boxes1, boxes2))
+    for block, _, a, b in _partners(boxes1, boxes2, fmt):
+        result.reshape(-1)[block] = overlap(a, b, over)
+    return result
+
+
+@np.errstate(all="ignore")
+def paired_rotated_overlap_backward(grad: Array, boxes: Array, others: Array, over: str, fmt: str) -> Array:
+    """The gradient of `boxes`, [B, N, K]."""
+    upstream, result = grad.reshape(-1), np.empty((grad.size, boxes.shape[-1]), grad.dtype)
+    for block, numbers, a, b in _partners(boxes, others, fmt):
+        result[block] = _in_format(overlap_gradient(a, b, upstream[block], over), numbers, a, fmt)
+    return result.reshape(boxes.shape)
+
+
+def meeting_pairs(a: Rectangles, b: Rectangles, wanted: Array | None = None) -> Iterator[tuple[Array, Array]]:
+    """The rows, ascending, and columns of the `wanted` [N, M] pairs whose hulls meet, a block at a time."""
+    count, others = a.half.shape[1], max(b.half.shape[1], 1)
+    step = max(HULLS_PER_BLOCK // others, 1)
+    for first in range(0, count, step):
+        meet = hulls_meet(a.take(np.arange(first, min(first + step, count))), b)
+        pairs = first * others + np.flatnonzero(meet if wanted is None else meet & wanted[first : first + step])
+        for start in range(0, len(pairs), PAIRS_PER_BLOCK):
+            yield np.divmod(pairs[start : start + PAIRS_PER_BLOCK], others)
+
+
+def _partners(boxes1: Array, boxes2: Array, fmt: str) -> Iterator[tuple[slice, Array, Rectangles, Rectangles]]:
+    """Blocks of the flattened rows, each with the first set's numbers and both sets' rectangles."""
+    dtype = compute_type(boxes1, boxes2)
+    first, second = (boxes.reshape(-1, boxes.shape[-1]) for boxes in (boxes1, boxes2))
+    for start in range(0, len(first), PAIRS_PER_BLOCK):
+        block = slice(start, start + PAIRS_PER_BLOCK)
+        yield block, first[block], rectangles_of(first[block], fmt, dtype), rectangles_of(second[block], fmt, dtype)
+
+
+def _in_format(gradient: Array, boxes: Array, rectangles: Rectangles, fmt: str) -> Array:
+    """The chain rule, from what `overlap_gradient` gives to the [N, K] numbers of `boxes`."""
+    by_move, by_size, by_turn = gradient[:2], gradient[2:4], gradient[4]
+    axis, half = rectangles.axis, rectangles.half
+    by_point = turned(by_move, axis)
+    if fmt in ("xywhr", "xyxyxyxy"):  # the box grows from a corner and turns about it, which moves its centre
+        by_size, by_turn = by_size + by_move / 2, by_turn + half[0] * by_move[1] - half[1] * by_move[0]
+    if fmt != "xyxyxyxy":
+        by_angle = by_turn * ANGLE_SIGNS[fmt] * (math.pi / 180 if fmt in IN_DEGREES else 1)
+        return np.stack([*by_point, *by_size, by_angle], axis=1)
+    per_width, per_height = np.where(half == 0, 0, 0.5 / half)
+    by_top = turned(np.stack([by_size[0], by_turn * per_width]), axis)
+    by_right = by_size[1] * per_height * (boxes[:, 4:6].astype(np.float64) - boxes[:, 2:4]).T
+    return np.concatenate([by_point - by_top, by_top - by_right, by_right, np.zeros_like(by_right)]).T

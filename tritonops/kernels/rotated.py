@@ -1,0 +1,208 @@
+"""The overlap of rotated boxes, for all pairs or row by row. The arithmetic of one pair is in `_rectangles`.
+
+A pair costs some 250 instructions, and most pairs of a matrix are nowhere near each other. So a program is one warp in
+which each lane prepares one box of either set, sine and cosine included. A lane first compares upright hulls, which
+gives it a word with a bit for each box that its own may touch. Then every lane takes its next set bit at once and gets
+that box from the lane that holds it. The warp makes as many rounds as its busiest lane has bits, not one for each box.
+"""
+
+import math
+
+import numpy as np
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonops._dtypes import compute_dtype
+from tritonops.kernels._bits import lowest_bit
+from tritonops.kernels._math import cdiv
+from tritonops.kernels._matrices import (
+    BOX_LAYOUTS,
+    COUNTS_AND_BATCH_STRIDES,
+    column_chunks,
+    unravel_program,
+    with_strides,
+)
+from tritonops.kernels._rectangles import (
+    Rectangles,
+    hulls_meet,
+    load_rectangles,
+    overlap,
+    overlap_gradient,
+    store_gradient,
+)
+
+LANES = tl.constexpr(32)  # as many as a word has bits
+PAIRS_PER_PROGRAM = tl.constexpr(128)
+
+
+@triton.jit(do_not_specialize=COUNTS_AND_BATCH_STRIDES, do_not_specialize_on_alignment=BOX_LAYOUTS)
+def rotated_overlap_kernel(
+    a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
+    b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
+    out, rows, columns, OVER: tl.constexpr, FORMAT: tl.constexpr,
+) -> None:  # fmt: skip
+    """A lane owns a column of the tile."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    batch, row_tile, column_tile = unravel_program(tl.cdiv(rows, LANES), tl.cdiv(columns, LANES))
+    lanes, first_row = tl.arange(0, LANES), row_tile * LANES
+    column = column_tile * LANES + lanes
+    a_boxes += batch * a_batch_stride + tl.minimum(first_row + lanes, rows - 1) * a_box_stride
+    b_boxes += batch * b_batch_stride + tl.minimum(column, columns - 1) * b_box_stride
+    a, a_hull = load_rectangles(a_boxes, a_coordinate_stride, None, FORMAT, DTYPE)
+    b, b_hull = load_rectangles(b_boxes, b_coordinate_stride, None, FORMAT, DTYPE)
+
+    out += (batch * rows + first_row) * columns + column
+    pending = tl.where(
+        column < columns, _meeting_bits(b_hull, a_hull, rows - first_row, out, columns, column < columns), 0
+    )
+    while tl.max(pending) != 0:
+        row = lowest_bit(pending)
+        tl.store(out + row.to(tl.int64) * columns, overlap(_from_lane(a, row), b, OVER), pending != 0)
+        pending &= pending - 1
+
+
+@triton.jit(
+    do_not_specialize=[*COUNTS_AND_BATCH_STRIDES, "grad_batch_stride", "chunks", "chunk_columns"],
+    do_not_specialize_on_alignment=[*BOX_LAYOUTS, "grad", "grad_row_stride", "grad_column_stride"],
+)
+def rotated_overlap_backward_kernel(
+    grad, grad_batch_stride, grad_row_stride, grad_column_stride,
+    a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
+    b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
+    sums, rows, columns, chunks, chunk_columns, OVER: tl.constexpr, FORMAT: tl.constexpr, NUMBERS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A lane owns a row, and sums its gradient over one chunk of columns into `sums` [batch, chunks, rows, NUMBERS]."""
+    DTYPE: tl.constexpr = sums.dtype.element_ty
+    batch, chunk, row_tile = unravel_program(chunks, tl.cdiv(rows, LANES))
+    lanes = tl.arange(0, LANES)
+    row = row_tile * LANES + lanes
+    a_boxes += batch * a_batch_stride + tl.minimum(row, rows - 1) * a_box_stride
+    b_boxes += batch * b_batch_stride
+    grad += batch * grad_batch_stride + row * grad_row_stride
+    a, a_hull = load_rectangles(a_boxes, a_coordinate_stride, None, FORMAT, DTYPE)
+
+    zero = tl.zeros((LANES,), DTYPE)
+    total = zero, zero, zero, zero, zero
+    start = chunk * chunk_columns
+    end = tl.minimum(start + chunk_columns, columns)
+    while start < end:
+        others = b_boxes + tl.minimum(start + lanes, end - 1) * b_box_stride
+        b, b_hull = load_rectangles(others, b_coordinate_stride, None, FORMAT, DTYPE)
+        pending = _meeting_bits(a_hull, b_hull, end - start, None, None, None)
+        while tl.max(pending) != 0:
+            column = lowest_bit(pending)
+            upstream = tl.load(grad + (start + column) * grad_column_stride, (pending != 0) & (row < rows), 0)
+            total = _added(total, overlap_gradient(a, _from_lane(b, column), upstream, OVER), pending != 0)
+            pending &= pending - 1
+        start += LANES
+    sums += ((batch * chunks + chunk) * rows + row) * NUMBERS
+    store_gradient(sums, row < rows, total, a, a_boxes, a_coordinate_stride, FORMAT)
+
+
+@triton.jit(
+    do_not_specialize=["pairs", "rows", "a_batch_stride", "b_batch_stride", "grad_batch_stride", "grad_row_stride"],
+    do_not_specialize_on_alignment=[*BOX_LAYOUTS, "grad"],
+)
+def paired_rotated_overlap_kernel(
+    grad, grad_batch_stride, grad_row_stride,
+    a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
+    b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
+    out, pairs, rows, OVER: tl.constexpr, FORMAT: tl.constexpr, NUMBERS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Stores each pair's overlap or, given `grad`, the gradient of its first box."""
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    pair = tl.program_id(0).to(tl.int64) * PAIRS_PER_PROGRAM + tl.arange(0, PAIRS_PER_PROGRAM)
+    batch, row = tl.minimum(pair, pairs - 1) // rows, tl.minimum(pair, pairs - 1) % rows
+    a_boxes += batch * a_batch_stride + row * a_box_stride
+    b_boxes += batch * b_batch_stride + row * b_box_stride
+    a, _ = load_rectangles(a_boxes, a_coordinate_stride, None, FORMAT, DTYPE)
+    b, _ = load_rectangles(b_boxes, b_coordinate_stride, None, FORMAT, DTYPE)
+    if grad is None:
+        tl.store(out + pair, overlap(a, b, OVER), pair < pairs)
+    else:
+        gradient = overlap_gradient(a, b, tl.load(grad + batch * grad_batch_stride + row * grad_row_stride), OVER)
+        store_gradient(out + pair * NUMBERS, pair < pairs, gradient, a, a_boxes, a_coordinate_stride, FORMAT)
+
+
+@triton.jit
+def _meeting_bits(hull, others, count, out, pitch, mask) -> tl.tensor:
+    """Bit i says that this lane's `hull` meets the `others` of lane i < `count`. If not, `out[i * pitch]` gets a 0."""
+    word = tl.zeros((LANES,), tl.uint32)
+    lane, end = 0, tl.minimum(count, LANES).to(tl.int32)
+    while lane < end:
+        index = tl.full((LANES,), lane, tl.int32)
+        x1, y1 = tl.gather(others[0], index, 0), tl.gather(others[1], index, 0)
+        meet = hulls_meet(hull, (x1, y1, tl.gather(others[2], index, 0), tl.gather(others[3], index, 0)))
+        word |= meet.to(tl.uint32) << index.to(tl.uint32)
+        if out is not None:
+            tl.store(out, 0, mask & ~meet)
+            out += pitch
+        lane += 1
+    return word
+
+
+@triton.jit
+def _from_lane(boxes, lane) -> Rectangles:
+    """Within a warp, a gather is a shuffle."""
+    return Rectangles(
+        tl.gather(boxes.x, lane, 0),
+        tl.gather(boxes.y, lane, 0),
+        tl.gather(boxes.cos, lane, 0),
+        tl.gather(boxes.sin, lane, 0),
+        tl.gather(boxes.half_width, lane, 0),
+        tl.gather(boxes.half_height, lane, 0),
+    )
+
+
+@triton.jit
+def _added(totals, terms, mask) -> tuple[tl.tensor, ...]:
+    sums = ()
+    for i in tl.static_range(len(totals)):
+        sums += (totals[i] + tl.where(mask, terms[i], 0),)
+    return sums
+
+
+def rotated_overlap(boxes1: Tensor, boxes2: Tensor, over: str, fmt: str) -> Tensor:
+    batch = np.broadcast_shapes(boxes1.shape[:-2], boxes2.shape[:-2])
+    rows, columns = boxes1.shape[-2], boxes2.shape[-2]
+    out = boxes1.new_empty(*batch, rows, columns, dtype=compute_dtype(boxes1, boxes2))
+    if out.numel():
+        rotated_overlap_kernel[(math.prod(batch) * cdiv(rows, LANES.value) * cdiv(columns, LANES.value),)](
+            *with_strides(boxes1, batch), *with_strides(boxes2, batch), out, rows, columns, over, fmt,
+            num_warps=1, enable_fp_fusion=False,
+        )  # fmt: skip
+    return out
+
+
+def rotated_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, over: str, fmt: str) -> Tensor:
+    (*batch, rows, columns), numbers = grad.shape, boxes.shape[-1]
+    if not grad.numel():
+        return grad.new_zeros(*batch, rows, numbers)
+    row_programs = math.prod(batch) * cdiv(rows, LANES.value)
+    chunks, chunk_columns = column_chunks(row_programs, columns, LANES.value, min_tiles=1)
+    sums = grad.new_empty(*batch, chunks, rows, numbers)
+    rotated_overlap_backward_kernel[(row_programs * chunks,)](
+        *with_strides(grad, batch), *with_strides(boxes, batch), *with_strides(others, batch),
+        sums, rows, columns, chunks, chunk_columns, over, fmt, numbers, num_warps=1, enable_fp_fusion=False,
+    )  # fmt: skip
+    return sums.sum(-3) if chunks > 1 else sums.squeeze(-3)
+
+
+def paired_rotated_overlap(boxes1: Tensor, boxes2: Tensor, over: str, fmt: str) -> Tensor:
+    out = boxes1.new_empty(boxes1.shape[:-1], dtype=compute_dtype(boxes1, boxes2))
+    return _fill_pairs(out, None, boxes1, boxes2, over, fmt)
+
+
+def paired_rotated_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, over: str, fmt: str) -> Tensor:
+    return _fill_pairs(grad.new_empty(boxes.shape), grad, boxes, others, over, fmt)
+
+
+def _fill_pairs(out: Tensor, grad: Tensor | None, boxes1: Tensor, boxes2: Tensor, over: str, fmt: str) -> Tensor:
+    images, rows, numbers = boxes1.shape
+    if out.numel():
+        paired_rotated_overlap_kernel[(cdiv(images * rows, PAIRS_PER_PROGRAM.value),)](
+            grad, *((0, 0) if grad is None else grad.stride()), boxes1, *boxes1.stride(), boxes2, *boxes2.stride(),
+            out, images * rows, rows, over, fmt, numbers, enable_fp_fusion=False,
+        )  # fmt: skip
+    return out
