@@ -24,13 +24,13 @@ def corners_of(boxes, fmt):
 
 
 def exact_overlap(boxes1, boxes2, fmt, mode="iou"):
-    """For boxes that broadcast. Shapely too can fail on edges that all but coincide, unless it snaps to a grid."""
+    """Shapely's IoU or IoF, in float64, of boxes that broadcast."""
     first, second = corners_of(boxes1, fmt), corners_of(boxes2, fmt)
     origin = first[..., :1, :]
     first, second = shapely.polygons(first - origin), shapely.polygons(second - origin)
-    common = shapely.area(shapely.intersection(first, second, grid_size=2**-32))
+    common = shapely.area(shapely.intersection(first, second))
     whole = shapely.area(first) + (shapely.area(second) - common if mode == "iou" else 0)
-    return torch.from_numpy(common / whole)
+    return torch.from_numpy(common / np.where(whole == 0, 1, whole))  # rounded corners can leave two empty boxes
 
 
 def hard_pairs(count, seed=0):

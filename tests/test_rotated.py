@@ -96,6 +96,19 @@ def test_kernel_has_the_references_bits(kernel, dtype):
     assert_equal(kernel(diff_iou_rotated_2d, first, second), reference(diff_iou_rotated_2d, first, second))
 
 
+@pytest.mark.parametrize("fmt", ROTATED_FORMATS)
+def test_kernel_has_the_references_bits_in_every_format(kernel, fmt):
+    first, second = in_format(rotated_boxes(36, per_object=36).double(), fmt).split([4, 32])
+    assert_equal(kernel(box_iou, first, second, fmt), reference(box_iou, first, second, fmt))
+
+
+def test_leading_dimensions_broadcast(route):
+    first, second = in_degrees(rotated_boxes(8, per_object=8)).split([2, 6])
+    iou, gradient = route(with_gradient, box_iou, first.view(2, 1, 1, 5), second.view(2, 3, 5), "cxcywhr")
+    flat_iou, flat_gradient = reference(with_gradient, box_iou, first, second, "cxcywhr")
+    assert_same((iou, gradient), (flat_iou.view(2, 2, 1, 3), flat_gradient.view(2, 1, 1, 5)))
+
+
 @golden.cases("box_iou_rotated", slow=lambda case: case.name in ("iou", "iof", "counterclockwise"))
 def test_mmcv_golden(route, case):
     expected = case.outputs["ious"]
@@ -203,7 +216,8 @@ def test_reference_blocks_change_nothing(monkeypatch):
         return [reference(with_gradient, box_iou_rotated, first, second, "iou", aligned) for aligned in (False, True)]
 
     expected = both()
-    monkeypatch.setattr("tritonops_reference.rotated.HULLS_PER_BLOCK", 100)
+    monkeypatch.setattr("tritonops_reference._rectangles.HULLS_PER_BLOCK", 100)
+    monkeypatch.setattr("tritonops_reference._rectangles.PAIRS_PER_BLOCK", 7)
     monkeypatch.setattr("tritonops_reference.rotated.PAIRS_PER_BLOCK", 7)
     assert_same(both(), expected)
 

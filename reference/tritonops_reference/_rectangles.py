@@ -8,6 +8,7 @@ or sorted, so edges that coincide are no special case.
 Points and sizes are arrays whose first axis is (x, y).
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ from tritonops_reference._types import Array
 ANGLE_SIGNS = {"xywhr": -1, "cxcywhr": -1, "clockwise": 1, "counterclockwise": -1}
 IN_DEGREES = ("xywhr", "cxcywhr")
 TINY = 2.0**-80  # stands in for a sine or cosine of 0, so that every slope is finite
+HULLS_PER_BLOCK = 1 << 18  # pairs of hulls compared at once
+PAIRS_PER_BLOCK = 1 << 12  # pairs intersected at once: their temporaries stay in the processor's cache
 
 
 class Rectangles(NamedTuple):
@@ -57,11 +60,29 @@ def rectangles_of(boxes: Array, fmt: str, dtype: np.dtype[Any]) -> Rectangles:
     return Rectangles(centre, axis, *(part.astype(dtype) for part in (half, centre - reach, centre + reach)))
 
 
-def hulls_meet(a: Rectangles, b: Rectangles) -> Array:
-    """[N, M]: the pairs that need arithmetic. Those with a box of NaN are among them."""
-    apart = (a.low[0, :, None] > b.high[0]) | (b.low[0] > a.high[0, :, None])
-    apart |= (a.low[1, :, None] > b.high[1]) | (b.low[1] > a.high[1, :, None])
-    return ~apart
+def meeting_pairs(
+    a: Rectangles, b: Rectangles, images: int = 1, wanted: Array | None = None
+) -> Iterator[tuple[Array, Array]]:
+    """The `wanted` pairs that need arithmetic, a block at a time: those whose hulls meet or are NaN.
+
+    Each set holds the boxes of `images` images in turn. A pair is an index into `a`, ascending, and a column: an index
+    into that image's part of `b`.
+    """
+    count = a.half.shape[1]
+    if count == 0 or b.half.size == 0:
+        return
+    lows, highs = b.low.reshape(2, images, -1), b.high.reshape(2, images, -1)
+    columns = lows.shape[2]
+    step = max(HULLS_PER_BLOCK // columns, 1)
+    for first in range(0, count, step):
+        rows = np.arange(first, min(first + step, count))
+        image = rows // (count // images) if images > 1 else [0]
+        low, high = a.low.take(rows, 1)[..., None], a.high.take(rows, 1)[..., None]
+        apart = (low > highs.take(image, 1)) | (lows.take(image, 1) > high)
+        meet = ~(apart[0] | apart[1])
+        pairs = first * columns + np.flatnonzero(meet if wanted is None else meet & wanted[rows])
+        for start in range(0, len(pairs), PAIRS_PER_BLOCK):
+            yield np.divmod(pairs[start : start + PAIRS_PER_BLOCK], columns)
 
 
 @np.errstate(all="ignore")

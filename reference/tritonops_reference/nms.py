@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tritonops_reference._rectangles import ANGLE_SIGNS, Rectangles, overlap, rectangles_of
+from tritonops_reference._rectangles import ANGLE_SIGNS, Rectangles, meeting_pairs, overlap, rectangles_of
 from tritonops_reference._types import Array, compute_type
-from tritonops_reference.rotated import meeting_pairs
 
 # Pairs are examined BLOCK candidates by KEPT_BLOCK kept boxes at a time, which bounds memory and stays in cache.
 BLOCK, KEPT_BLOCK = 256, 2048
@@ -153,7 +152,7 @@ def _overlap_above(a: Array, b: Array, threshold: float, rivals: Array | None, i
 def _rotated_overlap_above(later: Rectangles, earlier: Rectangles, threshold: float, rivals: Array | None) -> Array:
     """Likewise. Between boxes of equal area the order can change the last bit, so the earlier one always goes first."""
     result = np.zeros((later.half.shape[1], earlier.half.shape[1]), bool)
-    for rows, columns in meeting_pairs(later, earlier, rivals):
+    for rows, columns in meeting_pairs(later, earlier, wanted=rivals):
         iou = overlap(earlier.take(columns), later.take(rows), "union")
         result[rows, columns] = iou > iou.dtype.type(threshold)
     return result

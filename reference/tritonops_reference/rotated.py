@@ -11,8 +11,9 @@ import numpy as np
 from tritonops_reference._rectangles import (
     ANGLE_SIGNS,
     IN_DEGREES,
+    PAIRS_PER_BLOCK,
     Rectangles,
-    hulls_meet,
+    meeting_pairs,
     overlap,
     overlap_gradient,
     rectangles_of,
@@ -20,37 +21,35 @@ from tritonops_reference._rectangles import (
 )
 from tritonops_reference._types import Array, compute_type
 
-HULLS_PER_BLOCK = 1 << 18  # pairs of hulls compared at once
-PAIRS_PER_BLOCK = 1 << 12  # pairs intersected at once: their temporaries stay in the processor's cache
-
 
 def rotated_overlap(boxes1: Array, boxes2: Array, over: str, fmt: str) -> Array:
     """[..., N, K] and [..., M, K] to [..., N, M]."""
     batch, dtype = np.broadcast_shapes(boxes1.shape[:-2], boxes2.shape[:-2]), compute_type(boxes1, boxes2)
-    boxes1, boxes2 = (np.broadcast_to(boxes, (*batch, *boxes.shape[-2:])) for boxes in (boxes1, boxes2))
-    result = np.zeros((*batch, boxes1.shape[-2], boxes2.shape[-2]), dtype)
-    for image in np.ndindex(batch):
-        a, b = rectangles_of(boxes1[image], fmt, dtype), rectangles_of(boxes2[image], fmt, dtype)
-        for rows, columns in meeting_pairs(a, b):
-            result[image][rows, columns] = overlap(a.take(rows), b.take(columns), over)
+    rows, columns = boxes1.shape[-2], boxes2.shape[-2]
+    a, b = (rectangles_of(_flattened(boxes, batch), fmt, dtype) for boxes in (boxes1, boxes2))
+    result = np.zeros((*batch, rows, columns), dtype)
+    for row, column in meeting_pairs(a, b, math.prod(batch)):
+        result.reshape(-1, columns)[row, column] = overlap(a.take(row), b.take(row // rows * columns + column), over)
     return result
 
 
 @np.errstate(all="ignore")
 def rotated_overlap_backward(grad: Array, boxes: Array, others: Array, over: str, fmt: str) -> Array:
     """The gradient of `boxes`, [..., N, K], with the leading dimensions of `grad` [..., N, M]."""
-    batch = grad.shape[:-2]
-    boxes, others = (np.broadcast_to(some, (*batch, *some.shape[-2:])) for some in (boxes, others))
-    result = np.zeros(boxes.shape, grad.dtype)
-    for image in np.ndindex(batch) if grad.size else ():
-        a, b = rectangles_of(boxes[image], fmt, grad.dtype), rectangles_of(others[image], fmt, grad.dtype)
-        sums = np.zeros((5, boxes.shape[-2]))
-        for rows, columns in meeting_pairs(a, b):
-            terms = overlap_gradient(a.take(rows), b.take(columns), grad[image][rows, columns], over)
-            owners, starts = np.unique(rows, return_index=True)
-            sums[:, owners] += np.add.reduceat(terms, starts, axis=1, dtype=np.float64)
-        result[image] = _in_format(sums, boxes[image], a, fmt)
-    return result
+    batch, (rows, columns), shape = grad.shape[:-2], grad.shape[-2:], (*grad.shape[:-1], boxes.shape[-1])
+    if not grad.size:
+        return np.zeros(shape, grad.dtype)
+    boxes, upstream = _flattened(boxes, batch), grad.reshape(-1, rows, columns)
+    a, b = rectangles_of(boxes, fmt, grad.dtype), rectangles_of(_flattened(others, batch), fmt, grad.dtype)
+    sums = np.zeros((5, len(boxes)))
+    for row, column in meeting_pairs(a, b, len(upstream)):
+        image = row // rows
+        terms = overlap_gradient(
+            a.take(row), b.take(image * columns + column), upstream[image, row % rows, column], over
+        )
+        owners, starts = np.unique(row, return_index=True)
+        sums[:, owners] += np.add.reduceat(terms, starts, axis=1, dtype=np.float64)
+    return _in_format(sums, boxes, a, fmt).astype(grad.dtype).reshape(shape)
 
 
 def paired_rotated_overlap(boxes1: Array, boxes2: Array, over: str, fmt: str) -> Array:
@@ -70,21 +69,17 @@ def paired_rotated_overlap_backward(grad: Array, boxes: Array, others: Array, ov
     return result.reshape(boxes.shape)
 
 
-def meeting_pairs(a: Rectangles, b: Rectangles, wanted: Array | None = None) -> Iterator[tuple[Array, Array]]:
-    """The rows, ascending, and columns of the `wanted` [N, M] pairs whose hulls meet, a block at a time."""
-    count, others = a.half.shape[1], max(b.half.shape[1], 1)
-    step = max(HULLS_PER_BLOCK // others, 1)
-    for first in range(0, count, step):
-        meet = hulls_meet(a.take(np.arange(first, min(first + step, count))), b)
-        pairs = first * others + np.flatnonzero(meet if wanted is None else meet & wanted[first : first + step])
-        for start in range(0, len(pairs), PAIRS_PER_BLOCK):
-            yield np.divmod(pairs[start : start + PAIRS_PER_BLOCK], others)
+def _flattened(boxes: Array, batch: tuple[int, ...] | None = None) -> Array:
+    """[..., N, K], broadcast to `batch`, as one list of boxes."""
+    if batch is not None:
+        boxes = np.broadcast_to(boxes, (*batch, *boxes.shape[-2:]))
+    return boxes.reshape(-1, boxes.shape[-1])
 
 
 def _partners(boxes1: Array, boxes2: Array, fmt: str) -> Iterator[tuple[slice, Array, Rectangles, Rectangles]]:
     """Blocks of the flattened rows, each with the first set's numbers and both sets' rectangles."""
     dtype = compute_type(boxes1, boxes2)
-    first, second = (boxes.reshape(-1, boxes.shape[-1]) for boxes in (boxes1, boxes2))
+    first, second = _flattened(boxes1), _flattened(boxes2)
     for start in range(0, len(first), PAIRS_PER_BLOCK):
         block = slice(start, start + PAIRS_PER_BLOCK)
         yield block, first[block], rectangles_of(first[block], fmt, dtype), rectangles_of(second[block], fmt, dtype)
