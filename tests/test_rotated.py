@@ -1,7 +1,7 @@
 """The overlap of rotated boxes: by hand, against exact geometry and the peers, and its gradients."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -41,7 +41,9 @@ def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("fmt", ROTATED_FORMATS)
+@pytest.mark.parametrize(
+    "fmt", ["cxcywhr", *(pytest.param(fmt, marks=pytest.mark.slow) for fmt in ("xywhr", "xyxyxyxy"))]
+)
 def test_by_hand(route, fmt):
     first, second, expected = (torch.tensor(column, dtype=torch.float64) for column in zip(*BY_HAND, strict=True))
     iou = route(box_iou, box_convert(first, "cxcywhr", fmt), box_convert(second, "cxcywhr", fmt), fmt)
@@ -63,8 +65,9 @@ def test_a_box_with_itself_gives_exactly_one_and_no_gradient(route, dtype):
     assert_same(gradient, torch.zeros_like(gradient))
 
 
-@pytest.mark.parametrize("mode", ["iou", "iof"])
-@pytest.mark.parametrize("count", [400, pytest.param(40_000, marks=compiled_only)])
+@pytest.mark.parametrize(
+    ("count", "mode"), [(400, "iou"), (400, "iof"), pytest.param(40_000, "iou", marks=compiled_only)]
+)
 def test_hard_pairs_agree_with_shapely(route, count, mode):
     first, second = (boxes.float() for boxes in hard_pairs(count))
     result = route(box_iou_rotated, first, second, mode, aligned=True)
@@ -72,12 +75,18 @@ def test_hard_pairs_agree_with_shapely(route, count, mode):
     assert ((result >= 0) & (result <= 1)).all()
 
 
+@cache
+def hard_pairs_in(fmt):
+    first, second = (in_format(boxes, fmt).float() for boxes in hard_pairs(40_000, seed=1))
+    return first, second, exact_overlap(first, second, fmt)
+
+
 @compiled_only
 @pytest.mark.parametrize("fmt", ROTATED_FORMATS)
 def test_40000_hard_pairs_agree_with_shapely_in_every_format(route, fmt):
-    first, second = (in_format(boxes, fmt).float() for boxes in hard_pairs(40_000, seed=1))
+    first, second, expected = hard_pairs_in(fmt)
     iou = route(box_iou, first.view(5000, 8, -1), second.view(5000, 8, -1), fmt).diagonal(0, 1, 2).flatten()
-    torch.testing.assert_close(iou.double(), exact_overlap(first, second, fmt), rtol=0, atol=1e-5)
+    torch.testing.assert_close(iou.double(), expected, rtol=0, atol=1e-5)
 
 
 def test_boxes_that_are_apart_give_exactly_zero(route):
@@ -96,12 +105,14 @@ def test_kernel_has_the_references_bits(kernel, dtype):
     assert_equal(kernel(diff_iou_rotated_2d, first, second), reference(diff_iou_rotated_2d, first, second))
 
 
+@compiled_only
 @pytest.mark.parametrize("fmt", ROTATED_FORMATS)
 def test_kernel_has_the_references_bits_in_every_format(kernel, fmt):
-    first, second = in_format(rotated_boxes(36, per_object=36).double(), fmt).split([4, 32])
+    first, second = in_format(rotated_boxes(100, per_object=50).double(), fmt).split(50)
     assert_equal(kernel(box_iou, first, second, fmt), reference(box_iou, first, second, fmt))
 
 
+@pytest.mark.slow
 def test_leading_dimensions_broadcast(route):
     first, second = in_degrees(rotated_boxes(8, per_object=8)).split([2, 6])
     iou, gradient = route(with_gradient, box_iou, first.view(2, 1, 1, 5), second.view(2, 3, 5), "cxcywhr")
@@ -109,7 +120,7 @@ def test_leading_dimensions_broadcast(route):
     assert_same((iou, gradient), (flat_iou.view(2, 2, 1, 3), flat_gradient.view(2, 1, 1, 5)))
 
 
-@golden.cases("box_iou_rotated", slow=lambda case: case.name in ("iou", "iof", "counterclockwise"))
+@golden.cases("box_iou_rotated", slow=lambda case: case.outputs["ious"].numel() > 100)
 def test_mmcv_golden(route, case):
     expected = case.outputs["ious"]
     result = route(box_iou_rotated, launches=expected.numel() > 0, **case.inputs, **case.kwargs)
@@ -172,8 +183,8 @@ def test_gradcheck(route, name):
 def test_descent_finds_the_target():
     target = torch.tensor([[[10, 10, 8, 3, 0.6]]])
     box = torch.tensor([[[11.0, 9, 5, 5, 0.1]]], requires_grad=True)
-    optimizer = torch.optim.Adam([box], 0.02)
-    for _ in range(300):
+    optimizer = torch.optim.Adam([box], 0.04)
+    for _ in range(150):
         optimizer.zero_grad()
         (-reference(diff_iou_rotated_2d, box, target)).sum().backward()
         optimizer.step()

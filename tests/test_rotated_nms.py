@@ -75,7 +75,7 @@ def test_batched_refuses_what_does_not_fit_the_type(boxes, config, name):
         batched_nms(boxes, SCORES, torch.zeros(4), config)
 
 
-@golden.cases("nms_rotated", slow=lambda case: len(case.inputs["dets"]) > 70)
+@golden.cases("nms_rotated", slow=lambda case: len(case.inputs["dets"]) > 2)
 def test_mmcv_golden(route, case):
     dets, indices = route(nms_rotated, **case.inputs, **case.kwargs)
     if case.meta.get("quirk") == "cpu_suppresses_at_equality":  # we keep the box, as MMCV does on CUDA

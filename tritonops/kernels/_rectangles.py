@@ -113,15 +113,17 @@ def store_gradient(out, mask, gradient, box, first, stride, FORMAT: tl.constexpr
         d_top_x, d_top_y = _turned(d_width, d_turn * _per_side(box.half_width), cos, sin)
         d_right_x = d_height * _per_side(box.half_height) * right_x.to(d_turn.dtype)
         d_right_y = d_height * _per_side(box.half_height) * right_y.to(d_turn.dtype)
-        zero = tl.zeros_like(d_x)
-        d_first, d_second = (d_x - d_top_x, d_y - d_top_y), (d_top_x - d_right_x, d_top_y - d_right_y)
-        numbers = d_first + d_second + (d_right_x, d_right_y, zero, zero)
-    elif FORMAT == "clockwise":
-        numbers = d_x, d_y, d_width, d_height, d_turn
-    elif FORMAT == "counterclockwise":
-        numbers = d_x, d_y, d_width, d_height, -d_turn
+        _store_each(out, (d_x - d_top_x, d_y - d_top_y, d_top_x - d_right_x, d_top_y - d_right_y), mask)
+        _store_each(out + 4, (d_right_x, d_right_y, tl.zeros_like(d_x), tl.zeros_like(d_y)), mask)
     else:
-        numbers = d_x, d_y, d_width, d_height, -d_turn * RADIANS_PER_DEGREE
+        d_angle = d_turn if FORMAT == "clockwise" else -d_turn
+        if FORMAT == "xywhr" or FORMAT == "cxcywhr":
+            d_angle *= RADIANS_PER_DEGREE
+        _store_each(out, (d_x, d_y, d_width, d_height, d_angle), mask)
+
+
+@triton.jit
+def _store_each(out, numbers, mask) -> None:
     for i in tl.static_range(len(numbers)):
         tl.store(out + i, numbers[i], mask)
 

@@ -1,6 +1,6 @@
 """The overlap of rotated boxes, for all pairs or row by row. The arithmetic of one pair is in `_rectangles`.
 
-A pair costs some 250 instructions, and most pairs of a matrix are nowhere near each other. So a program is one warp in
+A pair costs a few hundred instructions, and most pairs of a matrix are nowhere near each other. So a program is one warp in
 which each lane prepares one box of either set, sine and cosine included. A lane first compares upright hulls, which
 gives it a word with a bit for each box that its own may touch. Then every lane takes its next set bit at once and gets
 that box from the lane that holds it. The warp makes as many rounds as its busiest lane has bits, not one for each box.
@@ -53,9 +53,8 @@ def rotated_overlap_kernel(
     b, b_hull = load_rectangles(b_boxes, b_coordinate_stride, None, FORMAT, DTYPE)
 
     out += (batch * rows + first_row) * columns + column
-    pending = tl.where(
-        column < columns, _meeting_bits(b_hull, a_hull, rows - first_row, out, columns, column < columns), 0
-    )
+    inside = column < columns
+    pending = tl.where(inside, _meeting_bits(b_hull, a_hull, rows - first_row, out, columns, inside), 0)
     while tl.max(pending) != 0:
         row = lowest_bit(pending)
         tl.store(out + row.to(tl.int64) * columns, overlap(_from_lane(a, row), b, OVER), pending != 0)
@@ -157,10 +156,13 @@ def _from_lane(boxes, lane) -> Rectangles:
 
 @triton.jit
 def _added(totals, terms, mask) -> tuple[tl.tensor, ...]:
-    sums = ()
-    for i in tl.static_range(len(totals)):
-        sums += (totals[i] + tl.where(mask, terms[i], 0),)
-    return sums
+    return (
+        tl.where(mask, totals[0] + terms[0], totals[0]),
+        tl.where(mask, totals[1] + terms[1], totals[1]),
+        tl.where(mask, totals[2] + terms[2], totals[2]),
+        tl.where(mask, totals[3] + terms[3], totals[3]),
+        tl.where(mask, totals[4] + terms[4], totals[4]),
+    )
 
 
 def rotated_overlap(boxes1: Tensor, boxes2: Tensor, over: str, fmt: str) -> Tensor:

@@ -172,7 +172,9 @@ _MMCV_BATCHED_NMS = Entry(
         Sample("ties", _configured),
         Sample("agnostic", partial(_configured, class_agnostic=True, split_thr=10, max_num=9)),
         Sample("soft", partial(_configured, type="soft_nms", max_num=20)),
-        Sample("rotated", lambda: _configured(type="nms_rotated", max_num=20) | {"boxes": rotated_grid_boxes(40)}),
+        Sample(
+            "rotated", lambda: _configured(type="nms_rotated", max_num=20) | {"boxes": rotated_grid_boxes(40, cells=20)}
+        ),
     ),
     (
         BadCall("idxs", torch.zeros(1)),

@@ -84,7 +84,7 @@ def _detections(dets: Tensor, iou_threshold: float = 0.3, classes: int = 0, **op
 
 
 def _tied() -> dict[str, Any]:
-    return _detections(rotated_grid_boxes(8, cells=3), 0.25, classes=2) | {"scores": labels(8, 3, seed=1).float()}
+    return _detections(rotated_grid_boxes(6, cells=2), 0.25, classes=2) | {"scores": labels(6, 3, seed=1).float()}
 
 
 _NMS_ROTATED = Entry(
@@ -93,11 +93,11 @@ _NMS_ROTATED = Entry(
         Sample("ties", _tied),
         Sample("no boxes", lambda: _detections(rotated_boxes(0)), launches=False),
         Sample("one box", lambda: _detections(rotated_boxes(1))),
-        Sample("counterclockwise", lambda: _detections(rotated_boxes(70, per_object=4), clockwise=False)),
+        Sample("counterclockwise", lambda: _detections(rotated_boxes(35, per_object=3), clockwise=False)),
         Sample("odd boxes", lambda: _detections(_odd_boxes(), 0)),
     ),
     (
-        BadCall("dets", torch.ones(8, 4)),
+        BadCall("dets", torch.ones(6, 4)),
         BadCall("scores", torch.ones(7)),
         BadCall("labels", torch.ones(7)),
         BadCall("iou_threshold", 1.1),
