@@ -63,6 +63,12 @@ def check_choice(name: str, value: Any, options: Sequence[str]) -> None:
         raise ValueError(f"Invalid value {value!r}: {name} must be one of {', '.join(map(repr, options))}")
 
 
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
+    return bool(value)
+
+
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A real number in [low, high], so never NaN."""
     value = _scalar(name, value)

@@ -23,7 +23,10 @@ class Boxes(NamedTuple):
 
 
 def box_overlap(boxes1: Array, boxes2: Array, measure: str, fmt: str, eps: float) -> Array:
-    """[..., N, 4] and [..., M, 4] to [..., N, M]. `measure` is "iou", "generalized", "distance" or "complete"."""
+    """[..., N, 4] and [..., M, 4] to [..., N, M].
+
+    `measure` is "iou", "generalized", "distance" or "complete", or "first" or "second" for the share of that box.
+    """
     batch = np.broadcast_shapes(boxes1.shape[:-2], boxes2.shape[:-2])
     result = np.empty((*batch, boxes1.shape[-2], boxes2.shape[-2]), compute_type(boxes1, boxes2))
     with np.errstate(all="ignore"):
@@ -52,6 +55,8 @@ def box_overlap_backward(grad: Array, boxes: Array, others: Array, measure: str,
 def overlap(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0) -> Array:
     """The measure of boxes whose shapes broadcast. `pad` is added to the areas of the union and the hull."""
     intersection = _area(_common_size(a, b))
+    if measure in ("first", "second"):
+        return _ratio(intersection, _area((a if measure == "first" else b).size))
     union = _area(a.size) + _area(b.size) - intersection + pad
     iou = _ratio(intersection, union)
     if measure == "iou":
@@ -73,7 +78,8 @@ def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0)
     hull. `by_x` is the derivative by x. That of an area by its size is the size reversed, `size[::-1]`.
     """
     common = _common_size(a, b)
-    union = _area(a.size) + _area(b.size) - _area(common) + pad
+    one_box = {"first": a, "second": b}.get(measure)  # its area stands in for the union
+    union = _area(one_box.size) if one_box else _area(a.size) + _area(b.size) - _area(common) + pad
     iou = _ratio(_area(common), union)
     by_union = -_ratio(iou, union)
     by_hull = by_centre = by_aspect = np.zeros((), iou.dtype)
@@ -95,8 +101,8 @@ def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0)
         angle_by_size = _ratio(np.stack([a.size[1], -a.size[0]]), _squared_length(a.size))
         by_aspect = -2 * ASPECT_SCALE * alpha * turn * angle_by_size
 
-    by_size = by_union * a.size[::-1] + by_aspect
-    by_common = np.where(common > 0, (_ratio(1, union) - by_union) * common[::-1], 0)
+    by_size = (0 if measure == "second" else by_union) * a.size[::-1] + by_aspect
+    by_common = np.where(common > 0, (_ratio(1, union) - (0 if one_box else by_union)) * common[::-1], 0)
     # The inner of two edges moves the intersection and the outer one the hull. Equal edges do half of each.
     low_inside, high_inside = _step(a.low, b.low), _step(b.high, a.high)
     return (

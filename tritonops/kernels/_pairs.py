@@ -1,8 +1,8 @@
 """The overlap of two boxes and its gradient, for any kernel that has `Boxes` whose shapes broadcast.
 
-`MEASURE` is "iou", "generalized", "distance" or "complete". Each is symmetric, so the gradient with respect to the
-second box is that of the first with the boxes swapped. The helpers repeat each other's terms freely: they are
-inlined, and the compiler computes each term once.
+`MEASURE` is "iou", "generalized", "distance" or "complete", or "first" or "second", which put that box's area in place
+of the union. The gradient with respect to the second box is that of the first with the boxes swapped. The helpers
+repeat each other's terms freely: they are inlined, and the compiler computes each term once.
 With `PADDED`, as in the losses, `eps` is also added to the areas of the union and the hull.
 
 Launch with `enable_fp_fusion=False`. A fused `area + area - width * height` rounds differently from the reference.
@@ -20,10 +20,10 @@ ASPECT_SCALE = tl.constexpr(4 / math.pi**2)
 
 @triton.jit
 def overlap(a, b, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> tl.tensor:
-    _, _, intersection, union = _intersect(a, b)
+    _, _, intersection, union = _intersect(a, b, MEASURE)
     union = _padded(union, eps, PADDED)
     iou = _ratio(intersection, union)
-    if MEASURE == "iou":
+    if MEASURE == "iou" or MEASURE == "first" or MEASURE == "second":
         return iou
     elif MEASURE == "generalized":
         hull_width, hull_height = _hull(a, b)
@@ -42,12 +42,13 @@ def overlap(a, b, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> t
 @triton.jit
 def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> tuple[tl.tensor, ...]:
     """`upstream` times the derivatives of `overlap` by `a`'s x1, y1, x2 and y2. `d_term` is that product for a term."""
-    common_width, common_height, intersection, union = _intersect(a, b)
+    USES_HULL: tl.constexpr = MEASURE == "generalized" or MEASURE == "distance" or MEASURE == "complete"
+    common_width, common_height, intersection, union = _intersect(a, b, MEASURE)
     union = _padded(union, eps, PADDED)
     per_union = _reciprocal(union)
     iou = intersection * per_union
     d_union = -upstream * iou * per_union
-    if MEASURE != "iou":
+    if USES_HULL:
         hull_width, hull_height = _hull(a, b)
     if MEASURE == "generalized":
         per_hull = _reciprocal(_padded(hull_width * hull_height, eps, PADDED))
@@ -55,7 +56,11 @@ def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.cons
         d_hull = -upstream * per_hull * (union * per_hull)
         d_hull_width, d_hull_height = d_hull * hull_height, d_hull * hull_width
 
-    d_intersection = upstream * per_union - d_union
+    d_intersection = upstream * per_union
+    if MEASURE == "second":
+        d_union = tl.zeros_like(d_union)
+    elif MEASURE != "first":
+        d_intersection -= d_union
     d_common_width = tl.where(common_width > 0, d_intersection * common_height, 0)
     d_common_height = tl.where(common_height > 0, d_intersection * common_width, 0)
     d_width, d_height = d_union * a.height, d_union * a.width
@@ -79,7 +84,7 @@ def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.cons
         d_hull_width, d_hull_height = 2 * d_diagonal * hull_width, 2 * d_diagonal * hull_height
         d_x1, d_x2 = d_x1 + d_distance * dx, d_x2 + d_distance * dx
         d_y1, d_y2 = d_y1 + d_distance * dy, d_y2 + d_distance * dy
-    if MEASURE != "iou":
+    if USES_HULL:
         d_hull_width = tl.where(hull_width > 0, d_hull_width, 0)
         d_hull_height = tl.where(hull_height > 0, d_hull_height, 0)
         d_x1, d_x2 = d_x1 - (1 - left) * d_hull_width, d_x2 + (1 - right) * d_hull_width
@@ -93,11 +98,17 @@ def _padded(area, eps, PADDED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _intersect(a, b) -> tuple[tl.tensor, ...]:
+def _intersect(a, b, MEASURE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The width, height and area of the intersection, and the area of the union."""
     width = maximum(minimum(a.x2, b.x2) - maximum(a.x1, b.x1), 0.0)
     height = maximum(minimum(a.y2, b.y2) - maximum(a.y1, b.y1), 0.0)
-    return width, height, width * height, a.width * a.height + b.width * b.height - width * height
+    if MEASURE == "first":
+        union = a.width * a.height
+    elif MEASURE == "second":
+        union = b.width * b.height
+    else:
+        union = a.width * a.height + b.width * b.height - width * height
+    return width, height, width * height, union
 
 
 @triton.jit

@@ -19,9 +19,14 @@ def split_axis(low, high, bins, size, sampling_ratio, aligned) -> tuple[tl.tenso
     start = low - shift
     length = (high - shift) - start
     length = tl.where(aligned != 0, length, tl.maximum(length, 1))
-    bin_size = divide(length, bins.to(low.dtype))
-    samples = tl.where(sampling_ratio > 0, sampling_ratio.to(low.dtype), tl.maximum(tl.ceil(bin_size), 0))
-    return start, bin_size, samples, size.to(low.dtype)
+    return axis_from(start, length, bins, size, sampling_ratio)
+
+
+@triton.jit
+def axis_from(start, length, bins, size, sampling_ratio) -> tuple[tl.tensor, ...]:
+    bin_size = divide(length, bins.to(start.dtype))
+    samples = tl.where(sampling_ratio > 0, sampling_ratio.to(start.dtype), tl.maximum(tl.ceil(bin_size), 0))
+    return start, bin_size, samples, size.to(start.dtype)
 
 
 @triton.jit
@@ -41,13 +46,19 @@ def samples_between(axis, bin_index, low, high) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def sample_position(axis, bin_index, sample) -> tl.tensor:
+    start, bin_size, samples, _ = axis
+    return start + bin_index.to(start.dtype) * bin_size + divide((sample + 0.5) * bin_size, samples)
+
+
+@triton.jit
 def sample_taps(axis, bin_index, sample, wanted) -> tuple[tl.tensor, ...]:
     """The cell at or before a sample, its share of the bin's mean, and the next cell's share.
 
     A share is 0 where the cell must not be read: off the map, or if the sample isn't `wanted`.
     """
-    start, bin_size, samples, size = axis
-    position = start + bin_index.to(start.dtype) * bin_size + divide((sample + 0.5) * bin_size, samples)
+    start, _, samples, size = axis
+    position = sample_position(axis, bin_index, sample)
     counts = wanted & (position >= -1) & (position <= size)
     position = tl.where(counts, tl.minimum(tl.maximum(position, 0), size - 1), 0)
     cell = position.to(tl.int32)

@@ -56,12 +56,6 @@ def checked_output_size(output_size: Any) -> tuple[int, int]:
     return checked_int("output_size", sizes[0], 1), checked_int("output_size", sizes[-1], 1)
 
 
-def checked_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_):
-        raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
-    return bool(value)
-
-
 def checked_sampling_ratio(value: Any) -> int:
     """Samples along a side of a bin, with 0 for adaptive sampling."""
     return max(checked_int("sampling_ratio", value, None, MAX_SAMPLES), 0)

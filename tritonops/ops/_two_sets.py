@@ -15,13 +15,18 @@ def empty_matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
     return boxes1.new_empty(*batch, boxes1.shape[-2], boxes2.shape[-2], dtype=compute_dtype(boxes1, boxes2))
 
 
+def swapped(measure: str) -> str:
+    """The same measure with the sets exchanged. All are symmetric but those that divide by one box's area."""
+    return {"first": "second", "second": "first"}.get(measure, measure)
+
+
 def differentiate_each_set(
-    forward: Operator[..., Tensor], backward: Operator[..., Tensor], swapped: Callable[..., tuple[Any, ...]]
+    forward: Operator[..., Tensor], backward: Operator[..., Tensor], exchanged: Callable[..., tuple[Any, ...]]
 ) -> None:
     """Gives `forward(boxes1, boxes2, *options)` its gradients, by one call of `backward` for each set that needs one.
 
     `backward(grad, boxes, others, *options)` is the gradient of the first set alone, before it is summed over broadcast
-    dimensions and rounded to its type. `swapped(grad, *options)` gives those arguments with the sets exchanged.
+    dimensions and rounded to its type. `exchanged(grad, *options)` gives those arguments with the sets exchanged.
     """
 
     def save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
@@ -35,7 +40,7 @@ def differentiate_each_set(
         boxes1, boxes2 = ctx.saved_tensors
         return (
             gradient(boxes1, boxes2, grad, *ctx.options) if ctx.needs_input_grad[0] else None,
-            gradient(boxes2, boxes1, *swapped(grad, *ctx.options)) if ctx.needs_input_grad[1] else None,
+            gradient(boxes2, boxes1, *exchanged(grad, *ctx.options)) if ctx.needs_input_grad[1] else None,
         )
 
     forward.register_autograd(differentiate, save)

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from tritonops._checks import check_broadcast, check_choice, check_tensor, checked_float
 from tritonops._op import operator
-from tritonops.ops._two_sets import differentiate_each_set, empty_matrix
+from tritonops.ops._two_sets import differentiate_each_set, empty_matrix, swapped
 from tritonops.ops.boxes import COORDINATES, ROTATED_FORMATS, UPRIGHT_FORMATS
 from tritonops.ops.rotated import rotated_overlap
 
@@ -78,11 +78,12 @@ def _checked_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps
     check_broadcast("boxes1", boxes1, "boxes2", boxes2, 2)
     if fmt in ROTATED_FORMATS:
         return rotated_overlap(boxes1, boxes2, "union", fmt)
-    return _box_overlap(boxes1, boxes2, measure, fmt, eps)
+    return box_overlap(boxes1, boxes2, measure, fmt, eps)
 
 
 @operator("overlap")
-def _box_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
+def box_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
+    """Besides the public measures there are "first" and "second": the intersection over the area of that box."""
     return empty_matrix(boxes1, boxes2)
 
 
@@ -91,5 +92,6 @@ def _box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: 
     return grad.new_empty(*grad.shape[:-1], 4)
 
 
-# Every measure is symmetric, so the second set is the first set of the transposed matrix.
-differentiate_each_set(_box_overlap, _box_overlap_backward, lambda grad, *options: (grad.mT, *options))
+differentiate_each_set(
+    box_overlap, _box_overlap_backward, lambda grad, measure, *options: (grad.mT, swapped(measure), *options)
+)

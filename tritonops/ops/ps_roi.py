@@ -8,13 +8,12 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from tritonops._checks import check_one_device, check_tensor, checked_float, checked_int
+from tritonops._checks import check_one_device, check_tensor, checked_flag, checked_float, checked_int
 from tritonops._dtypes import FLOATS
 from tritonops._op import operator
 from tritonops.ops._rois import (
     MAX_SAMPLES,
     check_pooled_features,
-    checked_flag,
     checked_output_size,
     checked_rois,
     checked_sampling_ratio,

@@ -5,11 +5,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from tritonops._checks import check_one_device
+from tritonops._checks import check_one_device, checked_flag
 from tritonops._op import operator
 from tritonops.ops._rois import (
     check_pooled_features,
-    checked_flag,
     checked_output_size,
     checked_rois,
     checked_sampling_ratio,

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
 from tritonops._op import operator
-from tritonops.ops._two_sets import differentiate_each_set, empty_matrix
-
-_OVER_SWAPPED = {"union": "union", "first": "second", "second": "first"}
+from tritonops.ops._two_sets import differentiate_each_set, empty_matrix, swapped
 
 
 @operator("rotated")
@@ -36,8 +34,8 @@ def _paired_rotated_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor
 
 
 differentiate_each_set(
-    rotated_overlap, _rotated_overlap_backward, lambda grad, over, fmt: (grad.mT, _OVER_SWAPPED[over], fmt)
+    rotated_overlap, _rotated_overlap_backward, lambda grad, over, fmt: (grad.mT, swapped(over), fmt)
 )
 differentiate_each_set(
-    paired_rotated_overlap, _paired_rotated_overlap_backward, lambda grad, over, fmt: (grad, _OVER_SWAPPED[over], fmt)
+    paired_rotated_overlap, _paired_rotated_overlap_backward, lambda grad, over, fmt: (grad, swapped(over), fmt)
 )

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag
 from tritonops.ops.rotated import paired_rotated_overlap, rotated_overlap
 
 
@@ -26,7 +25,7 @@ def box_iou_rotated(
     """
     check_choice("mode", mode, ("iou", "iof"))
     check_tensor("bboxes1", bboxes1, "N", 5)
-    check_tensor("bboxes2", bboxes2, bboxes1.shape[0] if _checked_flag("aligned", aligned) else "M", 5)
+    check_tensor("bboxes2", bboxes2, bboxes1.shape[0] if checked_flag("aligned", aligned) else "M", 5)
     check_one_device(("bboxes1", "bboxes2"), (bboxes1, bboxes2))
     over, fmt = "union" if mode == "iou" else "first", radian_format(clockwise)
     if aligned:
@@ -51,10 +50,4 @@ def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
 
 
 def radian_format(clockwise: Any) -> str:
-    return "clockwise" if _checked_flag("clockwise", clockwise) else "counterclockwise"
-
-
-def _checked_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
-    return bool(value)
+    return "clockwise" if checked_flag("clockwise", clockwise) else "counterclockwise"

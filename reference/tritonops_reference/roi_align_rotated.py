@@ -1,0 +1,113 @@
+"""RoIAlign of rotated boxes.
+
+A RoI's output is `weights @ cells`, with a row of bilinear weights for each bin, and its gradient the same product
+transposed. RoIs are taken one at a time, and large ones a strip of samples at a time.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tritonops_reference._bins import classify, for_gathering
+from tritonops_reference._sin_cos import sin_cos
+from tritonops_reference._types import Array, compute_type
+
+STRIP_SAMPLES = 1024
+FEW_SAMPLES = 64
+
+Strip = tuple[slice, tuple[Array, Array], Array]  # consecutive bins, cells as (y, x), and weights [bins, cells]
+
+
+@np.errstate(all="ignore")
+def roi_align_rotated(input: Array, rois: Array, bins: Sequence[int], *sampling: Any) -> Array:
+    dtype, (rows, columns), channels = compute_type(input, rois), bins, input.shape[1]
+    cells = for_gathering(input.transpose(0, 2, 3, 1), len(rois) * rows * columns)
+    out = np.empty((len(rois), channels, rows, columns), input.dtype)
+    for pooled, (image, fill, strips) in zip(out, _rois(rois, input.shape, bins, dtype, *sampling), strict=True):
+        total = np.full((rows * columns, channels), fill, dtype)
+        for some_bins, where, weights in strips:
+            total[some_bins] += _product(weights, cells[image][where].astype(dtype, copy=False))
+        pooled[:] = total.T.reshape(pooled.shape)
+    return out
+
+
+@np.errstate(all="ignore")
+def roi_align_rotated_backward(
+    grad: Array, rois: Array, shape: Sequence[int], channels_last: bool, *sampling: Any
+) -> Array:
+    dtype, (images, channels, height, width), bins = compute_type(grad, rois), shape, grad.shape[2:]
+    cells = np.zeros((images, height, width, channels), dtype)
+    for upstream, (image, _, strips) in zip(grad, _rois(rois, shape, bins, dtype, *sampling), strict=True):
+        by_bin = upstream.reshape(channels, bins[0] * bins[1]).T.astype(dtype)
+        for some_bins, where, weights in strips:
+            cells[image][where] += _product(weights.T, by_bin[some_bins])
+    return cells.transpose(0, 3, 1, 2)
+
+
+def _rois(
+    rois: Array, shape: Sequence[int], bins: Sequence[int], dtype: np.dtype[Any],
+    scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
+) -> Iterator[tuple[int, float, Iterator[Strip]]]:  # fmt: skip
+    """Each RoI's image, its output where nothing is pooled, and its strips."""
+    images, centres, sizes, valid, fills = classify(rois[:, :5], shape[0], scale, dtype)
+    angles = rois[:, 5].astype(dtype)
+    fills[valid & ~np.isfinite(angles)] = np.nan
+    valid &= np.isfinite(angles) & (shape[2] * shape[3] > 0)
+    turns = np.stack(sin_cos(-angles if clockwise else angles), 1).astype(dtype)
+    centres, sizes = (centres - dtype.type(0.5), sizes) if aligned else (centres, np.maximum(sizes, 1))
+    for image, fill, sound, *box in zip(images, fills, valid, centres, sizes, turns, strict=True):
+        yield image, fill, _strips(box, bins, shape[2:], sampling_ratio) if sound else iter(())
+
+
+def _strips(box: Sequence[Array], bins: Sequence[int], extent: Sequence[int], sampling_ratio: int) -> Iterator[Strip]:
+    """u runs along the RoI's width and v along its height, from its centre."""
+    ((cy, cx), (h, w), (sin, cos)), (rows, columns), (height, width) = box, bins, extent
+    dx, dy, radius = width / 2 - float(cx), height / 2 - float(cy), (width + height) / 2 + 4
+    column, u, across = _samples(w, columns, sampling_ratio, dx * float(cos) - dy * float(sin), radius)
+    row, v, down = _samples(h, rows, sampling_ratio, dx * float(sin) + dy * float(cos), radius)
+    step = max(STRIP_SAMPLES // max(len(u), 1), 1)
+    for start in range(0, len(v), step):
+        strip = slice(start, start + step)
+        x, y = cx + u * cos + v[strip, None] * sin, cy - u * sin + v[strip, None] * cos
+        counted = (x >= -1) & (x <= width) & (y >= -1) & (y <= height)
+        if not counted.any():
+            continue
+        owner = (row[strip, None] * columns + column)[counted]
+        (ys, y_weights), (xs, x_weights) = _neighbours(y[counted], height), _neighbours(x[counted], width)
+        cells, tap = np.unique((ys[:, None] * width + xs).ravel(), return_inverse=True)
+        first, count = owner.min(), owner.max() - owner.min() + 1
+        places = np.tile(owner - first, 4) * len(cells) + tap
+        weights = np.bincount(places, (y_weights[:, None] * x_weights).ravel(), count * len(cells)) / across / down
+        yield slice(first, first + count), np.divmod(cells, width), weights.reshape(count, -1).astype(x.dtype)
+
+
+def _samples(length: Any, bins: int, sampling_ratio: int, middle: float, radius: float) -> tuple[Array, Array, float]:
+    """Along one side, the bins and positions of the samples within `radius` of `middle`, and how many a bin has."""
+    real = length.dtype.type
+    bin_size = length / real(bins)
+    samples = real(sampling_ratio) if sampling_ratio > 0 else max(np.ceil(bin_size), real(0))
+    edges = -length / real(2) + np.arange(bins, dtype=real)[:, None] * bin_size
+    if samples <= FEW_SAMPLES:
+        index = np.arange(int(samples), dtype=real)
+    else:  # they are about a cell apart, and may be billions
+        spacing = bin_size / samples
+        first = np.floor((real(middle - radius) - edges) / spacing).clip(0, samples)
+        index = first + np.arange(int(min(samples, 2 * radius / spacing + 2)), dtype=real)
+    positions = edges + (index + real(0.5)) * bin_size / samples
+    near = (index < samples) & (np.abs(positions.astype(np.float64) - middle) <= radius)
+    return near.nonzero()[0], positions[near], float(samples)
+
+
+def _neighbours(positions: Array, size: int) -> tuple[Array, Array]:
+    """[2, N] twice: the cells on either side of each position, and their weights."""
+    positions = positions.clip(0, size - 1)
+    before = positions.astype(np.intp)
+    fractions = positions - before
+    return np.stack([before, np.minimum(before + 1, size - 1)]), np.stack([1 - fractions, fractions])
+
+
+def _product(weights: Array, values: Array) -> Array:
+    """`weights @ values`, where a value with the weight 0 takes no part even if it is infinite or NaN."""
+    result = weights @ values
+    return result if np.isfinite(result.sum()) else np.stack([row[row > 0] @ values[row > 0] for row in weights])

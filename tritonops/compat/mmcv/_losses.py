@@ -1,0 +1,48 @@
+"""MMCV's focal loss, which takes class indices."""
+
+import torch
+from torch import Tensor
+
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float
+from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops.ops import losses
+
+
+def sigmoid_focal_loss(
+    input: Tensor,
+    target: Tensor,
+    gamma: float = 2.0,
+    alpha: float = 0.25,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """`mmcv.ops.sigmoid_focal_loss`: `tritonops.sigmoid_focal_loss` with one label for each row.
+
+    Args:
+        input: `[N, C]` logits.
+        target: `[N]` class indices. Any other number, usually `C`, is background: negative in every class.
+        gamma: not negative.
+        alpha: in [0, 1], the weight of positives, and one less it that of negatives.
+        weight: `[C]`. A row's loss is multiplied by the weight of its label, or by 1 if it is background.
+        reduction: `"none"`, `"sum"`, or `"mean"`, which divides the sum by `N`. The mean of nothing is 0.
+
+    Returns:
+        `[N, C]` or a scalar, float64 if `input` is and float32 otherwise. Differentiable in `input`.
+    """
+    check_tensor("input", input, "N", "C", dtypes=FLOATS)
+    rows, classes = input.shape
+    check_tensor("target", target, rows, dtypes=INTEGERS)
+    if weight is not None:
+        check_tensor("weight", weight, classes, dtypes=FLOATS)
+    check_one_device(("input", "target", "weight"), (input, target, weight))
+    check_choice("reduction", reduction, losses.REDUCTIONS)
+    alpha, labels = checked_float("alpha", alpha, 0, 1), target.long()
+    positive = labels[:, None] == torch.arange(classes, device=labels.device)
+    if weight is None:
+        loss = losses.sigmoid_focal_loss(input, positive, alpha, gamma, "none" if reduction == "none" else "sum")
+    else:
+        loss = losses.sigmoid_focal_loss(input, positive, alpha, gamma)
+        with_background = torch.nn.functional.pad(weight.detach().to(loss.dtype), (1, 1), value=1)
+        loss = loss * with_background[labels.clamp(-1, classes) + 1, None]
+        loss = loss if reduction == "none" else loss.sum()
+    return loss / max(rows, 1) if reduction == "mean" else loss

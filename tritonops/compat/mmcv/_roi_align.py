@@ -1,0 +1,130 @@
+"""MMCV's RoIAlign, upright and rotated."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag
+from tritonops.ops import roi_align as upright
+from tritonops.ops import roi_align_rotated as rotated
+from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_scale
+
+
+def roi_align(
+    input: Tensor,
+    rois: Tensor,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    pool_mode: str = "avg",
+    aligned: bool = True,
+) -> Tensor:
+    """`mmcv.ops.roi_align`: `tritonops.roi_align` of `rois` `[K, 5]`, aligned by default. Only `"avg"` pools."""
+    _check_pool_mode(pool_mode)
+    _check_map_and_rois(input, rois, 5)
+    return upright.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+
+
+def roi_align_rotated(
+    input: Tensor,
+    rois: Tensor,
+    output_size: int | Sequence[int],
+    spatial_scale: float,
+    sampling_ratio: int = 0,
+    aligned: bool = True,
+    clockwise: bool = False,
+) -> Tensor:
+    """`mmcv.ops.roi_align_rotated`: RoIAlign whose bins turn with the box.
+
+    A RoI with a negative image index is padding and gives zeros. One with an index past the batch or a non-finite
+    number gives NaN. Neither adds to the gradient, which repeats bit for bit.
+
+    Args:
+        input: `[N, C, H, W]`, of any floating-point type and layout.
+        rois: `[K, 6]` as `(image index, cx, cy, w, h, angle)`, in radians.
+        output_size: the number of bins, as `(height, width)` or one number for both.
+        spatial_scale: the factor from the RoIs' coordinates to those of `input`.
+        sampling_ratio: samples per bin along each side, up to 64. If not positive, the bin's length, rounded up.
+        aligned: if true, a cell's centre lies half a cell past its index. If false it lies at its index, and RoIs are
+            enlarged to at least one cell.
+        clockwise: whether a positive angle turns clockwise in the image. The default is not `box_iou_rotated`'s.
+
+    Returns:
+        `[K, C, height, width]` with the type of `input`. Differentiable in `input`.
+    """
+    _check_map_and_rois(input, rois, 6)
+    return rotated.roi_align_rotated(
+        input,
+        rois.detach(),
+        checked_output_size(output_size),
+        checked_scale("spatial_scale", spatial_scale),
+        *upright.checked_sampling(sampling_ratio, aligned),
+        checked_flag("clockwise", clockwise),
+    )
+
+
+class RoIAlign(nn.Module):
+    """`roi_align` as a module. `use_torchvision` chooses between equal results, so it has no effect."""
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        pool_mode: str = "avg",
+        aligned: bool = True,
+        use_torchvision: bool = False,
+    ) -> None:
+        super().__init__()
+        _check_pool_mode(pool_mode)
+        self.output_size = checked_output_size(output_size)
+        self.spatial_scale, self.sampling_ratio = spatial_scale, sampling_ratio
+        self.pool_mode, self.aligned, self.use_torchvision = pool_mode, aligned, use_torchvision
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        options = self.spatial_scale, self.sampling_ratio, self.pool_mode, self.aligned
+        return roi_align(input, rois, self.output_size, *options)
+
+    def extra_repr(self) -> str:
+        return _settings(self, "pool_mode")
+
+
+class RoIAlignRotated(nn.Module):
+    """`roi_align_rotated` as a module."""
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        spatial_scale: float,
+        sampling_ratio: int = 0,
+        aligned: bool = True,
+        clockwise: bool = False,
+    ) -> None:
+        super().__init__()
+        self.output_size = checked_output_size(output_size)
+        self.spatial_scale, self.sampling_ratio = spatial_scale, sampling_ratio
+        self.aligned, self.clockwise = aligned, clockwise
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        options = self.spatial_scale, self.sampling_ratio, self.aligned, self.clockwise
+        return roi_align_rotated(input, rois, self.output_size, *options)
+
+    def extra_repr(self) -> str:
+        return _settings(self, "clockwise")
+
+
+def _settings(module: nn.Module, last: str) -> str:
+    names = "output_size", "spatial_scale", "sampling_ratio", "aligned", last
+    return ", ".join(f"{name}={getattr(module, name)}" for name in names)
+
+
+def _check_pool_mode(pool_mode: str) -> None:
+    check_choice("pool_mode", pool_mode, ("avg", "max"))
+    if pool_mode == "max":
+        raise NotImplementedError("pool_mode 'max' is not implemented; only 'avg' is")
+
+
+def _check_map_and_rois(input: Tensor, rois: Tensor, numbers: int) -> None:
+    check_pooled_features("input", input)
+    check_tensor("rois", rois, "K", numbers)
+    check_one_device(("input", "rois"), (input, rois))
