@@ -43,7 +43,7 @@ def kept_by_us(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def kept_by_their_matrix(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """torchvision's IoU matrix on the device, and a scan on the host, which is how MMCV divides the work."""
+    """torchvision has no rotated NMS, so this is its IoU matrix on the device and a scan on the host."""
     order = scores.argsort(descending=True)
     ordered = in_degrees(boxes[order])
     spared = (their_iou(ordered, ordered) <= iou_threshold).numpy(force=True)

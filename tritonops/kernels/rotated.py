@@ -1,9 +1,10 @@
 """The overlap of rotated boxes, for all pairs or row by row. The arithmetic of one pair is in `_rectangles`.
 
-A pair costs a few hundred instructions, and most pairs of a matrix are nowhere near each other. So a program is one warp in
-which each lane prepares one box of either set, sine and cosine included. A lane first compares upright hulls, which
-gives it a word with a bit for each box that its own may touch. Then every lane takes its next set bit at once and gets
-that box from the lane that holds it. The warp makes as many rounds as its busiest lane has bits, not one for each box.
+A pair costs a few hundred instructions, and most pairs of a matrix are nowhere near each other. So a program is one
+warp in which each lane prepares one box of either set, sine and cosine included. A lane first compares upright hulls,
+which gives it a word with a bit for each box that its own may touch. Then every lane takes its next set bit at once and
+gets that box from the lane that holds it. The warp makes as many rounds as its busiest lane has bits, not one for each
+box.
 """
 
 import math

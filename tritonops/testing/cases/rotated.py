@@ -33,7 +33,7 @@ def _odd_boxes() -> Tensor:
 
 
 def _odd_sets(**options: Any) -> dict[str, Any]:
-    return {"bboxes1": _odd_boxes(), "bboxes2": _odd_boxes()[:3] + torch.tensor([1, 0, 3, 0, 0]), **options}
+    return {"bboxes1": _odd_boxes(), "bboxes2": _odd_boxes()[[1, 7]] + torch.tensor([1, 0, 3, 0, 0]), **options}
 
 
 _BOX_IOU_ROTATED = Entry(
