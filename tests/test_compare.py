@@ -196,6 +196,15 @@ def test_combined_nms_differences_name_the_class(no_kernel):
     assert result.differences["lax"][-1] == f"in image 0 it keeps {reason}"
 
 
+def test_rotated_nms_differences(no_kernel):
+    cross = torch.tensor([[0, 0, 4, 2, 0], [0, 0, 4, 2, torch.pi / 2]])
+    result = tritonops.compare(tritonops.compat.mmcv.nms_rotated, cross, SCORES[:2], 0.3)
+    result = result.against(lambda dets, scores, _: tritonops.compat.mmcv.nms_rotated(dets, scores, 0.4), "lax")
+    assert result.differences["lax"][-1].startswith("it keeps box 1, which box 0 suppresses: their IoU is 0.33333")
+    corners = result.plot().axes[1].collections[1].get_paths()[0].vertices[:4]
+    assert corners.round(5).tolist() == [[1, -2], [1, 2], [-1, 2], [-1, -2]]
+
+
 def test_bad_arguments_are_named(no_kernel):
     with pytest.raises(TypeError, match="op must be"):
         tritonops.compare("nms", *chain(3), 0.5)

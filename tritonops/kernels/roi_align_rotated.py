@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._bits import lowest_bit
+from tritonops.kernels._bits import lowest_bit, pack
 from tritonops.kernels._layout import last_axis_first
 from tritonops.kernels._math import all_finite, cdiv, rounded, sin_cos, triton_dtype
 from tritonops.kernels._rois import load_roi
@@ -23,7 +23,7 @@ CANDIDATES = tl.constexpr(32)
 FAR = tl.constexpr(1e30)
 
 _NUMBERS = [
-    *("roi_stride", "coordinate_stride", "count", "images", "channels", "height", "width", "rows", "columns"),
+    *("roi_stride", "coordinate_stride", "count", "images", "height", "width", "rows", "columns"),
     *("sampling_ratio", "aligned", "clockwise"),
 ]
 
@@ -72,69 +72,97 @@ def _shadow(frame, left, top, across, down) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
+def _turned(frame, u, v) -> tuple[tl.tensor, tl.tensor]:
+    return frame.x + u * frame.cos + v * frame.sin, frame.y - u * frame.sin + v * frame.cos
+
+
+@triton.jit
 def _on_map(frame, u, v) -> tuple[tl.tensor, ...]:
     """A sample's position, moved onto the map, and whether it counts: whether it was within a cell of it."""
     width, height = frame.u[3], frame.v[3]
-    x, y = frame.x + u * frame.cos + v * frame.sin, frame.y - u * frame.sin + v * frame.cos
+    x, y = _turned(frame, u, v)
     counts = (x >= -1) & (x <= width) & (y >= -1) & (y <= height)
     x, y = tl.where(counts, x, 0), tl.where(counts, y, 0)
     return tl.minimum(tl.maximum(x, 0), width - 1), tl.minimum(tl.maximum(y, 0), height - 1), counts
 
 
-@triton.jit(
-    do_not_specialize=[*_NUMBERS, "image_stride"], do_not_specialize_on_alignment=["rois", "out"]
-)  # fmt: skip
+@triton.jit
+def _bilinear(x, y, cell_x, cell_y) -> tl.tensor:
+    return tl.maximum(1 - tl.abs(x - cell_x), 0) * tl.maximum(1 - tl.abs(y - cell_y), 0)
+
+
+# `channels` and the map's strides are specialised: where they are multiples of 16, `channels_last` loads are vectors.
+@triton.jit(do_not_specialize=_NUMBERS, do_not_specialize_on_alignment=["rois", "out"])
 def roi_align_rotated_kernel(
     out, features, image_stride, channel_stride, y_stride, x_stride, rois, roi_stride, coordinate_stride,
     count, images, channels, height, width, rows, columns, scale: tl.float64, sampling_ratio, aligned, clockwise,
-    DTYPE: tl.constexpr, CHANNELS: tl.constexpr, BINS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
+    DTYPE: tl.constexpr, CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Pools up to BINS x BINS bins of one RoI, for a block of channels that share the samples' geometry."""
-    # RoIs vary fastest, so that the programs in flight share a few channels' planes in the cache.
-    roi, program = (tl.program_id(0) % count).to(tl.int64), tl.program_id(0) // count
-    across, down = tl.cdiv(columns, BINS), tl.cdiv(rows, BINS)
-    own_column = program % across * BINS + tl.arange(0, BINS)[None, None, :]
-    own_row = program // across % down * BINS + tl.arange(0, BINS)[None, :, None]
-    channel = (program // across // down).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
-    row, column = tl.minimum(own_row, rows - 1), tl.minimum(own_column, columns - 1)
+    """Pools a patch of one RoI's bins, as [channels, bins, 4 taps].
+
+    On an NCHW map the lanes are the patch's taps, which at any angle lie in few rows and so in few cache lines.
+    """
+    # Channels vary slowest, so that the programs in flight share a few planes in the cache.
+    across, down, program = tl.cdiv(columns, COLUMNS), tl.cdiv(rows, ROWS), tl.program_id(0)
+    member, tap = tl.arange(0, ROWS * COLUMNS)[None, :, None], tl.arange(0, 4)[None, None, :]
+    column, program = program % across * COLUMNS + member % COLUMNS, program // across
+    row, program = program % down * ROWS + member // COLUMNS, program // down
+    roi = (program % count).to(tl.int64)
+    channel = (program // count).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
     image, frame, valid, fill = _load_frame(
         rois + roi * roi_stride, coordinate_stride, (images, height, width, rows, columns), rounded(scale, DTYPE),
         (sampling_ratio, aligned, clockwise), DTYPE,
     )  # fmt: skip
-    origin = tl.zeros_like(width)
+    origin, present = tl.zeros_like(width), (row < rows) & (column < columns)
+    row, column = tl.minimum(row, rows - 1), tl.minimum(column, columns - 1)
     u_low, u_high, v_low, v_high = _shadow(frame, origin, origin, width, height)
     first_u, u_count = samples_between(frame.u, column, u_low, u_high)
     first_v, v_count = samples_between(frame.v, row, v_low, v_high)
     u_steps, v_steps = tl.max(u_count), tl.where(valid & (height > 0) & (width > 0), tl.max(v_count), 0)
     planes = features + image * image_stride + channel * channel_stride
 
-    total = tl.zeros((CHANNELS, BINS, BINS), DTYPE)
+    total = tl.zeros((CHANNELS, ROWS * COLUMNS, 4), DTYPE)
     m = 0
     while m < v_steps:
         v = sample_position(frame.v, row, first_v + m)
         n = 0
         while n < u_steps:
             x, y, counts = _on_map(frame, sample_position(frame.u, column, first_u + n), v)
-            counts &= (m < v_count) & (n < u_count)
-            left, top = x.to(tl.int32), y.to(tl.int32)
-            right_part, lower_part = x - left.to(DTYPE), y - top.to(DTYPE)
-            offset = top.to(tl.int64) * y_stride + left.to(tl.int64) * x_stride
-            for tap in tl.static_range(4):
-                weight = (lower_part if tap >= 2 else 1 - lower_part) * (right_part if tap % 2 else 1 - right_part)
-                cells = offset + (tap // 2) * y_stride + (tap % 2) * x_stride
-                pointers = planes + cells if CHANNELS_LAST else last_axis_first(planes, cells)
-                total += weight * tl.load(pointers, counts & (weight > 0) & (channel < channels), other=0).to(DTYPE)
+            cell_x, cell_y = x.to(tl.int32) + tap % 2, y.to(tl.int32) + tap // 2
+            weight = _bilinear(x, y, cell_x.to(DTYPE), cell_y.to(DTYPE))
+            wanted = counts & present & (m < v_count) & (n < u_count) & (weight > 0) & (channel < channels)
+            cells = cell_y.to(tl.int64) * y_stride + cell_x.to(tl.int64) * x_stride
+            pointers = planes + cells if CHANNELS_LAST else last_axis_first(planes, cells)
+            total = tl.fma(weight, tl.load(pointers, wanted, other=0).to(DTYPE), total)
             n += 1
         m += 1
 
-    out += ((roi * channels + channel) * rows + own_row) * columns + own_column
-    tl.store(out, total * frame.share + fill, (channel < channels) & (own_row < rows) & (own_column < columns))
+    out += ((roi * channels + channel) * rows + row) * columns + column
+    tl.store(out, tl.sum(total, 2, keep_dims=True) * frame.share + fill, (channel < channels) & present)
 
 
 @triton.jit
 def _meets(axis, bin_index, low, high) -> tl.tensor:
-    edge = axis[0] + bin_index.to(axis[0].dtype) * axis[1]
+    edge = axis[0] + bin_index * axis[1]
     return (tl.minimum(edge, edge + axis[1]) <= high) & (tl.maximum(edge, edge + axis[1]) >= low)
+
+
+@triton.jit
+def _bins_near(frame, shadow, first, rows, columns, x, y) -> tl.tensor:
+    """A bit for each bin, from `first` on, that no side of its own or of the tile centred on (x, y) keeps apart."""
+    number = first + tl.arange(0, CANDIDATES)
+    row, column = (number // columns).to(x.dtype), (number % columns).to(x.dtype)
+    du, dv = frame.u[1], frame.v[1]
+    bin_x, bin_y = _turned(frame, frame.u[0] + (column + 0.5) * du, frame.v[0] + (row + 0.5) * dv)
+    reach_x = 0.501 * (tl.abs(du * frame.cos) + tl.abs(dv * frame.sin)) + (TILE_WIDTH * 0.5 + 0.6)
+    reach_y = 0.501 * (tl.abs(du * frame.sin) + tl.abs(dv * frame.cos)) + (TILE_HEIGHT * 0.5 + 0.6)
+    near = (number < rows * columns) & (tl.abs(bin_x - x) <= reach_x) & (tl.abs(bin_y - y) <= reach_y)
+    return _word(near & _meets(frame.u, column, shadow[0], shadow[1]) & _meets(frame.v, row, shadow[2], shadow[3]))
+
+
+@triton.jit
+def _word(flags) -> tl.tensor:
+    return tl.sum(pack(flags))
 
 
 @triton.jit
@@ -149,26 +177,24 @@ def _cell_weights(frame, shadow, row, column, cell_x, cell_y) -> tl.tensor:
         n = 0
         while n < u_count:
             x, y, counts = _on_map(frame, sample_position(frame.u, column, first_u + n), v)
-            weights += tl.where(
-                counts, tl.maximum(1 - tl.abs(x - cell_x), 0) * tl.maximum(1 - tl.abs(y - cell_y), 0), 0
-            )
+            weights += tl.where(counts, _bilinear(x, y, cell_x, cell_y), 0)
             n += 1
         m += 1
     return weights * frame.share
 
 
 @triton.jit
-def _may_reach(block, present, stride, images, factor, image, x, y, DTYPE: tl.constexpr) -> tl.tensor:
+def _rois_near(block, present, stride, images, factor, image, x, y, DTYPE: tl.constexpr) -> tl.tensor:
     """A bit for each of a block of RoIs that is in `image` and near the tile centred on (x, y), at whatever angle."""
     owner, centre_x, centre_y, w, h, valid, _fill = load_roi(block, stride, images, factor, DTYPE)
     reach = 0.501 * tl.sqrt(w * w + h * h + 2) + 2
     near = (tl.abs(centre_x - x) <= reach + TILE_WIDTH * 0.5) & (tl.abs(centre_y - y) <= reach + TILE_HEIGHT * 0.5)
-    return tl.sum((present & valid & (owner == image) & near).to(tl.uint32) << tl.arange(0, CANDIDATES).to(tl.uint32))
+    return _word(present & valid & (owner == image) & near)
 
 
 @triton.jit(
     do_not_specialize=[
-        *_NUMBERS, "image_stride", "y_stride",
+        *_NUMBERS, "channels", "image_stride", "y_stride",
         "grad_roi_stride", "grad_channel_stride", "grad_row_stride", "grad_column_stride",
     ],
     do_not_specialize_on_alignment=["grad", "rois", "channel_stride", "x_stride"],
@@ -188,14 +214,14 @@ def roi_align_rotated_backward_kernel(
     cell = tl.arange(0, TILE_HEIGHT * TILE_WIDTH)
     x, y = left + cell % TILE_WIDTH, top + cell // TILE_WIDTH
     factor, zero = rounded(scale, DTYPE), tl.zeros_like(left)
-    middle_x, middle_y = (left + TILE_WIDTH // 2).to(DTYPE), (top + TILE_HEIGHT // 2).to(DTYPE)
+    middle_x, middle_y = left.to(DTYPE) + (TILE_WIDTH - 1) * 0.5, top.to(DTYPE) + (TILE_HEIGHT - 1) * 0.5
     grad += tl.minimum(channel, channels - 1) * grad_channel_stride
 
     total = tl.zeros((CHANNELS, TILE_HEIGHT * TILE_WIDTH), DTYPE)
     first_roi = tl.full((), 0, tl.int64)
     while first_roi < count:
         block = first_roi + tl.arange(0, CANDIDATES)
-        pending = _may_reach(
+        pending = _rois_near(
             rois + tl.minimum(block, count - 1) * roi_stride, block < count, coordinate_stride, images, factor,
             image, middle_x, middle_y, DTYPE,
         )  # fmt: skip
@@ -207,19 +233,18 @@ def roi_align_rotated_backward_kernel(
                 (sampling_ratio, aligned, clockwise), DTYPE,
             )  # fmt: skip
             shadow = _shadow(frame, left, top, zero + TILE_WIDTH, zero + TILE_HEIGHT)
-            row = tl.where(valid, 0, rows)
-            while row < rows:
-                column = tl.where(_meets(frame.v, row, shadow[2], shadow[3]), 0, columns)
-                while column < columns:
-                    if _meets(frame.u, column, shadow[0], shadow[1]):
-                        weights = _cell_weights(frame, shadow, row, column, x.to(DTYPE), y.to(DTYPE))
-                        if tl.max(weights) > 0:
-                            place = row.to(tl.int64) * grad_row_stride + column.to(tl.int64) * grad_column_stride
-                            upstream = tl.load(grad + (roi * grad_roi_stride + place)).to(DTYPE)
-                            added = tl.fma(upstream[:, None], weights[None, :], total)
-                            total = tl.where(weights[None, :] > 0, added, total)
-                    column += 1
-                row += 1
+            first_bin = tl.where(valid, 0, rows * columns)
+            while first_bin < rows * columns:
+                bins = _bins_near(frame, shadow, first_bin, rows, columns, middle_x, middle_y)
+                while bins != 0:
+                    number = first_bin + lowest_bit(bins)
+                    bins &= bins - 1
+                    row, column = number // columns, number % columns
+                    place = row.to(tl.int64) * grad_row_stride + column.to(tl.int64) * grad_column_stride
+                    upstream = tl.load(grad + (roi * grad_roi_stride + place)).to(DTYPE)
+                    weights = _cell_weights(frame, shadow, row, column, x.to(DTYPE), y.to(DTYPE))[None, :]
+                    total = tl.where(weights > 0, tl.fma(upstream[:, None], weights, total), total)
+                first_bin += CANDIDATES
         first_roi += CANDIDATES
 
     cells = y.to(tl.int64) * y_stride + x.to(tl.int64) * x_stride
@@ -232,12 +257,13 @@ def roi_align_rotated(
 ) -> Tensor:
     out = input.new_empty(len(rois), input.shape[1], *bins)
     if out.numel():
-        block, side = 32, 8
-        programs = len(rois) * cdiv(bins[0], side) * cdiv(bins[1], side) * cdiv(input.shape[1], block)
+        channels_last = is_channels_last(input)
+        block, rows, columns = (128, 1, 4) if channels_last else (32, 2, 4)
+        programs = len(rois) * cdiv(bins[0], rows) * cdiv(bins[1], columns) * cdiv(input.shape[1], block)
         roi_align_rotated_kernel[(programs,)](
             out, input, *input.stride(), rois, *rois.stride(), len(rois), *input.shape, *bins,
             scale, sampling_ratio, int(aligned), int(clockwise),
-            triton_dtype(input, rois), block, side, is_channels_last(input), num_warps=4, enable_fp_fusion=False,
+            triton_dtype(input, rois), block, rows, columns, channels_last, num_warps=1, enable_fp_fusion=False,
         )  # fmt: skip
     return out
 

@@ -8,10 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from tritonops._bridge import to_numpy
+from tritonops_reference._rectangles import ANGLE_SIGNS, Rectangles, overlap, rectangles_of, turned
+from tritonops_reference._types import compute_type
 from tritonops_reference.nms import best_first, edges_of, paired_iou
 
 Array = np.ndarray
-OPERATORS = ("nms", "nms_padded", "combined_nms")
+OPERATORS = ("nms", "nms_rotated", "nms_padded", "combined_nms")
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,22 @@ class Contest:
     name: Callable[[int], str] = "box {}".format
 
     def ious(self, box: int, others: Array) -> Array:
+        if self.corners in ANGLE_SIGNS:
+            with np.errstate(all="ignore"):
+                pairs = self._rectangles(others), self._rectangles(np.full_like(others, box))
+                return np.nan_to_num(overlap(*pairs, "union"))
         edges = edges_of(self.boxes[np.append(others, box)], self.corners == "unordered")
         return np.nan_to_num(paired_iou(edges[:, :-1], edges[:, -1:], self.corners == "inclusive"))
 
     def outlines(self, indices: Array) -> Array:
         """[K, 4, 2]: the corners of these boxes, for drawing."""
-        return self.boxes[indices][:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+        if self.corners not in ANGLE_SIGNS:
+            return self.boxes[indices][:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
+        shapes, signs = self._rectangles(indices), np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])[..., None]
+        return np.stack([(shapes.centre + turned(sign * shapes.half, shapes.axis)).T for sign in signs], 1)
+
+    def _rectangles(self, indices: Array) -> Rectangles:
+        return rectangles_of(self.boxes[indices], self.corners, compute_type(self.boxes))
 
     def rival(self, box: int, among: Array, same_class: bool = True) -> tuple[int | None, Any]:
         """The box of `among` that overlaps `box` most, and their IoU."""
@@ -59,9 +71,9 @@ def contests(name: str, arguments: dict[str, Any], results: Sequence[Tensor]) ->
     if name not in OPERATORS:
         return
     boxes, scores, labels = to_numpy([arguments["boxes"], arguments["scores"], arguments.get("idxs")])
-    rule, outputs = (arguments["iou_threshold"], arguments["score_threshold"]), to_numpy(results)
-    if name == "nms":
-        yield Contest(boxes, scores, labels, *rule, arguments["corners"]), outputs[0]
+    rule, outputs = (arguments["iou_threshold"], arguments.get("score_threshold")), to_numpy(results)
+    if scores.ndim == 1:
+        yield Contest(boxes, scores, labels, *rule, arguments.get("corners") or arguments["fmt"]), outputs[0]
         return
     for image, count in enumerate(outputs[-1]):
         kept = [output[image, :count] for output in outputs[:-1]]
@@ -80,12 +92,12 @@ def findings(
     for image, ((contest, kept), (_, wanted)) in enumerate(pairs):
         if not np.array_equal(kept, wanted):
             text, *boxes = _first_wrong_decision(contest, kept, wanted)
-            where = "it" if name == "nms" else f"in image {image} it"
+            where = "it" if arguments["scores"].dim() == 1 else f"in image {image} it"
             yield Finding(f"{where} {text}", image, tuple(box for box in boxes if box is not None))
 
 
 def _combined(
-    boxes: Array, scores: Array, rule: tuple[float, float], clip: bool, *kept: Array
+    boxes: Array, scores: Array, rule: tuple[float, float | None], clip: bool, *kept: Array
 ) -> tuple[Contest, Array]:
     """A candidate is a box in a class. The operator returns their values, so look up which ones those are."""
     count, classes = scores.shape

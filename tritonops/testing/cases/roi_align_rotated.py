@@ -33,7 +33,13 @@ def _seeded(count: int, images: int, height: int, width: int) -> Callable[[], Te
 
 def _awkward() -> Tensor:
     """A point, a line, a negative width, one over the edge, and one far away."""
-    boxes: list[list[float]] = [[2, 2, 0, 0, 1], [2, 1, 3, 0, 2], [2, 2, -3, 2, 0.5], [0, 0, 3, 3, pi / 2], [3e9, 3e38, 2, 2, 1]]
+    boxes: list[list[float]] = [
+        [2, 2, 0, 0, 1],
+        [2, 1, 3, 0, 2],
+        [2, 2, -3, 2, 0.5],
+        [0, 0, 3, 3, pi / 2],
+        [3e9, 3e38, 2, 2, 1],
+    ]
     return torch.tensor([[0, *box] for box in boxes])
 
 
