@@ -67,7 +67,7 @@ def test_peers_that_cannot_run_are_reported():
 
 def test_any_eager_peer_that_disagrees_fails_the_workload():
     race = new_race()
-    with pytest.raises(AssertionError, match="not close"):
+    with pytest.raises(AssertionError, match="differs in"):
         race(torch.sin, {"good": torch.sin, "other": torch.cos}, torch.ones(3))
     assert statuses(race)["other"] == ("disagrees", False)
 

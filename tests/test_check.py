@@ -13,7 +13,7 @@ from tests.faults import spoiled_kernel
 from tests.fresh_process import run_python
 from tritonops.__main__ import main
 from tritonops._op import OPERATORS
-from tritonops.testing import check
+from tritonops.testing import check, machine
 from tritonops.testing.worker import Worker, WorkerError
 
 
@@ -32,7 +32,7 @@ def test_json_report_from_a_shell():
     report, gpu = json.loads(done.stdout), routes.RUNNER == "gpu"
     assert (report["format_version"], report["passed"], report["versions"]["torch"]) == (1, True, torch.__version__)
     assert report["runner"] == ("gpu" if gpu else "interpreter")
-    assert ("because there is no GPU" in done.stderr) != gpu
+    assert ("because torch finds no GPU" in done.stderr) != gpu
     assert {"torch compare", "torch any", "torch sort", "torch cumsum"} < {row["name"] for row in report["primitives"]}
     (row,) = report["operators"]
     assert row["cases"] == len(check.ENTRIES["degenerate_boxes"].samples) + 2
@@ -83,6 +83,27 @@ def test_a_crash_costs_one_row(run_check):
     assert "nms [any]: its process died: Segmentation fault" in text
 
 
+def test_a_gpu_that_torch_cannot_use_is_no_pass(run_check, monkeypatch):
+    monkeypatch.setattr(machine.Path, "glob", lambda folder, pattern: [folder / pattern])
+    monkeypatch.setattr(machine, "best_device", lambda: torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("The NVIDIA driver is too old")))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    reason = machine.unusable_gpu()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert machine.unusable_gpu() is None
+    monkeypatch.undo()
+    with mock.patch.object(machine, "unusable_gpu", return_value=reason):
+        status, text = run_check("degenerate_boxes")
+    assert status == 2
+    assert "NOT CHECKED: this machine has a GPU that torch can't use (The NVIDIA driver is too old)" in text
+
+
+def test_a_package_that_fails_to_import_is_only_listed():
+    with mock.patch("importlib.import_module", side_effect=RuntimeError("operator torchvision::nms does not exist")):
+        described = machine.describe(torch.device("cpu"))
+    assert described["versions"]["torchvision"] == "(fails to import: RuntimeError)"
+
+
 def test_without_triton_nothing_passes(run_check):
     with mock.patch("tritonops.__main__.find_runner", return_value=None):
         status, text = run_check()
@@ -109,4 +130,8 @@ def test_a_worker_outlives_errors_crashes_and_hangs():
             worker.call(function, *args, timeout=timeout)
     assert worker.call(print, "this must not reach the pipe") is None
     assert worker.call(os.getenv, "TRITON_INTERPRET") == "1"
+    pid = worker.call(os.getpid)
+    if (child := os.fork()) == 0:
+        os._exit(worker.call(os.getpid) == pid)
+    assert os.waitpid(child, 0)[1] == 0, "a forked process used its parent's worker"
     worker.close()

@@ -1,7 +1,10 @@
 """`compare`, and how it explains and draws a difference."""
 
+import functools
 import re
 import sys
+import threading
+import types
 from unittest import mock
 
 import matplotlib
@@ -120,12 +123,75 @@ def test_a_wrong_output_in_text_html_and_plot(kernel, no_peer):
     assert titles(result.plot())[:3] == first_row
 
 
-def test_a_modules_parameters(kernel, no_peer):
+def test_modules_get_gradients_and_a_peer(kernel):
     module = tritonops.DeformConv2d(1, 1, 1)
-    result = tritonops.compare(module, torch.ones(1, 1, 2, 2), torch.full((1, 2, 2, 2), 0.25).requires_grad_())
-    assert result
-    assert list(result.gradients["kernel"]) == ["offset", "weight", "bias"]
+    result = tritonops.compare(module, torch.ones(1, 1, 2, 2), torch.full((1, 2, 2, 2), 0.25))
+    assert result.differences == {"kernel": [], "torchvision": []}
+    assert list(result.gradients["kernel"]) == ["input", "offset", "weight", "bias"]
     assert module.weight.grad is None
+    features, rois, size = pooling()
+    pooler = tritonops.MultiScaleRoIAlign(["0"], size, 1)
+    result = tritonops.compare(pooler, {"0": features}, [rois[:, 1:]], [(6, 6)])
+    assert result.differences == {"kernel": [], "torchvision": []}
+    assert list(result.gradients["torchvision"]) == ["x['0']"]
+
+
+def test_a_partial_is_its_function_and_a_stranger_gets_a_note(no_kernel):
+    features, rois, size = pooling()
+    pool = functools.partial(tritonops.roi_align, output_size=size)
+    assert list(tritonops.compare(pool, features, rois).gradients["reference"]) == ["input"]
+    assert "gradients were not compared" in repr(tritonops.compare(lambda *args: pool(*args), features, rois))
+
+
+@pytest.mark.parametrize("wrap", [torch.Tensor.numpy, lambda t: t.sum().item(), lambda t: types.SimpleNamespace(t=t)])
+def test_a_wrong_kernel_shows_whatever_the_function_returns(kernel, wrap):
+    with spoiled_kernel("box_overlap", nudged((0, 0))):
+        result = tritonops.compare(lambda boxes: wrap(tritonops.box_iou(boxes, boxes)), BOXES)
+    assert not result
+    assert "differs in 1 of" in result.differences["kernel"][0]
+
+
+def test_another_column_may_answer_in_numpy(no_kernel):
+    result = tritonops.compare(tritonops.nms, BOXES, SCORES, 0.5)
+    assert result.against(lambda *_: torch.tensor([0, 2, 3]).int().numpy(), "it").differences == {"it": []}
+
+
+def test_the_kernel_is_not_blamed_for_the_rest_of_a_model(kernel):
+    class Model(torch.nn.Sequential):
+        def forward(self, boxes):
+            iou = tritonops.box_iou(boxes, boxes)
+            return super().forward(iou), 1e6 * (iou - iou.round())
+
+    model = Model(torch.nn.Dropout(), torch.nn.BatchNorm1d(5))
+    with spoiled_kernel("box_overlap", nudged((0, 0), 2**-22)):
+        result = tritonops.compare(model, BOXES[:, [0, 0, 2, 2]])
+    assert result
+    assert re.search(r"output\[0\] .* (identical|agrees).*\noutput\[1\] .* drifts", repr(result))
+    assert model[1].num_batches_tracked == 0
+
+
+def test_a_kernel_that_raises_leaves_the_reference(kernel, no_peer):
+    with spoiled_kernel("nms", lambda _: 1 / 0):
+        result = tritonops.compare(tritonops.nms, *chain(3), 0.5)
+    assert not result
+    assert result.outputs["reference"].tolist() == [0, 2]
+    assert "kernel gave no result: nms failed with ZeroDivisionError" in repr(result)
+
+
+def test_other_threads_keep_their_route(kernel):
+    def elsewhere():
+        with tritonops.backend("triton"):
+            tritonops.degenerate_boxes(BOXES.to(kernel.device))
+
+    def function(boxes):
+        thread = threading.Thread(target=elsewhere)
+        thread.start()
+        thread.join()
+        return tritonops.box_iou(boxes, boxes)
+
+    with recorded_launches() as launches:
+        assert tritonops.compare(function, BOXES)
+    assert len(launches) == 3  # the other thread's in both runs, and ours in one
 
 
 @entries()

@@ -50,6 +50,9 @@ def test_replay_shows_the_fault_until_it_is_fixed(kernel, tmp_path, replay):
         status, text = replay(caught.value.path)
     assert status == 1
     assert text.count("first at [1, 1]: 1.25, expected 1.0") == 2  # as saved, and as found now
+    with spoiled_kernel("box_overlap", lambda _: 1 / 0):
+        status, text = replay(caught.value.path)
+    assert (status, "the kernel FAILS: ZeroDivisionError" in text) == (1, True)
     status, text = replay(caught.value.path)
     assert status == 0
     assert "the kernel agrees" in text

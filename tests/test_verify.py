@@ -13,7 +13,7 @@ from tests.faults import nudged, spoiled_kernel
 from tests.fresh_process import run_python
 from tests.table import entries
 from tritonops import _bridge, _op
-from tritonops.testing import mismatch_file
+from tritonops.testing import mismatch_file, verification
 from tritonops.testing.gradients import evaluate
 from tritonops.testing.inputs import chain, clustered_boxes
 from tritonops.testing.table import moved
@@ -69,6 +69,32 @@ def test_a_wrong_gradient_is_caught_however_small_the_loss(boxes):
             loss.backward()
 
 
+def test_a_wrong_half_gradient_is_caught_though_it_is_far_below_the_upstream(boxes):
+    large = (boxes + boxes.new_tensor([0, 0, 300, 300])).bfloat16()
+    with tritonops.verify(), spoiled_kernel("box_loss_backward", torch.zeros_like):
+        loss = tritonops.generalized_box_iou_loss(large.clone().requires_grad_(), large + 40, "sum")
+        with pytest.raises(tritonops.MismatchError, match="box_loss_backward"):
+            loss.backward()
+
+
+def test_a_call_whose_kernel_raises_is_saved_too(boxes):
+    with (
+        pytest.warns(RuntimeWarning, match="failed with ZeroDivisionError\nRun it again"),
+        pytest.raises(ZeroDivisionError),
+        tritonops.verify() as seen,
+        spoiled_kernel("box_overlap", lambda _: 1 / 0),
+    ):
+        tritonops.box_iou(boxes, boxes)
+    assert torch.equal(mismatch_file.load(seen.files[0]).call.args[0], boxes.cpu())
+
+
+def test_only_the_part_of_a_storage_that_a_tensor_spans_is_copied():
+    view = torch.arange(1000.0)[501:521:2]
+    copy = moved(view, "cpu", copy=True)
+    assert (copy.tolist(), copy.stride(), copy.storage_offset()) == (view.tolist(), (2,), 501 % 16)
+    assert copy.untyped_storage().nbytes() == 4 * (5 + 19)
+
+
 def test_nms_mismatch_names_the_pair(boxes):
     with (
         pytest.raises(tritonops.MismatchError, match=r"keeps box 1, which box 0 suppresses: their IoU is 0\.6"),
@@ -117,6 +143,7 @@ def test_sampling(rate, least, most):
     with (
         mock.patch.object(operator, "on_kernel", operator.on_reference),
         tritonops.backend("triton"),
+        mock.patch.object(verification, "_random", random.Random(0)),
         tritonops.verify(rate) as seen,
     ):
         for _ in range(200):
@@ -206,4 +233,4 @@ def test_environment_variables(tmp_path):
 )
 def test_bad_environment_variable_is_named(variables):
     with mock.patch.dict("os.environ", variables), pytest.raises(ValueError, match=f"{list(variables)[-1]} must be"):
-        tritonops.testing.verification.verify_from_environment()
+        verification.verify_from_environment()

@@ -1,6 +1,7 @@
 """Checks tritonops' kernels against its reference on this machine."""
 
 import argparse
+import atexit
 import itertools
 import json
 import os
@@ -8,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tritonops.testing import check, machine, mismatch_file, tables
+from tritonops.testing import check, machine, mismatch_file, tables, verification
 from tritonops.testing.runner import NO_TRITON, find_runner
 from tritonops.testing.table import tensors_in
 
@@ -41,7 +42,7 @@ def _cores() -> int:
 def _check(names: list[str], jobs: int, as_json: bool) -> int:
     runner, done = find_runner(), itertools.count(1)
     where = f"Kernels run on: {runner.description if runner else 'nothing'}"
-    where += ", because there is no GPU" if runner and machine.best_device().type == "cpu" else ""
+    where += ", because torch finds no GPU" if runner and machine.best_device().type == "cpu" else ""
     print(where, file=sys.stderr, flush=True)
 
     def progress(row: check.Row) -> None:
@@ -80,11 +81,15 @@ def _replay(path: Path) -> int:
         expected = tensors_in(call.on_reference())
     except Exception as error:
         return _give_up(f"{path} is damaged: its arguments don't fit {call.name} ({type(error).__name__}: {error})")
-    if drift := call.disagreement(expected, saved.reference):
+    if drift := saved.reference and call.disagreement(expected, saved.reference):
         print(f"The reference here differs from the saved one: {drift}")
     if runner is None:
         return _give_up(f"the kernel can't run here: {NO_TRITON}")
-    actual = tensors_in(runner.launch(call, saved.deterministic))
+    try:
+        actual = tensors_in(runner.launch(call, saved.deterministic))
+    except Exception as error:
+        print(f"Here, on {runner.description}, the kernel FAILS: {type(error).__name__}: {error}")
+        return DIFFERS
     if problem := call.disagreement(actual, expected):
         print(f"Here, on {runner.description}, the kernel DIFFERS from the reference: {problem}")
         return DIFFERS
@@ -98,4 +103,8 @@ def _give_up(reason: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    atexit.unregister(verification.print_counts)  # TRITONOPS_VERIFY has no part in these commands
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -16,6 +16,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -31,6 +32,7 @@ Interceptor = Callable[["Operator[..., Any]", list[Any]], Any]
 OPERATORS: dict[str, "Operator[..., Any]"] = {}
 # The last of these gets the calls that are bound for a kernel. Not per thread: a GPU's backward pass has its own.
 interceptors: list[Interceptor] = []
+_private_backends: dict[str, Interceptor] = {}
 
 
 class Operator(Generic[P, R]):
@@ -49,6 +51,7 @@ class Operator(Generic[P, R]):
         types = [str(argument.type) for argument in self.overload._schema.arguments]
         self._takes_lists = "List[Tensor]" in types
         self._later_tensors = tuple(place for place, kind in enumerate(types) if place and "Tensor" in kind)
+        self.differentiable = False
         self._launchers: dict[torch.device, Callable[..., R]] = {}
         OPERATORS[self.name] = self
 
@@ -80,6 +83,7 @@ class Operator(Generic[P, R]):
                 choice.name = previous
             return results + (None,) * (len(self.parameters) + 1 - len(results))
 
+        self.differentiable = True
         self._definition.register_autograd(differentiate, setup_context=setup)
 
     def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> None:
@@ -89,9 +93,9 @@ class Operator(Generic[P, R]):
 
     def _run(self, *args_and_backend: Any) -> R:
         *args, backend = args_and_backend
-        if not _backend.uses_kernel(backend, device_of(args)):
-            return self.on_reference(args)
-        return interceptors[-1](self, args) if interceptors else self.on_kernel(args)
+        if _backend.uses_kernel(backend, device_of(args)):
+            return interceptors[-1](self, args) if interceptors else self.on_kernel(args)
+        return _private_backends.get(backend, Operator.on_reference)(self, args)
 
     def on_reference(self, args: Sequence[Any]) -> R:
         result = _load("tritonops_reference", self.family, self.name)(*map(_bridge.to_numpy, args))
@@ -130,6 +134,18 @@ def intercepted(interceptor: Interceptor) -> Iterator[None]:
         yield
     finally:
         interceptors.remove(interceptor)
+
+
+@contextlib.contextmanager
+def answered_by(interceptor: Interceptor) -> Iterator[None]:
+    """Makes `interceptor` this thread's backend, and so also that of the backward passes of its calls."""
+    name, previous = f"private-{threading.get_ident()}-{len(_private_backends)}", _backend.choice.name
+    _private_backends[name], _backend.choice.name = interceptor, name
+    try:
+        yield
+    finally:
+        del _private_backends[name]
+        _backend.choice.name = previous
 
 
 def unknown_size() -> Any:

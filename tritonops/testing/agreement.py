@@ -25,10 +25,13 @@ class Difference:
     expected: Any = None
 
 
-def difference(actual: Tensor, expected: Tensor, least_scale: float = 1.0) -> Difference | None:
+def difference(
+    actual: Tensor, expected: Tensor, least_scale: float = 1.0, rounded_once: bool = False
+) -> Difference | None:
     """Discrete values must be equal, and floats within the tolerance of `actual`'s type, with NaN in the same places.
 
-    `expected` may be a float64 run of the same inputs. Its largest magnitude counts as at least `least_scale`.
+    `expected` may be a float64 run of the same inputs. Its largest magnitude counts as at least `least_scale`. If both
+    were `rounded_once` from float32 sums, a half type's floor is only that of float32.
     """
     actual, expected = actual.detach().cpu(), expected.detach().cpu()
     if actual.dtype != expected.dtype and not (actual.is_floating_point() and expected.dtype == torch.float64):
@@ -39,7 +42,7 @@ def difference(actual: Tensor, expected: Tensor, least_scale: float = 1.0) -> Di
     # A length that depends on the data may differ, and then the rows that both have say where the two parted.
     rows = min(len(actual), len(expected)) if actual.dim() else None
     shared = ... if rows is None else slice(rows)
-    wrong = _disagreeing(actual[shared], expected[shared], least_scale)
+    wrong = _disagreeing(actual[shared], expected[shared], least_scale, rounded_once)
     count, same_shape = np.count_nonzero(wrong), actual.shape == expected.shape
     if count:
         index = tuple(map(int, np.unravel_index(wrong.argmax(), wrong.shape)))
@@ -80,11 +83,12 @@ def largest_magnitude(tensor: Tensor) -> float:
     return max((float(part.nan_to_num(0, 0, 0).abs().max()) for part in parts), default=0.0)
 
 
-def _disagreeing(actual: Tensor, expected: Tensor, least_scale: float) -> np.ndarray:
+def _disagreeing(actual: Tensor, expected: Tensor, least_scale: float, rounded_once: bool) -> np.ndarray:
     if not actual.is_floating_point():
         return (actual != expected).numpy()
     tolerance, limits = TOLERANCE[actual.dtype], torch.finfo(actual.dtype)
-    floor = max(tolerance * max(largest_magnitude(expected), least_scale), limits.smallest_normal * limits.eps)
+    noise = min(tolerance, TOLERANCE[torch.float32]) if rounded_once else tolerance
+    floor = max(noise * max(largest_magnitude(expected), least_scale), limits.smallest_normal * limits.eps)
     parts = zip(actual.reshape(-1).split(CHUNK), expected.reshape(-1).split(CHUNK), strict=True)
     close = [torch.isclose(got.double(), want.double(), tolerance, floor, equal_nan=True) for got, want in parts]
     return (~torch.cat(close)).view(actual.shape).numpy()

@@ -8,7 +8,7 @@ import torch
 from tritonops._op import OPERATORS, Operator
 from tritonops.testing.agreement import difference, largest_magnitude
 from tritonops.testing.suppression import findings
-from tritonops.testing.table import map_tensors, tensors_in
+from tritonops.testing.table import map_tensors, moved, tensors_in
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,19 @@ class Call:
             results, wanted = map_tensors(lambda t: t.where(t.isfinite(), torch.nan), (results, wanted))
         least_scale = self.least_scale
         for place, (got, want) in enumerate(zip(results, wanted, strict=True)):
-            if found := difference(got, want, least_scale):
+            if found := difference(got, want, least_scale, rounded_once=True):
                 reasons = [finding.text for finding in findings(self.name, self.arguments, results, wanted)]
                 return "\n".join([f"output {place} {found.text}", *reasons[:1]])
         return None
+
+    def fault(self, actual: Any) -> str | None:
+        """How `actual` differs from the reference's answer, with the operator's name."""
+        problem = self.disagreement(moved(actual, "cpu"), self.on_reference())
+        return problem and f"{self.name}: {problem}"
+
+    def copy(self) -> "Call":
+        """On the CPU, and safe from whatever happens to the arguments later."""
+        return Call(self.name, moved(self.arguments, "cpu", copy=True))
 
     def stray_roi(self) -> str | None:
         """Names the first RoI that gives NaN, which the operators can't do without a sync."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,10 @@ from typing import Any, TypedDict
 import torch
 
 import tritonops
+from tritonops import _op
 from tritonops.testing import machine
 from tritonops.testing.agreement import assert_same
+from tritonops.testing.calls import Call
 from tritonops.testing.cases import TABLE
 from tritonops.testing.gradients import evaluate
 from tritonops.testing.launches import recorded_launches
@@ -43,27 +46,27 @@ def check(runner: Runner | None, names: Sequence[str], jobs: int, progress: Call
         sound = all(row["passed"] for row in primitive_rows)
         rows = run(_operator_row, names, device, progress) if runner and sound else []
     failed = [row["name"] for row in rows if not row["passed"]]
+    lost_gpu = machine.unusable_gpu()
     if not sound:
-        verdict = (
-            "FAILED: torch or Triton gives wrong results here without tritonops. Suspect the driver or the install."
-        )
+        verdict = "FAILED: torch or Triton doesn't work here even without tritonops. Suspect the driver or the install."
+        verdict += " If the GPU is full or in exclusive mode, try --jobs 1." if device.type != "cpu" else ""
     elif not runner:
         verdict = f"NOT CHECKED: {NO_TRITON}, so no kernel can run. The reference needs none."
     elif failed:
-        verdict = (
-            f"FAILED: {len(failed)} of {len(rows)} operators, though torch's primitives work: {', '.join(failed)}."
-        )
+        counts = f"{len(failed)} of {len(rows)} operators"
+        verdict = f"FAILED: {counts}, though torch's primitives work: {', '.join(failed)}."
+    elif lost_gpu:
+        verdict = f"NOT CHECKED: this machine has a GPU that torch can't use ({lost_gpu}). The interpreter passes."
     else:
-        verdict = (
-            f"Passed: {sum(row['cases'] for row in rows)} cases of {len(rows)} operators agree with the reference."
-        )
+        cases = sum(row["cases"] for row in rows)
+        verdict = f"Passed: {cases} cases of {len(rows)} operators agree with the reference."
         verdict += " They ran in Triton's interpreter, which says nothing about a GPU." if runner.interprets else ""
     return {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
         **machine.describe(device),
         "runner": runner and ("interpreter" if runner.interprets else "gpu"),
-        "passed": bool(rows) and not failed,
+        "passed": bool(rows) and not failed and not lost_gpu,
         "verdict": verdict,
         "seconds": round(time.monotonic() - started, 1),
         "primitives": primitive_rows,
@@ -87,15 +90,17 @@ def _workers(jobs: int, interprets: bool) -> Iterator[Callable[..., list[Row]]]:
             if not row["passed"] and not interprets:
                 worker.close()  # a GPU error would fail every later row of that process
             idle.put(worker)
-            progress(row)
+            if not finished.is_set():  # after an interrupt, the row only says that we killed its worker
+                progress(row)
             return row
 
         return list(threads.map(one, names))
 
-    threads = ThreadPoolExecutor(jobs)
+    threads, finished = ThreadPoolExecutor(jobs), threading.Event()
     try:
         yield run
     finally:
+        finished.set()
         threads.shutdown(wait=False, cancel_futures=True)
         for worker in workers:
             worker.close()
@@ -130,7 +135,7 @@ def _operator_row(name: str, device: torch.device) -> Row:
         with _noting(failures, case):
             with tritonops.backend("reference"):
                 expected = evaluate(entry, arguments)
-            with tritonops.backend("triton"), recorded_launches() as seen:
+            with tritonops.backend("triton"), _op.intercepted(_checked), recorded_launches() as seen:
                 actual = evaluate(entry, moved(arguments, device))
             launches += len(seen)
             if must_launch and not seen:
@@ -138,6 +143,15 @@ def _operator_row(name: str, device: torch.device) -> Row:
             assert_same(actual[0], expected[0], "output")
             assert_same(actual[1], expected[1], "gradient")
     return _row(name, len(cases), launches, started, failures)
+
+
+def _checked(operator: _op.Operator[..., Any], args: list[Any]) -> Any:
+    """Each kernel call on its own, which allows a closer comparison than the whole function's results do."""
+    call = Call.of(operator, args).copy()
+    result = operator.on_kernel(args)
+    if fault := call.fault(result):
+        raise AssertionError(fault)
+    return result
 
 
 def _cases(entry: Entry) -> Iterator[tuple[str, dict[str, Any], bool]]:

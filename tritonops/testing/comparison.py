@@ -1,11 +1,13 @@
 """`compare`: one call on the kernel, the reference and other implementations, side by side."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tritonops._op import OPERATORS
 from tritonops.testing import runs, suppression, tables
 from tritonops.testing.agreement import difference, largest_magnitude
 from tritonops.testing.runner import find_runner
@@ -17,14 +19,16 @@ def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison
     """Runs `op(*args, **kwargs)` on the kernel, on the reference and, if it has the function, on torchvision.
 
     The kernel runs on a GPU if there is one, wherever the tensors are, and otherwise in Triton's interpreter, which
-    suits small inputs only. Gradients are compared for every argument that has one, and for a module's parameters.
-    The arguments and their `.grad` stay as they are.
+    suits small inputs only. Gradients are compared for the differentiable arguments of our functions and modules, for
+    tensors that require one, and for a module's parameters. The arguments and their `.grad` stay as they are.
 
     Args:
         op: a function or module of tritonops, or any function that calls them.
     """
     if not callable(op):
         raise TypeError(f"op must be a function or a module, such as tritonops.nms, got {type(op).__name__}")
+    if isinstance(op, functools.partial):
+        return compare(op.func, *op.args, *args, **op.keywords | kwargs)
     name, arguments = _name_of(op), Arguments.of(op, args, kwargs)
     results = {"reference": runs.on_reference(op, arguments)}
     if not results["reference"].calls and not (getattr(op, "__module__", None) or "").startswith("tritonops."):
@@ -33,11 +37,12 @@ def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison
     results["kernel"] = runs.on_kernel(op, arguments, runner)
     if peer := runs.on_torchvision(op, arguments, runner.device if runner else torch.device("cpu")):
         results["torchvision"] = peer
-    return Comparison(name, arguments, results)
+    wrong_calls = [fault for call, answer in results["kernel"].calls if (fault := call.fault(answer))]
+    return Comparison(name, arguments, results, wrong_calls)
 
 
 class Comparison:
-    """What `compare` found. It is true if the kernel ran and agrees with the reference, whatever the others do.
+    """What `compare` found. It is true if the kernel ran and each of its calls agrees with the reference.
 
     Attributes:
         outputs: what each implementation that ran returned, on the CPU: `"reference"`, `"kernel"`, `"torchvision"`.
@@ -45,8 +50,8 @@ class Comparison:
         differences: for each but the reference, sentences on how it differs. The list is empty if it agrees.
     """
 
-    def __init__(self, name: str, arguments: Arguments, results: dict[str, Run]) -> None:
-        self._name, self._arguments, self._runs = name, arguments, results
+    def __init__(self, name: str, arguments: Arguments, results: dict[str, Run], wrong_calls: list[str]) -> None:
+        self._name, self._arguments, self._runs, self._wrong_calls = name, arguments, results, wrong_calls
         self._reference = results["reference"]
         self._ran = {title: run for title, run in results.items() if run.ran}
         others = {title: run for title, run in self._ran.items() if run is not self._reference}
@@ -58,6 +63,9 @@ class Comparison:
             title: [*(f"{row} {text}" for row, text in faults.items()), *(f.text for f in self._findings[title])]
             for title, faults in self._faults.items()
         }
+        # The kernel is judged a call at a time, since the rest of a function can hide an error or magnify a rounding.
+        if "kernel" in self._ran:
+            self.differences["kernel"] = wrong_calls and (self.differences["kernel"] or wrong_calls)
 
     def __bool__(self) -> bool:
         return self.differences.get("kernel") == []
@@ -69,7 +77,8 @@ class Comparison:
         name = name or _name_of(function)
         if name in self._runs:
             raise ValueError(f"name must differ from those of the other columns, got {name!r}")
-        return Comparison(self._name, self._arguments, self._runs | {name: runs.as_it_is(function, self._arguments)})
+        results = self._runs | {name: runs.as_it_is(function, self._arguments)}
+        return Comparison(self._name, self._arguments, results, self._wrong_calls)
 
     def plot(self, image: Any = None) -> Any:
         """A matplotlib figure with a column for each implementation: boxes for NMS, meshes, or else heat maps.
@@ -110,7 +119,9 @@ class Comparison:
         table = [["", *self._ran], ["", *(run.where for run in self._ran.values())]]
         for row, expected in self._reference.rows.items():
             cells = [
-                "DIFFERS" if row in faults else _closeness(self._runs[title].rows[row], expected)
+                _closeness(self._runs[title].rows[row], expected)
+                if row not in faults
+                else ("DIFFERS" if self.differences[title] else "drifts")
                 for title, faults in self._faults.items()
             ]
             table.append([row, f"{str(expected.dtype).removeprefix('torch.')} {list(expected.shape)}", *cells])
@@ -119,7 +130,14 @@ class Comparison:
     def _notes(self) -> list[str]:
         notes = [f"{title}: {text}" for title, found in self.differences.items() for text in found]
         notes += [f"{title} gave no result: {run.where}" for title, run in self._runs.items() if not run.ran]
+        if self and self._faults["kernel"]:
+            notes.append(f"kernel: each call agrees; the drift is rounding that the rest of {self._name} magnifies")
+        if not self._reference.gradients and self._reaches_a_gradient():
+            notes.append("gradients were not compared: no input requires one, or no output has one")
         return notes + [stray for call, _ in self._reference.calls if (stray := call.stray_roi())]
+
+    def _reaches_a_gradient(self) -> bool:
+        return any(OPERATORS[call.name].differentiable for call, _ in self._reference.calls)
 
     def _faults_of(self, run: Run) -> dict[str, str]:
         rows, expected = run.rows, self._reference.rows
@@ -129,7 +147,7 @@ class Comparison:
         for row, want in expected.items():
             if row not in rows:
                 faults[row] = "is missing"
-            elif found := difference(rows[row], want, 1.0 if row.startswith("output") else scale):
+            elif found := difference(_like(rows[row], want), want, 1.0 if row.startswith("output") else scale):
                 faults[row] = found.text
         return faults
 
@@ -160,6 +178,13 @@ def _name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def _like(actual: Tensor, expected: Tensor) -> Tensor:
+    """Another implementation may answer in another width, such as NumPy's float64."""
+    if actual.is_floating_point() != expected.is_floating_point() or actual.dtype == expected.dtype:
+        return actual
+    return actual if expected.dtype == torch.float64 else actual.to(expected.dtype)
+
+
 def _same_kind(a: Tensor, b: Tensor) -> bool:
     return a.is_floating_point() == b.is_floating_point() and a.dim() == b.dim() and a.shape[1:] == b.shape[1:]
 
@@ -169,6 +194,6 @@ def _identical(a: Tensor, b: Tensor) -> bool:
 
 
 def _closeness(actual: Tensor, expected: Tensor) -> str:
-    if _identical(actual, expected):
+    if _identical(_like(actual, expected), expected):
         return "identical"
     return f"agrees, to {largest_magnitude(actual.double() - expected.double()):.1e}"

@@ -1,6 +1,7 @@
 """Which device is present, and what a result must say about it to be comparable."""
 
 import importlib
+import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,28 @@ from typing import Any
 import torch
 
 PACKAGES = ("tritonops", "torch", "triton", "torchvision", "numpy")
+_NVIDIA_DRIVER = Path("/sys/module/nvidia/version")
 
 
 def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu")
 
 
+def unusable_gpu() -> str | None:
+    """Why torch can't use a GPU that this machine has, unless the user has hidden it."""
+    files = [*Path("/dev").glob("nvidia[0-9]*"), *(Path("/dev").glob("kfd") if torch.version.hip else ())]
+    if not files or best_device().type != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # the second from a build without CUDA
+        return str(error).splitlines()[0]
+    return "it finds no device"
+
+
 def describe(device: torch.device) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "cuda": torch.version.cuda, "hip": torch.version.hip}
+    versions["driver"] = _NVIDIA_DRIVER.read_text().strip() if _NVIDIA_DRIVER.exists() else None
     return {
         "device": {"type": device.type, "name": device_name(device)},
         "host": {"cpu": _cpu_name(), "system": platform.system(), "torch_threads": torch.get_num_threads()},
@@ -46,3 +61,5 @@ def _version(package: str) -> str | None:
         return str(importlib.import_module(package).__version__)
     except ImportError:
         return None
+    except Exception as error:  # such as a torchvision that was built for another torch
+        return f"(fails to import: {type(error).__name__})"

@@ -18,9 +18,9 @@ from tritonops._bridge import to_numpy
 from tritonops._op import OPERATORS
 from tritonops.testing import machine
 from tritonops.testing.calls import Call
+from tritonops.testing.table import ALIGNMENT, span
 
 FORMAT, FORMAT_VERSION = "tritonops-mismatch", 1
-ALIGNMENT = 16  # Triton compiles anew for a pointer that isn't a multiple of this; more of an offset doesn't matter
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ def _mismatch(meta: dict[str, Any], archive: Any) -> Mismatch:
     kernel, reference = _decode(meta["kernel"], archive), _decode(meta["reference"], archive)
     call = Call(meta["operator"], arguments)
     machine.summary(meta["machine"])  # so that damage there shows here
-    return Mismatch(call, kernel, reference, meta["message"], meta["machine"], meta["deterministic"])
+    return Mismatch(call, kernel, reference, meta["message"], meta["machine"], bool(meta["deterministic"]))
 
 
 def _encode(value: Any, key: str, arrays: dict[str, Any]) -> Any:
@@ -123,8 +123,7 @@ def _decode(value: Any, archive: Any) -> Any:
     if not isinstance(value, dict):
         return value
     values, strides, offset = torch.from_numpy(archive[value["array"]]), value["strides"], value["offset"]
-    last = sum((size - 1) * step for size, step in zip(values.shape, strides, strict=True)) if values.numel() else 0
-    storage = torch.zeros(offset + last + 1, dtype=getattr(torch, value["dtype"]), device="cpu")
+    storage = torch.zeros(offset + span(values.shape, strides), dtype=getattr(torch, value["dtype"]), device="cpu")
     tensor = storage.as_strided(values.shape, strides, offset)
     once = tuple(slice(0, 1) if step == 0 else slice(None) for step in strides)  # torch writes no element twice
     tensor[once] = values[once]

@@ -32,7 +32,7 @@ class Runner:
         home = _op.device_of(call.args)
         if not self.in_worker:
             return moved(_launch(call.name, moved(call.args, self.device), deterministic), home)
-        return moved(shared_worker().call(_launch, call.name, moved(call.args, "cpu"), deterministic), home)
+        return moved(shared_worker().call(_launch, call.name, call.copy().args, deterministic), home)
 
 
 def find_runner(device: torch.device | None = None) -> Runner | None:

@@ -1,12 +1,15 @@
 """Runs one call of a user's function in several ways, forward and backward."""
 
 import contextlib
+import copy
 import inspect
+import pickle
 import pkgutil
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +22,7 @@ from tritonops.testing.table import map_tensors, moved, tensors_in
 from tritonops.testing.worker import WorkerError
 
 Function = Callable[..., Any]
+MODULE_INPUTS = ("input", "x", "offset", "mask")  # the differentiable arguments of our modules
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Arguments:
         names += [f"args[{place}]" for place in range(len(names), len(args))]
         values = dict(**dict(zip(names, args, strict=True)), **kwargs)
         differentiable = next((entry.differentiable for entry in TABLE if entry.function is op), ())
+        if isinstance(op, nn.Module) and type(op).__module__.startswith("tritonops."):
+            differentiable = MODULE_INPUTS
         return cls(_copied(values), tuple(names), differentiable)
 
 
@@ -56,12 +62,20 @@ class Run:
     @property
     def rows(self) -> dict[str, Tensor]:
         gradients = {f"gradient of {name}": gradient for name, gradient in self.gradients.items()}
-        return dict(named_tensors(self.outputs, "output")) | gradients
+        return {name: tensor.detach().cpu() for name, tensor in named_tensors(self.outputs, "output")} | gradients
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors, arrays and numbers inside `value`, as tensors."""
     if isinstance(value, Tensor):
         yield name, value
+    elif isinstance(value, int | float):
+        yield name, torch.tensor(value, device="cpu")
+    elif isinstance(value, np.ndarray | np.number | np.bool_) and value.dtype.kind in "biuf":
+        yield name, torch.from_numpy(np.array(value))
+    elif is_dataclass(value):
+        for part in fields(value):
+            yield from named_tensors(getattr(value, part.name), f"{name}.{part.name}")
     elif hasattr(value, "_fields"):
         for key, item in value._asdict().items():
             yield from named_tensors(item, f"{name}.{key}")
@@ -77,14 +91,26 @@ def as_it_is(function: Function, arguments: Arguments, where: str = "") -> Run:
     inputs = dict(pair for name, value in values.items() for pair in named_tensors(value, name))
     inputs |= dict(function.named_parameters()) if isinstance(function, nn.Module) else {}
     inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    with torch.enable_grad():
+    with torch.enable_grad(), _leaving_no_trace(function):
         outputs = function(*[values.pop(name) for name in arguments.positional], **values)
-    gradients, tracked = {}, [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
-    if inputs and tracked:
-        upstream = [seeded_upstream(tensor) for tensor in tracked]
-        found = torch.autograd.grad(tracked, list(inputs.values()), upstream, allow_unused=True)
-        gradients = {name: gradient for name, gradient in zip(inputs, found, strict=True) if gradient is not None}
+        gradients, tracked = {}, [tensor for _, tensor in named_tensors(outputs, "") if tensor.requires_grad]
+        if inputs and tracked:
+            upstream = [seeded_upstream(tensor) for tensor in tracked]
+            found = torch.autograd.grad(tracked, list(inputs.values()), upstream, allow_unused=True)
+            gradients = {name: gradient for name, gradient in zip(inputs, found, strict=True) if gradient is not None}
     return Run(where, True, *map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients)))
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(function: Function) -> Iterator[None]:
+    """So that every run draws the same random numbers, and finds a module's running statistics as they were."""
+    buffers = [(buffer, buffer.clone()) for buffer in function.buffers()] if isinstance(function, nn.Module) else []
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        try:
+            yield
+        finally:
+            for buffer, before in buffers:
+                buffer.detach().copy_(before)
 
 
 def on_reference(op: Function, arguments: Arguments) -> Run:
@@ -95,43 +121,64 @@ def on_kernel(op: Function, arguments: Arguments, runner: Runner | None) -> Run:
     if runner is None:
         return Run(NO_TRITON, ran=False)
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return _answered_by(lambda call: runner.launch(call, deterministic), op, arguments, runner.description)
+
+    def launch(call: Call) -> Any:
+        try:
+            return runner.launch(call, deterministic)
+        except Exception as error:
+            raise _KernelError(f"{call.name} failed with {type(error).__name__}: {error}") from error
+
+    try:
+        return _answered_by(launch, op, arguments, runner.description)
+    except _KernelError as error:
+        return Run(str(error), ran=False)
+
+
+class _KernelError(Exception):
+    pass
 
 
 def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> Run | None:
-    """None if it has no such function. It runs in a worker: there it is unpatched, and free to crash on a bad RoI."""
-    name = getattr(op, "__name__", "")
+    """None if it has no such name. It runs in a worker: there it is unpatched, and free to crash on a bad RoI."""
+    ours: Any = type(op) if isinstance(op, nn.Module) else op
+    name = getattr(ours, "__name__", "")
+    if getattr(tritonops, name, None) is not ours:
+        return None
     try:
         pkgutil.resolve_name(f"torchvision.ops:{name}")
-    except (ImportError, AttributeError, ValueError, RuntimeError):  # the last: built for another torch
+    except (ImportError, AttributeError, RuntimeError):  # the last: built for another torch
         return None
-    if getattr(tritonops, name, None) is not op:
-        return None
+    module = copy.deepcopy(op).cpu() if isinstance(op, nn.Module) else None
+    arguments = replace(arguments, values=moved(arguments.values, "cpu"))
     try:
-        return shared_worker().call(
-            _torchvision, name, replace(arguments, values=moved(arguments.values, "cpu")), device
-        )
+        return shared_worker().call(_torchvision, name, module, arguments, device)
     except WorkerError as error:
         return Run(str(error).splitlines()[0], ran=False)
+    except (pickle.PicklingError, AttributeError) as error:  # such as a module with a local function as a hook
+        return Run(f"the call can't be sent to its process: {error}", ran=False)
 
 
-def _torchvision(name: str, arguments: Arguments, device: torch.device) -> Run:
+def _torchvision(name: str, module: Any, arguments: Arguments, device: torch.device) -> Run:
     import torchvision
 
+    peer = getattr(torchvision.ops, name)
+    if module is not None:  # ours has the same attributes, but for this cache
+        module.__class__, module.map_levels = peer, None
+        peer = module.to(device)
     arguments = replace(arguments, values=moved(arguments.values, device))
-    return as_it_is(getattr(torchvision.ops, name), arguments, f"{torchvision.__version__} on {device}")
+    return as_it_is(peer, arguments, f"{torchvision.__version__} on {device}")
 
 
 def _answered_by(answer: Callable[[Call], Any], op: Function, arguments: Arguments, where: str) -> Run:
     calls = []
 
     def intercept(operator: _op.Operator[..., Any], args: list[Any]) -> Any:
-        result = answer(Call.of(operator, args))
-        # Copies, because the function may go on to change either in place.
-        calls.append((Call.of(operator, moved(args, "cpu", copy=True)), moved(tensors_in(result), "cpu", copy=True)))
+        call = Call.of(operator, args)
+        before, result = call.copy(), answer(call)
+        calls.append((before, moved(tensors_in(result), "cpu", copy=True)))  # the function may change it in place
         return result
 
-    with tritonops.backend("triton"), _op.intercepted(intercept):
+    with _op.answered_by(intercept):
         return replace(as_it_is(op, arguments, where), calls=calls)
 
 

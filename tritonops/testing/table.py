@@ -1,6 +1,6 @@
 """The types of the case table's rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from tritonops._dtypes import FLOATS
+
+ALIGNMENT = 16  # Triton compiles anew for a pointer that isn't a multiple of this; more of an offset doesn't matter
 
 
 @dataclass(frozen=True)
@@ -77,15 +79,23 @@ def tensors_in(value: Any) -> list[Tensor]:
     return found
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements of storage lie from a tensor's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True)) if all(shape) else 0
+
+
 def moved(value: Any, device: torch.device | str, copy: bool = False) -> Any:
-    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, offsets and zero strides."""
+    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, zero strides and misalignment."""
     target = torch.device(device)
 
     def move(tensor: Tensor) -> Tensor:
         if not copy and tensor.device.type == target.type and target.index in (None, tensor.device.index):
             return tensor
-        flat = tensor.new_empty(0).set_(tensor.untyped_storage()).to(target, copy=True)
-        result = flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        offset = tensor.storage_offset() % ALIGNMENT if tensor.numel() else 0
+        length = offset + span(tensor.shape, tensor.stride())
+        flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        flat.set_(tensor.untyped_storage(), tensor.storage_offset() - offset if length else 0, (length,), (1,))
+        result = flat.to(target, copy=True).as_strided(tensor.shape, tensor.stride(), offset)
         return result.detach().requires_grad_(tensor.requires_grad)
 
     return map_tensors(move, value)

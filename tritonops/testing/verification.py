@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import random
+import shlex
 import sys
 import warnings
 from collections import Counter
@@ -19,7 +20,9 @@ from tritonops.testing import machine, mismatch_file
 from tritonops.testing.calls import Call
 from tritonops.testing.table import moved, tensors_in
 
+Tensors = list[torch.Tensor]
 DIRECTORY = "tritonops-mismatches"
+_random = random.Random()  # its own, so that a seeded run draws the same numbers with and without `verify`
 _NOTHING_RAN = "no kernel ran, so nothing was verified: CPU tensors go to the reference (tritonops.compare runs both)"
 
 
@@ -45,7 +48,6 @@ class Verification:
         self.mismatches: Counter[str] = Counter()
         self.files: list[Path] = []
         self._rate, self._raises, self._directory = rate, on_mismatch == "raise", directory.absolute()
-        self._random = random.Random(0)  # its own, so that a seeded run draws the same numbers with and without it
 
     def __repr__(self) -> str:
         return (
@@ -56,37 +58,49 @@ class Verification:
     def _intercept(self, operator: _op.Operator[..., Any], args: list[Any]) -> Any:
         name, device = operator.name, _op.device_of(args)
         self.calls[name] += 1
-        sampled = self._random.random() < self._rate or (self._rate > 0 and not self.checked[name])
+        sampled = _random.random() < self._rate or (self._rate > 0 and not self.checked[name])
         if not sampled or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
             return operator.on_kernel(args)
-        call = Call.of(operator, moved(args, "cpu", copy=True))  # taken first, in case the kernel tramples them
-        result = operator.on_kernel(args)
-        actual, expected = moved(tensors_in(result), "cpu"), tensors_in(call.on_reference())
+        _op.require_triton(device.type)
+        call = Call.of(operator, args).copy()  # taken first, in case the kernel tramples them
+        try:
+            result = operator.on_kernel(args)
+            actual = moved(tensors_in(result), "cpu")
+        except Exception as error:
+            if not isinstance(error, torch.OutOfMemoryError):
+                message = f"{name} on {device} failed with {type(error).__name__}"
+                warnings.warn(self._saved(call, [], [], message, device)[0], RuntimeWarning, stacklevel=1)
+            raise
+        expected = tensors_in(call.on_reference())
         self.checked[name] += 1
         if problem := call.disagreement(actual, expected):
-            message = f"{name} on {device} differs from the reference: {problem}"
-            modes = machine.describe(device), torch.are_deterministic_algorithms_enabled()
-            self._report(mismatch_file.Mismatch(call, actual, expected, message, *modes))
+            self._report(call, actual, expected, f"{name} on {device} differs from the reference: {problem}", device)
         if stray := call.stray_roi():
             warnings.warn(f"{name}: {stray}", RuntimeWarning, stacklevel=1)
         return result
 
-    def _report(self, mismatch: mismatch_file.Mismatch) -> None:
-        name, message, path = mismatch.call.name, mismatch.message, None
-        self.mismatches[name] += 1
-        if self._raises or self.mismatches[name] == 1:  # a run that goes on would otherwise fill the disk
-            try:
-                path = mismatch_file.save(mismatch, self._directory)
-            except OSError as error:
-                message += f"\nThe call could not be saved: {error}"
-            else:
-                self.files.append(path)
-                message += f"\nRun it again with: python -m tritonops replay {path}"
+    def _report(self, call: Call, actual: Tensors, expected: Tensors, message: str, device: torch.device) -> None:
+        self.mismatches[call.name] += 1
+        path = None
+        if self._raises or self.mismatches[call.name] == 1:  # a run that goes on would otherwise fill the disk
+            message, path = self._saved(call, actual, expected, message, device)
         if self._raises:
             failure = MismatchError(message)
             failure.path = path
             raise failure
         warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _saved(
+        self, call: Call, actual: Tensors, expected: Tensors, message: str, device: torch.device
+    ) -> tuple[str, Path | None]:
+        """Writes the file. Returns `message` with a line on how that went, and the path."""
+        modes = machine.describe(device), torch.are_deterministic_algorithms_enabled()
+        try:
+            path = mismatch_file.save(mismatch_file.Mismatch(call, actual, expected, message, *modes), self._directory)
+        except OSError as error:
+            return f"{message}\nThe call could not be saved: {error}", None
+        self.files.append(path)
+        return f"{message}\nRun it again with: python -m tritonops replay {shlex.quote(str(path))}", path
 
 
 @contextlib.contextmanager
@@ -133,6 +147,8 @@ def verify_from_environment() -> None:
     check_choice("TRITONOPS_VERIFY_ON_MISMATCH", on_mismatch, ("raise", "warn"))
     verification = Verification(rate, on_mismatch, Path(os.environ.get("TRITONOPS_VERIFY_DIRECTORY") or DIRECTORY))
     _op.interceptors.append(verification._intercept)
-    atexit.register(
-        lambda: print(verification if verification.calls else f"tritonops.verify: {_NOTHING_RAN}", file=sys.stderr)
-    )
+    atexit.register(print_counts, verification)
+
+
+def print_counts(verification: Verification) -> None:
+    print(verification if verification.calls else f"tritonops.verify: {_NOTHING_RAN}", file=sys.stderr)

@@ -39,9 +39,15 @@ class Worker:
     """Starts at the first call, and again after a failure, since a GPU error spoils its process for good."""
 
     def __init__(self, interprets: bool) -> None:
-        self._interprets, self._lock = interprets, threading.Lock()
-        self._process: Any = None
+        self._interprets = interprets
+        self._forget()
         atexit.register(self.close)
+        if hasattr(os, "register_at_fork"):  # a forked child would read its parent's replies
+            os.register_at_fork(after_in_child=self._forget)
+
+    def _forget(self) -> None:
+        self._process: Any = None
+        self._lock = threading.Lock()
 
     def call(self, function: Callable[..., R], *args: Any, timeout: float | None = None) -> R:
         request = pickle.dumps((function, args))
@@ -56,7 +62,7 @@ class Worker:
                 process.stdin.flush()
                 failure, result = pickle.load(process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
-                failure = _obituary(process.wait(), timeout)
+                failure = _obituary(process, timeout)
             except BaseException:  # after an interrupt, the next call would read this one's reply
                 self.close()
                 raise
@@ -84,7 +90,11 @@ class Worker:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
 
 
-def _obituary(status: int, timeout: float | None) -> str:
+def _obituary(process: subprocess.Popen[bytes], timeout: float | None) -> str:
+    try:
+        status = process.wait(10)
+    except subprocess.TimeoutExpired:
+        return "its process sent a garbled reply"
     if status >= 0:
         return f"its process exited with status {status}"
     if timeout and signal.strsignal(-status) == "Killed":
