@@ -33,7 +33,16 @@ def test_bbox_overlaps_adds_the_offset_after_widening(route):
     assert_same(route(mmcv.bbox_overlaps, box, box + 2, offset=1), torch.tensor([[1 / 17]]))
 
 
-def test_bbox_overlaps_of_nothing():
+def test_batched_nms_takes_a_function_as_its_type():
+    arguments = torch.tensor([[0.0, 0, 4, 2, 1]] * 2), torch.tensor([1.0, 2]), torch.zeros(2)
+    assert mmcv.batched_nms(*arguments, {"type": mmcv.nms_rotated, "iou_threshold": 0.5})[1].tolist() == [1]
+    with pytest.raises(NotImplementedError, match="nms_quadri"):
+        mmcv.batched_nms(*arguments, {"type": "nms_quadri", "iou_threshold": 0.5})
+
+
+def test_no_boxes_may_have_any_shape():
+    assert mmcv.nms_rotated(torch.zeros(0), torch.zeros(0), 0.1)[0].shape == (0, 6)
+    assert mmcv.bbox_overlaps(torch.zeros(0, 5), BOXES).shape == (0, 2)
     empty = torch.tensor([])
     assert [mmcv.bbox_overlaps(*pair).shape for pair in ((empty, BOXES), (BOXES, empty))] == [(0, 2), (2, 0)]
     with pytest.raises(ValueError, match="bboxes2"):
@@ -53,6 +62,10 @@ def test_modules():
     assert repr(mmcv.RoIAlignRotated(7, 0.25, 2)) == (
         "RoIAlignRotated(output_size=(7, 7), spatial_scale=0.25, sampling_ratio=2, aligned=True, clockwise=False)"
     )
+    for module in mmcv.RoIAlign, mmcv.RoIAlignRotated:
+        assert repr(module(spatial_scale=0.25, out_size=7, sample_num=2.0)) == repr(module(7, 0.25, 2))
+        with pytest.raises(TypeError, match="out_size"):
+            module(spatial_scale=0.25, out_size=7, output_size=7)
     with pytest.raises(NotImplementedError, match="pool_mode"):
         mmcv.RoIAlign(7, pool_mode="max")
 

@@ -97,6 +97,20 @@ def test_huge_rois_take_bounded_time_and_give_next_to_nothing(route, ratio):
         assert result.abs().max() < 1e-6
 
 
+@pytest.mark.parametrize(
+    ("roi", "bins", "ratio"),
+    [
+        ([0, 389226976, 148706016, 1e9, 10, 2.776651382446289], (1, 2), 3),
+        ([0, 117851136, 117851128, 4e8, 2, 2.356194496154785], (1, 3), 2),
+    ],
+)
+def test_a_sample_that_rounding_puts_on_the_map_counts_on_both_routes(kernel, roi, bins, ratio):
+    arguments = mmcv.roi_align_rotated, torch.ones(1, 1, 12, 12), torch.tensor([roi]), bins, 1.0, ratio
+    expected = reference(with_gradient, *arguments)
+    assert expected[0].any()
+    assert_same(kernel(with_gradient, *arguments), expected)
+
+
 def test_padding_gives_zeros_and_a_faulty_roi_nan(route):
     rois = torch.tensor([[-1, 2, 2, 2, 2, torch.nan], [1, 2, 2, 2, 2, 0], [0, 2, 2, 2, 2, torch.inf]])
     out, gradient = route(with_gradient, mmcv.roi_align_rotated, ramp(), rois, 1, 1.0)

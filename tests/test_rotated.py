@@ -16,7 +16,7 @@ from tritonops.compat.mmcv import box_iou_rotated, diff_iou_rotated_2d
 from tritonops.ops.boxes import ROTATED_FORMATS
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rotated import in_degrees, rotated_boxes, rotated_grid_boxes
-from tritonops.testing.inputs import spoiled
+from tritonops.testing.inputs import generator, spoiled
 
 OCTAGON = 8 * (math.sqrt(2) - 1)
 BY_HAND = [
@@ -73,6 +73,22 @@ def test_hard_pairs_agree_with_shapely(route, count, mode):
     result = route(box_iou_rotated, first, second, mode, aligned=True)
     torch.testing.assert_close(result.double(), exact_overlap(first, second, "radians", mode), rtol=0, atol=1e-5)
     assert ((result >= 0) & (result <= 1)).all()
+
+
+def test_iof_of_a_small_box_on_a_large_ones_edge(route):
+    large = rotated_boxes(100) * torch.tensor([1, 1, 0, 0, 1]) + torch.tensor([0, 0, 20_000, 20_000, 0])
+    small = torch.cat([large[:, :2], torch.full((100, 2), 3.0), large[:, 4:].roll(1)], 1)
+    small[:, :2] += 10_000 * torch.cat([large[:, 4:].cos(), large[:, 4:].sin()], 1)
+    expected = exact_overlap(small, large, "radians", "iof")
+    assert ((expected > 0.4) & (expected < 0.6)).all()
+    assert_same(route(box_iou_rotated, small, large, "iof", aligned=True), expected)
+
+
+def test_gradients_of_nearly_identical_boxes_agree_with_a_float64_run(route):
+    boxes = rotated_boxes(100)[None]
+    others = boxes + 1e-5 * torch.tensor([30, 30, 30, 30, 1]) * torch.randn(boxes.shape, generator=generator())
+    expected = reference(with_gradient, diff_iou_rotated_2d, boxes.double(), others.double())
+    assert_same(route(with_gradient, diff_iou_rotated_2d, boxes, others), expected)
 
 
 @cache

@@ -35,6 +35,11 @@ def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
     return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True))
 
 
+def no_boxes_as(boxes: Any, numbers: int) -> Any:
+    """A tensor without rows, such as `torch.tensor([])`, as [0, numbers]. Peers let those through."""
+    return boxes.reshape(0, numbers) if isinstance(boxes, Tensor) and boxes.dim() and boxes.shape[0] == 0 else boxes
+
+
 def check_broadcast(name1: str, first: Tensor, name2: str, second: Tensor, trailing: int) -> None:
     """All but the last `trailing` dimensions of the two must broadcast."""
     for size1, size2 in zip(first.shape[:-trailing][::-1], second.shape[:-trailing][::-1], strict=False):

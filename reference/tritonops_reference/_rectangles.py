@@ -37,6 +37,9 @@ class Rectangles(NamedTuple):
     def take(self, indices: Array) -> "Rectangles":
         return Rectangles(*(part.take(indices, axis=1) for part in self))
 
+    def widened(self) -> "Rectangles":
+        return self._replace(half=self.half.astype(np.float64))
+
     @property
     def area(self) -> Array:
         return 4 * self.half[0] * self.half[1]
@@ -88,16 +91,21 @@ def meeting_pairs(
 @np.errstate(all="ignore")
 def overlap(a: Rectangles, b: Rectangles, over: str) -> Array:
     """For each box and its partner, the intersection over the "union", or over the "first" or "second" box's area."""
+    dtype = a.half.dtype
+    if over != "union":  # a large box's rounding errors aren't small beside a small box's area
+        a, b = a.widened(), b.widened()
     common = intersection(a, b)
-    return np.where(common == 0, 0, common / _whole(a, b, common, over))
+    return np.where(common == 0, 0, common / _whole(a, b, common, over)).astype(dtype)
 
 
 @np.errstate(all="ignore")
 def overlap_gradient(a: Rectangles, b: Rectangles, upstream: Array, over: str) -> Array:
     """[5, N]: by a move of `a` along its width and along its height, by its width and height, and by its turn.
 
-    The intersection grows by what `a`'s edges sweep inside `b`.
+    The intersection grows by what `a`'s edges sweep inside `b`. That is found in float64, because where nearly parallel
+    edges cross is sensitive to rounding.
     """
+    dtype, a, b = a.half.dtype, a.widened(), b.widened()
     common = intersection(a, b)
     whole = _whole(a, b, common, over)
     by_whole = -upstream * (common / whole) / whole
@@ -108,11 +116,11 @@ def overlap_gradient(a: Rectangles, b: Rectangles, upstream: Array, over: str) -
     by_move = by_common * (lengths[:2] - lengths[2:])
     by_size = by_common * (lengths[:2] + lengths[2:]) / 2 + by_area * 2 * a.half[::-1]
     by_turn = -by_common * (lengths * middles).sum(axis=0)
-    return np.where(common == 0, 0, [*by_move, *by_size, by_turn])
+    return np.where(common == 0, 0, [*by_move, *by_size, by_turn]).astype(dtype)
 
 
 def intersection(a: Rectangles, b: Rectangles) -> Array:
-    # From the smaller box, rounding errors are small beside both areas, and a box inside another gives its own area.
+    # From the smaller box, rounding errors are small beside the union, and a box inside another gives its own area.
     swap = b.area < a.area
     frame = Rectangles(*(np.where(swap, *parts) for parts in zip(b, a, strict=True)))
     other = Rectangles(*(np.where(swap, *parts) for parts in zip(a, b, strict=True)))

@@ -16,7 +16,7 @@ from tritonops_reference._types import Array, compute_type
 STRIP_SAMPLES = 1024
 FEW_SAMPLES = 64
 
-Strip = tuple[slice, tuple[Array, Array], Array]  # consecutive bins, cells as (y, x), and weights [bins, cells]
+Strip = tuple[Array, tuple[Array, Array], Array]  # bins, cells as (y, x), and weights [bins, cells]
 
 
 @np.errstate(all="ignore")
@@ -76,14 +76,17 @@ def _strips(box: Sequence[Array], bins: Sequence[int], extent: Sequence[int], sa
         owner = (row[strip, None] * columns + column)[counted]
         (ys, y_weights), (xs, x_weights) = _neighbours(y[counted], height), _neighbours(x[counted], width)
         cells, tap = np.unique((ys[:, None] * width + xs).ravel(), return_inverse=True)
-        first, count = owner.min(), owner.max() - owner.min() + 1
-        places = np.tile(owner - first, 4) * len(cells) + tap
-        weights = np.bincount(places, (y_weights[:, None] * x_weights).ravel(), count * len(cells)) / across / down
-        yield slice(first, first + count), np.divmod(cells, width), weights.reshape(count, -1).astype(x.dtype)
+        owners, slot = np.unique(owner, return_inverse=True)
+        places, shares = np.tile(slot, 4) * len(cells) + tap, (y_weights[:, None] * x_weights).ravel() / across / down
+        weights = np.bincount(places, shares, len(owners) * len(cells)).reshape(len(owners), -1)
+        yield owners, np.divmod(cells, width), weights.astype(x.dtype)
 
 
 def _samples(length: Any, bins: int, sampling_ratio: int, middle: float, radius: float) -> tuple[Array, Array, float]:
-    """Along one side, the bins and positions of the samples within `radius` of `middle`, and how many a bin has."""
+    """Along one side, the samples' bins and positions, and how many a bin has.
+
+    Of adaptive samples, only those within `radius` of `middle`.
+    """
     real = length.dtype.type
     bin_size = length / real(bins)
     samples = real(sampling_ratio) if sampling_ratio > 0 else max(np.ceil(bin_size), real(0))
@@ -95,7 +98,7 @@ def _samples(length: Any, bins: int, sampling_ratio: int, middle: float, radius:
         first = np.floor((real(middle - radius) - edges) / spacing).clip(0, samples)
         index = first + np.arange(int(min(samples, 2 * radius / spacing + 2)), dtype=real)
     positions = edges + (index + real(0.5)) * bin_size / samples
-    near = (index < samples) & (np.abs(positions.astype(np.float64) - middle) <= radius)
+    near = (index < samples) & ((np.abs(positions.astype(np.float64) - middle) <= radius) | (sampling_ratio > 0))
     return near.nonzero()[0], positions[near], float(samples)
 
 

@@ -5,7 +5,9 @@ outside collapses onto the border, so the clamped outline encloses just the inte
 x dy, one term for each of four edges, made of clamps and so continuous in every input. There is no list of vertices to
 keep in local memory or to sort, no branch, and no special case for edges that coincide.
 
-Only placing one box in the other's frame is done in float64, 14 operations a pair: those sums cancel for thin boxes.
+For an IoU, only placing one box in the other's frame is done in float64, 14 operations a pair: those sums cancel for
+thin boxes. The share of one box and the gradient are float64 throughout: the first would magnify a large box's
+rounding by a small one's size, and the second divides by the angle between nearly parallel edges.
 
 `FORMAT` is one of torchvision's three, or "clockwise" or "counterclockwise" for MMCV's (cx, cy, w, h, radians). `OVER`
 names the divisor: "union", "first" or "second". Launch with `enable_fp_fusion=False`.
@@ -69,8 +71,11 @@ def hulls_meet(a, b) -> tl.tensor:
 
 @triton.jit
 def overlap(a, b, OVER: tl.constexpr) -> tl.tensor:
+    DTYPE: tl.constexpr = a.half_width.dtype
+    if OVER != "union":
+        a, b = _widened(a), _widened(b)
     common = _intersection(a, b)
-    return tl.where(common == 0, 0, divide(common, _whole(a, b, common, OVER)))
+    return tl.where(common == 0, 0, divide(common, _whole(a, b, common, OVER))).to(DTYPE)
 
 
 @triton.jit
@@ -79,6 +84,8 @@ def overlap_gradient(a, b, upstream, OVER: tl.constexpr) -> tuple[tl.tensor, ...
 
     The intersection grows by what `a`'s edges sweep inside `b`. `d_term` is `upstream` times the derivative by a term.
     """
+    DTYPE: tl.constexpr = a.half_width.dtype
+    a, b = _widened(a), _widened(b)
     common = _intersection(a, b)
     per_whole = 1 / _whole(a, b, common, OVER)
     d_whole = -upstream * (common * per_whole) * per_whole
@@ -91,11 +98,11 @@ def overlap_gradient(a, b, upstream, OVER: tl.constexpr) -> tuple[tl.tensor, ...
     left, left_moment = _edge_inside(b, seen, -seen.cos, -seen.sin, a.half_width, a.half_height)
     top, top_moment = _edge_inside(b, seen, seen.sin, -seen.cos, a.half_height, a.half_width)
     return (
-        tl.where(common == 0, 0, d_common * (right - left)),
-        tl.where(common == 0, 0, d_common * (bottom - top)),
-        tl.where(common == 0, 0, d_common * (right + left) * 0.5 + d_area * 2 * a.half_height),
-        tl.where(common == 0, 0, d_common * (bottom + top) * 0.5 + d_area * 2 * a.half_width),
-        tl.where(common == 0, 0, -d_common * (right_moment + bottom_moment + left_moment + top_moment)),
+        tl.where(common == 0, 0, d_common * (right - left)).to(DTYPE),
+        tl.where(common == 0, 0, d_common * (bottom - top)).to(DTYPE),
+        tl.where(common == 0, 0, d_common * (right + left) * 0.5 + d_area * 2 * a.half_height).to(DTYPE),
+        tl.where(common == 0, 0, d_common * (bottom + top) * 0.5 + d_area * 2 * a.half_width).to(DTYPE),
+        tl.where(common == 0, 0, -d_common * (right_moment + bottom_moment + left_moment + top_moment)).to(DTYPE),
     )
 
 
@@ -130,7 +137,7 @@ def _store_each(out, numbers, mask) -> None:
 
 @triton.jit
 def _intersection(a, b) -> tl.tensor:
-    # From the smaller box, rounding errors are small beside both areas, and a box inside another gives its own area.
+    # From the smaller box, rounding errors are small beside the union, and a box inside another gives its own area.
     swap = _area(b) < _area(a)
     frame = _either(swap, b, a)
     box = _seen_from(frame, _either(swap, a, b))
@@ -222,6 +229,11 @@ def _two_sides(corners) -> tuple[tl.tensor, ...]:
     """The vectors from the first corner to the second, and from there to the third."""
     x, y = corners[2].to(tl.float64), corners[3].to(tl.float64)
     return x - corners[0], y - corners[1], corners[4] - x, corners[5] - y
+
+
+@triton.jit
+def _widened(box) -> Rectangles:
+    return Rectangles(box.x, box.y, box.cos, box.sin, box.half_width.to(tl.float64), box.half_height.to(tl.float64))
 
 
 @triton.jit

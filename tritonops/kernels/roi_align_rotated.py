@@ -36,6 +36,7 @@ class _Frame(NamedTuple):
     u: Any  # the two axes
     v: Any
     share: Any  # of one sample in its bin's mean
+    slack: Any  # more than rounding moves a sample
 
 
 @triton.jit
@@ -52,7 +53,10 @@ def _load_frame(row, stride, sizes, factor, sampling, DTYPE: tl.constexpr) -> tu
     w, h = tl.where(aligned != 0, w, tl.maximum(w, 1)), tl.where(aligned != 0, h, tl.maximum(h, 1))
     u, v = axis_from(-0.5 * w, w, columns, width, sampling_ratio), axis_from(-0.5 * h, h, rows, height, sampling_ratio)
     share = 1 / tl.maximum(u[2], 1) / tl.maximum(v[2], 1)
-    return image, _Frame(x - shift, y - shift, sin.to(DTYPE), cos.to(DTYPE), u, v, share), valid, fill
+    # Slack adds adaptive samples to visit, so it is capped. Past the cap, such a sample's share is next to nothing.
+    slack = 2e-6 * (tl.abs(x) + tl.abs(y) + tl.abs(w) + tl.abs(h))
+    slack = tl.minimum(slack, tl.where(sampling_ratio > 0, FAR, 2.0).to(DTYPE))
+    return image, _Frame(x - shift, y - shift, sin.to(DTYPE), cos.to(DTYPE), u, v, share, slack), valid, fill
 
 
 @triton.jit
@@ -62,9 +66,7 @@ def _shadow(frame, left, top, across, down) -> tuple[tl.tensor, ...]:
     half_x, half_y = (across + 1).to(DTYPE) * 0.5, (down + 1).to(DTYPE) * 0.5
     dx = tl.minimum(tl.maximum((left - 1).to(DTYPE) + half_x - frame.x, -FAR), FAR)
     dy = tl.minimum(tl.maximum((top - 1).to(DTYPE) + half_y - frame.y, -FAR), FAR)
-    # More than rounding moves a sample, up to where a float32 position means nothing.
-    extent = tl.abs(frame.x) + tl.abs(frame.y) + tl.abs(frame.u[0]) + tl.abs(frame.v[0]) + half_x + half_y
-    slack = tl.minimum(2e-6 * extent, 2)
+    slack = frame.slack + 2e-6 * (half_x + half_y)
     sin, cos = tl.abs(frame.sin), tl.abs(frame.cos)
     u, u_reach = dx * frame.cos - dy * frame.sin, half_x * cos + half_y * sin + slack
     v, v_reach = dx * frame.sin + dy * frame.cos, half_x * sin + half_y * cos + slack

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._checks import check_tensor, checked_float, checked_int, no_boxes_as
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops._op import operator, unknown_size
 
@@ -42,8 +42,7 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     Returns:
         int64 `[K]`: the indices of the kept boxes, by falling score over all categories.
     """
-    if isinstance(boxes, Tensor) and boxes.shape == (0,):  # `torch.tensor([])`, which torchvision lets through
-        boxes = boxes.view(0, 4)
+    boxes = no_boxes_as(boxes, 4)
     check_candidates(boxes, scores)
     check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
     return greedy_nms(boxes, scores, iou_threshold, idxs=idxs)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int, no_boxes_as
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops.compat.mmcv._rotated import radian_format
 from tritonops.ops import soft_nms as soft
@@ -77,6 +77,7 @@ def nms_rotated(
     Returns:
         `[M, 6]` boxes as given with their scores, by falling score, and their int64 indices `[M]`.
     """
+    dets = no_boxes_as(dets, 5)
     check_candidates(dets, scores, name="dets", numbers=5)
     if labels is not None:
         check_tensor("labels", labels, *scores.shape, dtypes=LABEL_TYPES)
@@ -113,6 +114,9 @@ def batched_nms(
     kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
     labels = None if options.pop("class_agnostic", class_agnostic) else idxs
     options.pop("split_thr", None)
+    kind = kind.__name__ if kind in (nms, soft_nms, nms_rotated) else kind
+    if callable(kind) or kind in ("nms_match", "nms_quadri"):
+        raise NotImplementedError(f"nms_cfg['type'] {kind!r} is not implemented; only {', '.join(_TYPES)} are")
     check_choice("nms_cfg['type']", kind, tuple(_TYPES))
     select, numbers, names = _TYPES[kind]
     for key in options:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag, checked_int
+from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag, checked_int, no_boxes_as
 from tritonops._dtypes import compute_dtype
 from tritonops.ops.overlap import box_overlap
 
@@ -14,7 +14,7 @@ def bbox_overlaps(
     """`mmcv.ops.bbox_overlaps`. Where there is no area to divide by, it gives 0.
 
     Args:
-        bboxes1: `[N, 4]` as `(x1, y1, x2, y2)`, or `torch.tensor([])`.
+        bboxes1: `[N, 4]` as `(x1, y1, x2, y2)`.
         bboxes2: `[M, 4]` likewise.
         mode: the intersection is divided by the union for `"iou"`, and by the area of `bboxes1`'s box for `"iof"`.
         aligned: measure each box against the one in the same row only.
@@ -24,7 +24,7 @@ def bbox_overlaps(
         `[N, M]`, or `[N]` if `aligned`; float64 if either input is and float32 otherwise. Differentiable in both.
     """
     check_choice("mode", mode, ("iou", "iof"))
-    bboxes1, bboxes2 = (b.view(0, 4) if isinstance(b, Tensor) and b.shape == (0,) else b for b in (bboxes1, bboxes2))
+    bboxes1, bboxes2 = no_boxes_as(bboxes1, 4), no_boxes_as(bboxes2, 4)
     check_tensor("bboxes1", bboxes1, "N", 4)
     check_tensor("bboxes2", bboxes2, bboxes1.shape[0] if checked_flag("aligned", aligned) else "M", 4)
     check_one_device(("bboxes1", "bboxes2"), (bboxes1, bboxes2))

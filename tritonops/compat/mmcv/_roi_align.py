@@ -1,6 +1,8 @@
 """MMCV's RoIAlign, upright and rotated."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -63,9 +65,25 @@ def roi_align_rotated(
     )
 
 
+def _with_older_names(init: Callable[..., None]) -> Callable[..., None]:
+    """MMRotate's configs still use MMCV's former keywords."""
+
+    @functools.wraps(init)
+    def renaming(*args: Any, **kwargs: Any) -> None:
+        for old, new in ("out_size", "output_size"), ("sample_num", "sampling_ratio"):
+            if old in kwargs and new in kwargs:
+                raise TypeError(f"{old} is an older name of {new}; pass only one")
+            if old in kwargs:
+                kwargs[new] = kwargs.pop(old)
+        init(*args, **kwargs)
+
+    return renaming
+
+
 class RoIAlign(nn.Module):
     """`roi_align` as a module. `use_torchvision` chooses between equal results, so it has no effect."""
 
+    @_with_older_names
     def __init__(
         self,
         output_size: int | Sequence[int],
@@ -78,7 +96,7 @@ class RoIAlign(nn.Module):
         super().__init__()
         _check_pool_mode(pool_mode)
         self.output_size = checked_output_size(output_size)
-        self.spatial_scale, self.sampling_ratio = spatial_scale, sampling_ratio
+        self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
         self.pool_mode, self.aligned, self.use_torchvision = pool_mode, aligned, use_torchvision
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:
@@ -92,6 +110,7 @@ class RoIAlign(nn.Module):
 class RoIAlignRotated(nn.Module):
     """`roi_align_rotated` as a module."""
 
+    @_with_older_names
     def __init__(
         self,
         output_size: int | Sequence[int],
@@ -102,7 +121,7 @@ class RoIAlignRotated(nn.Module):
     ) -> None:
         super().__init__()
         self.output_size = checked_output_size(output_size)
-        self.spatial_scale, self.sampling_ratio = spatial_scale, sampling_ratio
+        self.spatial_scale, self.sampling_ratio = float(spatial_scale), int(sampling_ratio)
         self.aligned, self.clockwise = aligned, clockwise
 
     def forward(self, input: Tensor, rois: Tensor) -> Tensor:

@@ -179,7 +179,7 @@ _MMCV_BATCHED_NMS = Entry(
     (
         BadCall("idxs", torch.zeros(1)),
         BadCall("nms_cfg", "nms", TypeError),
-        *(BadCall("nms_cfg", cfg) for cfg in ({}, {"type": "nms_match"}, {"iou_threshold": 0.5, "sigma": 1})),
+        *(BadCall("nms_cfg", cfg) for cfg in ({}, {"type": "fast"}, {"iou_threshold": 0.5, "sigma": 1})),
     ),
     syncs=1,
 )
