@@ -9,6 +9,7 @@ from tests.routes import reference
 from tests.table import entries, evaluate, run, samples
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases import TABLE
+from tritonops.testing.determinism import deterministic_algorithms
 from tritonops.testing.table import map_tensors, tensors_in
 
 
@@ -19,7 +20,10 @@ def same_bits(first, second):
 @samples(lambda entry, sample: entry.has_kernel)
 def test_kernel_equals_reference(kernel, entry, sample):
     arguments = sample.make()
-    assert_same(run(kernel, entry, arguments, sample.launches), run(reference, entry, arguments))
+    expected = run(reference, entry, arguments)
+    for mode in entry.deterministic_modes:
+        with deterministic_algorithms(mode):
+            assert_same(run(kernel, entry, arguments, sample.launches), expected)
     same_bits(arguments, sample.make())
 
 
@@ -98,6 +102,7 @@ def test_upstream_gradient_with_zero_strides(route, entry):
 
 @entries(lambda entry: entry.has_kernel)
 def test_results_repeat_bit_for_bit(kernel, entry, monkeypatch):
-    first = run(kernel, entry, entry.samples[0].make())
-    monkeypatch.setenv("PTXSIM_REVERSE", "1")  # the simulator then runs programs last to first
-    same_bits(run(kernel, entry, entry.samples[0].make()), first)
+    with deterministic_algorithms(entry.float_atomics):
+        first = run(kernel, entry, entry.samples[0].make())
+        monkeypatch.setenv("PTXSIM_REVERSE", "1")  # the simulator then runs programs last to first
+        same_bits(run(kernel, entry, entry.samples[0].make()), first)

@@ -15,6 +15,7 @@ import tritonops.kernels
 from tests import compiler, routes
 from tests.table import run
 from tritonops.testing.cases import TABLE
+from tritonops.testing.determinism import deterministic_algorithms
 
 
 def kernels_in_source():
@@ -29,7 +30,9 @@ def kernels_in_source():
 
 def launches_of(entry, arguments):
     with routes.recorded_launches() as launches:
-        run(routes.kernel, entry, arguments, launches=False)
+        for mode in entry.deterministic_modes:
+            with deterministic_algorithms(mode):
+                run(routes.kernel, entry, arguments, launches=False)
     return compiler.described(launches)
 
 

@@ -3,6 +3,7 @@
 from tritonops import compat
 from tritonops._backend import backend
 from tritonops.compat.torchvision import patch_torchvision
+from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.boxes import (
     box_area,
     box_convert,
@@ -75,6 +76,7 @@ __all__ = [
     "marching_cubes",
     "masks_to_boxes",
     "match_boxes",
+    "ms_deform_attn",
     "multi_proposal",
     "multiscale_roi_align",
     "nms",

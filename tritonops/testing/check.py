@@ -13,6 +13,7 @@ import tritonops
 from tritonops.testing import machine
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases import TABLE
+from tritonops.testing.determinism import deterministic_algorithms
 from tritonops.testing.gradients import evaluate
 from tritonops.testing.launches import recorded_launches
 from tritonops.testing.primitives import PRIMITIVES, check_primitive
@@ -125,9 +126,9 @@ def _primitive_row(name: str, device: torch.device) -> Row:
 def _operator_row(name: str, device: torch.device) -> Row:
     torch.set_num_threads(1)
     entry, started, failures, launches = ENTRIES[name], time.monotonic(), list[dict[str, str]](), 0
-    cases = list(_cases(entry))
-    for case, arguments, must_launch in cases:
-        with _noting(failures, case):
+    cases = [(*case, mode) for mode in entry.deterministic_modes for case in _cases(entry)]
+    for case, arguments, must_launch, deterministic in cases:
+        with _noting(failures, case + ", deterministic" * deterministic), deterministic_algorithms(deterministic):
             with tritonops.backend("reference"):
                 expected = evaluate(entry, arguments)
             with tritonops.backend("triton"), recorded_launches() as seen:

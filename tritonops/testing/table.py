@@ -45,6 +45,12 @@ class Entry:
     compiles: bool = True  # under torch.compile(fullgraph=True)
     gradcheck: Mapping[str, Any] | None = field(default_factory=dict)  # options; None if the gradient isn't the slope
     syncs: int = 0
+    float_atomics: bool = False  # True if it repeats only in torch's deterministic mode, which selects other kernels
+
+    @property
+    def deterministic_modes(self) -> tuple[bool, ...]:
+        """The settings of `torch.use_deterministic_algorithms` that between them reach all of its kernels."""
+        return (False, True) if self.float_atomics else (False,)
 
     @property
     def name(self) -> str:

@@ -1,0 +1,126 @@
+"""Multi-scale deformable attention: read each point of each query bilinearly, weigh it, and add them up."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritonops_reference._types import Array, compute_type
+
+CHUNK_VALUES = 2**18  # samples times channels that are worked on at once
+MAX_SIDE = 2**24
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Those of some queries of one image. Arrays are [queries, heads, levels, points], then 2 x 2 cells or 2 of them."""
+
+    queries: slice
+    cell: Array  # a row of `_cells`: the last, which is zero, if off the map
+    on_map: Array
+    y_share: Array
+    x_share: Array
+    valid: Array  # False if the location isn't finite, or the level isn't within `value`
+
+    @property
+    def share(self) -> Array:
+        return self.y_share[..., :, None] * self.x_share[..., None, :]
+
+    def read(self, cells: Array) -> Array:
+        """[queries, heads, levels * points * 4, channels]."""
+        return cells.take(self.cell.reshape(*self.cell.shape[:2], -1), 0)
+
+
+@np.errstate(all="ignore")
+def ms_deform_attn(value: Array, shapes: Array, starts: Array, locations: Array, weights: Array) -> Array:
+    dtype = compute_type(value, locations, weights)
+    images, queries, heads = weights.shape[:3]
+    out = np.zeros((images, queries, heads * value.shape[3]), dtype)
+    for image in range(images if out.size and weights.size else 0):
+        cells = _cells(value[image], dtype)
+        for samples in _chunks(value[image], shapes, starts, locations[image], dtype):
+            weight = np.where(samples.valid, weights[image, samples.queries], np.nan)
+            factor = (samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1)
+            out[image, samples.queries] = (factor @ samples.read(cells)).reshape(len(weight), -1)
+    return out
+
+
+@np.errstate(all="ignore")
+def ms_deform_attn_backward(
+    grad: Array, value: Array, shapes: Array, starts: Array, locations: Array, weights: Array, wanted: Sequence[bool]
+) -> tuple[Array, ...]:
+    """The gradients of value, locations and weights. Those not `wanted` have no elements."""
+    dtype = compute_type(value, locations, weights)
+    value_grad, location_grad, weight_grad = gradients = tuple(
+        np.zeros(array.shape if needed else 0, dtype)
+        for array, needed in zip((value, locations, weights), wanted, strict=True)
+    )
+    for image in range(len(value) if grad.size and weights.size else 0):
+        cells = _cells(value[image], dtype)
+        for samples in _chunks(value[image], shapes, starts, locations[image], dtype):
+            here = image, samples.queries
+            upstream, weight = grad[here].astype(dtype).reshape(-1, *value.shape[2:]), weights[here].astype(dtype)
+            if value_grad.size:
+                _spread(value_grad[image].reshape(-1), samples, weight, upstream)
+            if not (location_grad.size or weight_grad.size):
+                continue
+            share_grad = (samples.read(cells) @ upstream[..., None]).reshape(samples.cell.shape)
+            share_grad[~samples.on_map] = 0
+            if location_grad.size:
+                location_grad[here] = _location_gradient(samples, share_grad, weight, shapes)
+            if weight_grad.size:
+                weight_grad[here] = np.einsum("...yx,...yx->...", samples.share, share_grad)
+    return gradients
+
+
+def _cells(maps: Array, dtype: np.dtype) -> Array:
+    """[cells * heads + 1, channels] from one image's maps. The last row is zero."""
+    channels = maps.shape[-1]
+    return np.concatenate([maps.reshape(-1, channels), np.zeros((1, channels), dtype)], dtype=dtype)
+
+
+def _chunks(maps: Array, shapes: Array, starts: Array, locations: Array, dtype: np.dtype) -> Iterator[Samples]:
+    """The samples of one image, some queries at a time."""
+    cells, heads, channels = maps.shape
+    shapes, starts = shapes.astype(np.int64), starts.astype(np.int64)
+    fits = ((shapes >= 0) & (shapes <= MAX_SIDE)).all(1) & (starts >= 0) & (starts <= cells - shapes.prod(1))
+    height, width, start = np.where(fits, [*shapes.T, starts], 0)[..., None]
+    head = np.arange(heads)[:, None, None, None]
+    step = max(CHUNK_VALUES // (locations[0].size // 2 * (channels + 8)), 1)  # a sample's indices weigh 8 channels
+
+    for first in range(0, len(locations), step):
+        queries = slice(first, first + step)
+        x, y = np.moveaxis(locations[queries].astype(dtype), -1, 0)
+        row, y_on_map, y_share = _axis(y, height)
+        column, x_on_map, x_share = _axis(x, width)
+        on_map = y_on_map[..., :, None] & x_on_map[..., None, :]
+        cell = ((start[..., None] + row * width[..., None]) * heads + head)[..., :, None] + heads * column[..., None, :]
+        valid = fits[:, None] & np.isfinite(x) & np.isfinite(y)
+        yield Samples(queries, np.where(on_map, cell, cells * heads), on_map, y_share, x_share, valid)
+
+
+def _axis(location: Array, size: Array) -> tuple[Array, Array, Array]:
+    """The two cells around each location, whether they are on the map, and their shares. Cell i is centred on i + 0.5."""
+    position = location * size.astype(location.dtype) - 0.5
+    position = np.where((position >= -1) & (position < size), position, -2)
+    below = np.floor(position)
+    cell, fraction = np.stack([below, below + 1], -1).astype(np.int64), position - below
+    return cell, (cell >= 0) & (cell < size[..., None]), np.stack([1 - fraction, fraction], -1)
+
+
+def _spread(total: Array, samples: Samples, weight: Array, upstream: Array) -> None:
+    """Adds each sample's gradient to its four cells in `total`, which is one image's maps, flattened."""
+    factor = samples.share * weight[..., None, None]
+    used = samples.on_map & (factor != 0)
+    channels = upstream.shape[-1]
+    terms = np.repeat(upstream.reshape(-1, channels), used.sum((2, 3, 4, 5)).ravel(), 0)
+    terms *= factor[used][:, None]
+    np.add.at(total, (samples.cell[used][:, None] * channels + np.arange(channels)).ravel(), terms.ravel())
+
+
+def _location_gradient(samples: Samples, share_grad: Array, weight: Array, shapes: Array) -> Array:
+    """On a cell's centre the slope is that towards the next higher cell."""
+    x_slope = np.einsum("...y,...y->...", share_grad[..., :, 1] - share_grad[..., :, 0], samples.y_share)
+    y_slope = np.einsum("...x,...x->...", share_grad[..., 1, :] - share_grad[..., 0, :], samples.x_share)
+    scale = weight[..., None] * shapes[:, None, ::-1].astype(weight.dtype)
+    return np.where(samples.valid[..., None], np.stack([x_slope, y_slope], -1) * scale, 0)

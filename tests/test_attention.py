@@ -1,0 +1,265 @@
+"""Multi-scale deformable attention: values by hand, `grid_sample`, block edges and hostile inputs."""
+
+from functools import partial
+from math import inf, nan
+
+import numpy as np
+import pytest
+import torch
+
+import tritonops
+from tests.routes import compiled_only, large_memory, reference
+from tritonops import ms_deform_attn
+from tritonops.compat.mmcv import MultiScaleDeformableAttnFunction
+from tritonops.ops.attention import _ms_deform_attn as unchecked
+from tritonops.testing.agreement import assert_same
+from tritonops.testing.cases.attention import attention, with_grid_sample
+from tritonops.testing.determinism import deterministic_algorithms
+from tritonops.testing.gradients import seeded_upstream
+from tritonops.testing.inputs import generator
+
+exactly = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+RAMP = torch.arange(8.0).view(1, 8, 1, 1)  # as a 2 x 4 map, 4y + x
+
+
+@pytest.fixture(params=[False, True], ids=["atomics", "deterministic"])
+def either_mode(request):
+    with deterministic_algorithms(request.param):
+        yield
+
+
+def both_passes(*args, function=ms_deform_attn, wrt=(0, 3, 4), upstream=seeded_upstream):
+    args = [arg.detach().requires_grad_() if place in wrt else arg for place, arg in enumerate(args)]
+    out = function(*args)
+    return out.detach(), *torch.autograd.grad(out, [args[place] for place in wrt], upstream(out))
+
+
+def peer(value, shapes, starts, locations, weights):
+    return with_grid_sample(value, shapes.tolist(), locations, weights)
+
+
+def expected_of(*args):
+    return both_passes(*(arg.double() if arg.is_floating_point() else arg for arg in args), function=peer)
+
+
+def on_ramp(route, places, value=RAMP, weight=1.0):
+    """One query for each (x, y): the outputs, and the gradients of their sum."""
+    locations = torch.tensor(places).view(1, -1, 1, 1, 1, 2)
+    weights = torch.full(locations.shape[:-1], weight)
+    results = route(both_passes, value, [(2, 4)], [0], locations, weights, upstream=torch.ones_like)
+    return [result.flatten().tolist() for result in results]
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_by_hand(route):
+    out, value_grad, location_grad, weight_grad = on_ramp(route, [(0.4375, 0.5)], weight=2.0)  # x = 1.25, y = 0.5
+    assert out == [6.5]
+    assert value_grad == [0, 0.75, 0.25, 0, 0, 0.75, 0.25, 0]
+    assert location_grad == [2 * 1 * 4, 2 * 4 * 2]  # weight, slope, side
+    assert weight_grad == [3.25]
+
+
+def test_centres_edges_and_beyond(route):
+    places = [(0.375, 0.25), (0.875, 0.75), (1, 0.75), (1, 1), (-0.125, 0.75), (1.125, 0.75), (0.5, -0.5), (3e38, 0.5)]
+    out, _, location_grad, _ = on_ramp(route, places)
+    assert out == [1, 7, 3.5, 1.75, 0, 0, 0, 0]
+    assert location_grad[::2] == [4, -28, -28, -14, 16, 0, 0, 0]
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_location_that_is_not_finite_gives_nan_and_no_gradient(route):
+    out, value_grad, location_grad, weight_grad = on_ramp(route, [(0.375, 0.25), (nan, 0.5), (0.5, inf), (-inf, nan)])
+    exactly(out, [1, nan, nan, nan])
+    assert value_grad == [0, 1, 0, 0, 0, 0, 0, 0]
+    assert (location_grad, weight_grad) == ([4, 8, 0, 0, 0, 0, 0, 0], [1, 0, 0, 0])
+
+
+def test_a_row_does_not_run_into_the_next(route):
+    value = RAMP.index_fill(1, torch.tensor(4), nan)
+    out, *gradients = on_ramp(route, [(1.0, 0.125)], value)
+    assert out == [3 * 0.5 * 0.75]
+    assert all(np.isfinite(gradient).all() for gradient in gradients)
+
+
+SIZES = [
+    ([(3, 5), (2, 2), (1, 1)], {"images": 2, "points": 4}),
+    *(([(4, 4)], {"queries": queries, "heads": 1}) for queries in (1, 16, 17)),
+    *(([(1, cells)], {"points": points, "heads": 1}) for cells, points in ((15, 1), (17, 5))),
+    *(([(2, 3)], {"channels": channels, "heads": 1}) for channels in (1, 32, 33)),
+]
+LARGER_SIZES = [
+    ([(9, 7), (5, 4), (3, 2), (2, 1), (1, 1)], {"images": 37, "heads": 3, "queries": 33, "points": 9, "channels": 71}),
+    ([(25, 42), (13, 21)], {"images": 2, "heads": 8, "queries": 300, "points": 4, "channels": 32}),
+    *(([(5, 6)], {"queries": size, "channels": size}) for size in (7, 8, 9, 15, 16, 31, 63, 64, 65)),
+]
+
+
+@pytest.mark.usefixtures("either_mode")
+@pytest.mark.parametrize(
+    ("shapes", "sizes"), [*SIZES, *(pytest.param(*row, marks=compiled_only) for row in LARGER_SIZES)], ids=str
+)
+def test_equals_grid_sample(route, shapes, sizes):
+    args = attention(shapes, **sizes).values()
+    assert_same(route(both_passes, *args), expected_of(*args))
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_equals_grid_sample_on_every_centre_and_border(route):
+    value, shapes, starts, _, _ = attention([(2, 4)], heads=1).values()
+    locations = torch.cartesian_prod(torch.arange(-2, 11) / 8, torch.arange(-2, 7) / 4).view(1, 13, 1, 1, 9, 2)
+    args = value, shapes, starts, locations, torch.rand(1, 13, 1, 1, 9, generator=generator())
+    assert_same(route(both_passes, *args), expected_of(*args))
+
+
+@compiled_only
+def test_position_is_rounded_alike_on_both_routes(kernel):
+    """An encoder starts with every sample on a cell's centre, where a fused multiply-add would pick another slope."""
+    value, shapes, starts, _, weights = attention([(21, 167)], queries=21 * 167, heads=1, points=1).values()
+    centres = torch.cartesian_prod((torch.arange(167) + 0.5) / 167, (torch.arange(21) + 0.5) / 21)
+    args = value, shapes, starts, centres.view(*weights.shape, 2), weights
+    assert_same(kernel(both_passes, *args), reference(both_passes, *args))
+
+
+BAD_LEVELS = [
+    (2, 2, 5), (1, 2, -1), (-1, -2, 6), (1, -1, 6), (2**32 + 1, 2, 6), (2**32, 2**32, 6), (2**16, 2**16, 6),
+    (2**24 + 1, 0, 6), (1, 2, 2**32 + 6), (1, 2, 2**63 - 1), (1, 2, -(2**63)),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("height", "width", "start"), BAD_LEVELS)
+def test_bad_level_on_the_device_gives_nan_and_no_gradient(route, height, width, start):
+    value, shapes, starts, locations, weights = attention(heads=1).values()
+    expected = expected_of(value, shapes, starts, locations, weights * torch.tensor([[1], [0]]))[1:]
+    expected[2][:, :, :, 1] = 0
+    shapes[1], starts[1] = torch.tensor([height, width]), start
+    with deterministic_algorithms(start != 6):
+        out, *gradients = route(both_passes, value, shapes, starts, locations, weights, function=unchecked)
+    assert out.isnan().all()
+    assert_same(gradients, expected)
+    with pytest.raises(ValueError, match="spatial_shapes"):
+        route(ms_deform_attn, value, shapes.tolist(), starts.tolist(), locations, weights)
+
+
+def test_cpu_levels_are_checked_for_a_value_on_another_device():
+    value, shapes, starts, locations, weights = attention().values()
+    value, locations, weights = (tensor.to("meta") for tensor in (value, locations, weights))
+    assert ms_deform_attn(value, shapes, starts, locations, weights).shape == (1, 3, 6)
+    with pytest.raises(ValueError, match="level_start_index"):
+        ms_deform_attn(value, shapes, starts + 1, locations, weights)
+    with pytest.raises(ValueError, match="spatial_shapes"):
+        ms_deform_attn(value, 2 * shapes, starts.to("meta"), locations, weights)
+
+
+@pytest.mark.parametrize("form", [torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.int, torch.Tensor.byte, list])
+def test_levels_in_any_form(route, form):
+    value, shapes, starts, *samples = args = attention(heads=1).values()
+    assert_same(route(ms_deform_attn, value, form(shapes), form(starts), *samples), expected_of(*args)[0])
+
+
+def test_lists_under_torch_compile():
+    value, shapes, starts, *samples = args = attention().values()
+    compiled = torch.compile(ms_deform_attn, fullgraph=True, backend="eager")
+    assert_same(compiled(value, shapes.tolist(), starts.tolist(), *samples), expected_of(*args)[0])
+
+
+@pytest.mark.usefixtures("either_mode")
+@pytest.mark.parametrize(("place", "result"), [(0, 1), (3, 2), (4, 3)], ids=["value", "locations", "weights"])
+def test_one_gradient_alone(route, place, result):
+    args = attention(heads=1).values()
+    assert_same(route(both_passes, *args, wrt=(place,))[1], expected_of(*args)[result])
+
+
+@pytest.mark.usefixtures("either_mode")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_gradient_is_summed_in_float32(route, dtype):
+    weights = torch.tensor([2048.0] + [0.5] * 32).view(1, 33, 1, 1, 1)  # either half type has 2048 + 0.5 = 2048
+    args = torch.ones(1, 1, 1, 1, dtype=dtype), [(1, 1)], [0], torch.full((*weights.shape, 2), 0.5), weights
+    exactly(route(both_passes, *args, upstream=torch.ones_like)[1], torch.full((1, 1, 1, 1), 2064, dtype=dtype))
+
+
+@compiled_only
+def test_crowded_gradient_repeats_in_deterministic_mode(kernel, monkeypatch):
+    args = attention([(2, 2)], queries=500, points=4).values()
+    with deterministic_algorithms():
+        first = kernel(both_passes, *args)
+        monkeypatch.setenv("PTXSIM_REVERSE", "1")
+        exactly(kernel(both_passes, *args), first)
+    assert_same(first, expected_of(*args))
+
+
+def test_work_in_several_pieces(route, monkeypatch):
+    monkeypatch.setattr("tritonops.kernels.attention.SORTED_SAMPLES", 24)  # two images, then one
+    monkeypatch.setattr("tritonops_reference.attention.CHUNK_VALUES", 88)  # two queries, then one
+    args = attention(images=3, heads=1).values()
+    with deterministic_algorithms():
+        assert_same(route(both_passes, *args), expected_of(*args))
+
+
+def spread_out(tensor, axis):
+    """A copy whose last slice along `axis` lies past element 2³¹, by a stride that fits in 32 bits."""
+    strides = list(tensor.stride())
+    strides[axis] = 2**31 // (tensor.shape[axis] - 1) + 16
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+@compiled_only
+@large_memory
+@pytest.mark.parametrize(
+    ("place", "axis"), [(place, axis) for place, axes in ((0, 4), (3, 5), (4, 5), (5, 3)) for axis in range(axes)]
+)
+def test_strides_that_pass_32_bits(kernel, place, axis):
+    args = list(attention([(2, 2), (1, 2), (1, 1)], images=3, heads=3, points=3).values())
+    args = [arg.half() if arg.is_floating_point() else arg for arg in args]
+
+    def run(*args):
+        if place == 5:
+            return both_passes(*args, upstream=lambda out: spread_out(seeded_upstream(out), axis))
+        return both_passes(*args[:place], spread_out(args[place], axis), *args[place + 1 :])
+
+    assert_same(kernel(run, *args), expected_of(*args))
+    if place == 5:
+        with deterministic_algorithms(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+            assert_same(kernel(run, *args), expected_of(*args))
+
+
+@compiled_only
+@large_memory
+def test_value_gradient_past_32_bits(kernel, monkeypatch):
+    value, shapes, starts, locations, weights = args = attention([(2, 2)], heads=2, channels=32).values()
+    far = 2**25  # cells of 64 values
+
+    def lazy_zeros(tensor, shape, dtype):
+        """Clears only the cells that are reached, so that on the host the rest costs no memory."""
+        sums = tensor.new_empty(shape, dtype=dtype)
+        sums[:, far:] = 0
+        return sums
+
+    def run(value, *others):
+        out, value_grad, *gradients = both_passes(value.expand(1, far + 4, 2, 32), *others)
+        return out, value_grad[:, far:], *gradients
+
+    value[:] = value[:, :1].clone()
+    monkeypatch.setattr(torch.Tensor, "new_zeros", lazy_zeros)
+    assert_same(kernel(run, value[:, :1], shapes, starts + far, locations, weights), expected_of(*args))
+
+
+@pytest.mark.parametrize("step", [64, torch.tensor(2)], ids=["number", "tensor_that_leaves_a_remainder"])
+def test_mmcv_function(route, step):
+    args = attention(images=3, heads=1).values()
+    assert_same(route(both_passes, *args, step, function=MultiScaleDeformableAttnFunction.apply), expected_of(*args))
+
+
+@pytest.mark.usefixtures("either_mode")
+def test_verify_accepts_values_and_gradients_that_overflowed(kernel, tmp_path):
+    value, *others = attention(heads=1, queries=8).values()
+    value[0, 1, 0, 0] = inf
+
+    def run(*args):
+        with tritonops.verify(directory=tmp_path) as seen:
+            both_passes(*args, upstream=lambda out: seeded_upstream(out).index_fill(1, args[2][:1], inf))
+        return seen
+
+    with tritonops.backend("triton"):
+        seen = run(*(arg.to(kernel.device) for arg in (value, *others)))
+    assert seen.checked == {"ms_deform_attn": 1, "ms_deform_attn_backward": 1}

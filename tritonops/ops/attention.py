@@ -1,0 +1,120 @@
+"""Multi-scale deformable attention, the core of Deformable DETR and its successors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops import _backend
+from tritonops._checks import check_tensor, checked_host_values
+from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._op import operator
+
+MAX_SIDE = 2**24  # up to here float32 holds every cell's coordinate
+MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
+
+Gradients = tuple[Tensor, Tensor, Tensor]
+
+
+def ms_deform_attn(
+    value: Tensor,
+    spatial_shapes: Tensor | Sequence[Sequence[int]],
+    level_start_index: Tensor | Sequence[int],
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    """For each query and head, the weighted sum of a few points that are read bilinearly from each level's map.
+
+    A map is zero beyond its edges. A location that isn't finite gives NaN for its query and head. A level that doesn't
+    lie within `value` is refused if it is described on the host, and otherwise gives NaN, since raising would sync.
+
+    Args:
+        value: [B, cells, heads, channels], each level's map flattened by rows. The three float tensors may each have
+            any floating-point type and layout.
+        spatial_shapes: [levels, 2] integers, each level's (height, width). A tensor, an array or a list.
+        level_start_index: [levels] integers, each level's first cell. Likewise.
+        sampling_locations: [B, queries, heads, levels, points, 2] as (x, y), where a map spans 0 to 1.
+        attention_weights: [B, queries, heads, levels, points].
+
+    Returns:
+        [B, queries, heads * channels], in the type of `value`, and differentiable in the three float tensors.
+    """
+    check_tensor("value", value, "B", "cells", "heads", "channels", dtypes=FLOATS)
+    images, cells, heads, _ = value.shape
+    shape = images, "queries", heads, "levels", "points", 2
+    check_tensor("sampling_locations", sampling_locations, *shape, dtypes=FLOATS)
+    check_tensor("attention_weights", attention_weights, *sampling_locations.shape[:-1], dtypes=FLOATS)
+    _, queries, _, levels, _ = attention_weights.shape
+    if cells > MAX_COUNT:
+        raise ValueError(f"value must have at most {MAX_COUNT} cells an image, got {cells}")
+    if queries > MAX_COUNT:
+        raise ValueError(f"sampling_locations must have at most {MAX_COUNT} queries an image, got {queries}")
+    shapes, host_shapes = _checked_integers("spatial_shapes", spatial_shapes, (levels, 2), value.device)
+    starts, host_starts = _checked_integers("level_start_index", level_start_index, (levels,), value.device)
+    _check_levels(host_shapes or [(0, 0)] * len(host_starts), host_starts or [0] * len(host_shapes), cells)
+    return _ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
+
+
+def _checked_integers(name: str, given: Any, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, list[Any]]:
+    """A tensor on `device`, and its values if reading them costs no sync."""
+    inferred: Any = None  # so that floats are refused, not truncated
+    tensor = given if isinstance(given, Tensor) else checked_host_values(name, given, inferred, torch.device("cpu"))
+    check_tensor(name, tensor, *shape, dtypes=INTEGERS)
+    readable = not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor
+    if readable and tensor is given and device.type == "cpu":
+        readable = not _backend.uses_kernel(_backend.choice.name, device)  # if it does, the CPU stands for a device
+    placed = checked_host_values(name, tensor, tensor.dtype, device) if tensor.device != device else tensor
+    return placed, tensor.tolist() if readable else []
+
+
+def _check_levels(shapes: Sequence[Sequence[int]], starts: Sequence[int], cells: int) -> None:
+    for level, ((height, width), start) in enumerate(zip(shapes, starts, strict=True)):
+        if not (0 <= height <= MAX_SIDE and 0 <= width <= MAX_SIDE):
+            raise ValueError(f"spatial_shapes must be in [0, {MAX_SIDE}], got {height} x {width} for level {level}")
+        if not 0 <= start <= cells - height * width:
+            raise ValueError(
+                f"spatial_shapes and level_start_index must keep each level within the {cells} cells of value, "
+                f"got {height} x {width} from cell {start} for level {level}"
+            )
+
+
+def empty_output(value: Tensor, weights: Tensor) -> Tensor:
+    return value.new_empty(*weights.shape[:2], value.shape[2] * value.shape[3])
+
+
+def empty_gradient(tensor: Tensor, wanted: bool) -> Tensor:
+    """An operator can't return `None`, so an unwanted gradient has no elements."""
+    return tensor.new_empty(tensor.shape if wanted else (0,))
+
+
+@operator("attention")
+def _ms_deform_attn(
+    value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor,
+) -> Tensor:  # fmt: skip
+    return empty_output(value, attention_weights)
+
+
+@operator("attention")
+def _ms_deform_attn_backward(
+    grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
+) -> Gradients:  # fmt: skip
+    first, second, third = map(empty_gradient, (value, sampling_locations, attention_weights), wanted)
+    return first, second, third
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    value, shapes, starts, locations, weights = ctx.saved_tensors
+    wanted = [ctx.needs_input_grad[place] for place in (0, 3, 4)]
+    gradients = _ms_deform_attn_backward(grad, value, shapes, starts, locations, weights, wanted)
+    value_grad, *others = (gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True))
+    return [value_grad, None, None, *others]
+
+
+_ms_deform_attn.register_autograd(_differentiate, _save_inputs)
