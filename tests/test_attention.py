@@ -69,7 +69,7 @@ def test_centres_edges_and_beyond(route):
 @pytest.mark.usefixtures("either_mode")
 def test_location_that_is_not_finite_gives_nan_and_no_gradient(route):
     out, value_grad, location_grad, weight_grad = on_ramp(route, [(0.375, 0.25), (nan, 0.5), (0.5, inf), (-inf, nan)])
-    exactly(out, [1, nan, nan, nan])
+    exactly(out, [1.0, nan, nan, nan])
     assert value_grad == [0, 1, 0, 0, 0, 0, 0, 0]
     assert (location_grad, weight_grad) == ([4, 8, 0, 0, 0, 0, 0, 0], [1, 0, 0, 0])
 

@@ -49,7 +49,7 @@ def test_replacing_the_core_changes_nothing(route, build, cores):
         original = build().double().eval()
         for parameter in original.parameters():  # at first the samples sit on kinks, and many gradients are zero
             parameter += 0.1 * torch.randn_like(parameter)
-    model, images = copy.deepcopy(original), torch.randn(1, 3, 32, 64, generator=generator()).double()
+    model, images = copy.deepcopy(original), torch.randn(1, 3, 24, 72, generator=generator()).double()
     exec(SNIPPET, {"model": model})
 
     with mock.patch.object(tritonops, "ms_deform_attn", wraps=tritonops.ms_deform_attn) as core:

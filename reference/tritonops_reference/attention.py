@@ -13,7 +13,7 @@ MAX_SIDE = 2**24
 
 @dataclass(frozen=True)
 class Samples:
-    """Those of some queries of one image. Arrays are [queries, heads, levels, points], then 2 x 2 cells or 2 of them."""
+    """Those of some queries of one image. Arrays are [queries, heads, levels, points], then 2 x 2 cells or 2."""
 
     queries: slice
     cell: Array  # a row of `_cells`: the last, which is zero, if off the map
@@ -100,7 +100,7 @@ def _chunks(maps: Array, shapes: Array, starts: Array, locations: Array, dtype: 
 
 
 def _axis(location: Array, size: Array) -> tuple[Array, Array, Array]:
-    """The two cells around each location, whether they are on the map, and their shares. Cell i is centred on i + 0.5."""
+    """The two cells around each location, whether they are on the map, and their shares."""
     position = location * size.astype(location.dtype) - 0.5
     position = np.where((position >= -1) & (position < size), position, -2)
     below = np.floor(position)
