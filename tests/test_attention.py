@@ -82,15 +82,15 @@ def test_a_row_does_not_run_into_the_next(route):
 
 
 SIZES = [
-    ([(3, 5), (2, 2), (1, 1)], {"images": 2, "points": 4}),
-    *(([(4, 4)], {"queries": queries, "heads": 1}) for queries in (1, 16, 17)),
-    *(([(1, cells)], {"points": points, "heads": 1}) for cells, points in ((15, 1), (17, 5))),
-    *(([(2, 3)], {"channels": channels, "heads": 1}) for channels in (1, 32, 33)),
+    ([(2, 3), (2, 2), (1, 1)], {"points": 4}),
+    *(([(2, 2)], {"queries": queries, "points": 4, "heads": 1}) for queries in (1, 8, 9)),
+    *(([(1, cells)], {"queries": 33, "points": 1, "heads": 1}) for cells in (1, 5)),
+    *(([(3, 1)], {"channels": size, "points": points, "heads": 1}) for size, points in ((1, 5), (32, 3), (33, 2))),
 ]
 LARGER_SIZES = [
     ([(9, 7), (5, 4), (3, 2), (2, 1), (1, 1)], {"images": 37, "heads": 3, "queries": 33, "points": 9, "channels": 71}),
     ([(25, 42), (13, 21)], {"images": 2, "heads": 8, "queries": 300, "points": 4, "channels": 32}),
-    *(([(5, 6)], {"queries": size, "channels": size}) for size in (7, 8, 9, 15, 16, 31, 63, 64, 65)),
+    *(([(5, 6)], {"queries": size, "channels": size}) for size in (15, 16, 17, 31, 64, 65)),
 ]
 
 
@@ -251,6 +251,7 @@ def test_mmcv_function(route, step):
 
 
 @pytest.mark.usefixtures("either_mode")
+@pytest.mark.filterwarnings("ignore:invalid value encountered in reduce")  # the interpreter's sums
 def test_verify_accepts_values_and_gradients_that_overflowed(kernel, tmp_path):
     value, *others = attention(heads=1, queries=8).values()
     value[0, 1, 0, 0] = inf

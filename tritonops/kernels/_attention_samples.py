@@ -3,7 +3,7 @@
 A program takes consecutive queries of one head. In an encoder they are neighbours on the map, so they share the cells
 that they read. Blocks are [queries, points, channels], and a cell's channels are one coalesced access.
 
-Launch without fusion: which cell a sample falls in is a decision.
+The head size is a `constexpr`, unlike other sizes: a model fixes it, and knowing it removes a loop and its masks.
 """
 
 import triton
@@ -22,20 +22,19 @@ _COUNTS = ["cells", "queries", "heads", "levels", "points"]
 @triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=["shapes", "starts"])
 def attend_kernel(
     out, value, value_strides, shapes, starts, level_strides, locations, location_strides, weights, weight_strides,
-    cells, queries, heads, levels, points, channels,
-    DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
+    cells, queries, heads, levels, points,
+    HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes a block of `out`. Grid axis 1 would limit the head size, so a large head takes several rounds."""
+    """Writes a block of `out`. The points keep their own sums through all levels, and are added up once."""
     image, head, query = _own_queries(queries, heads, QUERIES)
     value += image * value_strides[0] + head * value_strides[2]
     locations += image * location_strides[0] + head * location_strides[2] + query * location_strides[1]
     weights += image * weight_strides[0] + head * weight_strides[2] + query * weight_strides[1]
-    out += ((image * queries + query) * heads + head) * channels
+    out += ((image * queries + query) * heads + head) * HEAD_SIZE
 
-    first_channel = 0
-    while first_channel < channels:
+    for first_channel in range(0, HEAD_SIZE, CHANNELS):
         channel = first_channel + tl.arange(0, CHANNELS)
-        present = channel < channels
+        present = channel < HEAD_SIZE
         total = tl.zeros((QUERIES, POINTS, CHANNELS), DTYPE)
         level = tl.full((), 0, tl.int64)
         while level < levels:
@@ -56,22 +55,20 @@ def attend_kernel(
                 first_point += POINTS
             level += 1
         tl.store(out[:, None] + channel[None, :], tl.sum(total, 1), (query < queries)[:, None] & present[None, :])
-        first_channel += CHANNELS
 
 
 @triton.jit(do_not_specialize=_COUNTS, do_not_specialize_on_alignment=["shapes", "starts"])
 def attend_backward_kernel(
     value_grad, location_grad, weight_grad, keys, factors, grad, grad_strides,
     value, value_strides, shapes, starts, level_strides, locations, location_strides, weights, weight_strides,
-    cells, queries, heads, levels, points, channels,
-    DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
+    cells, queries, heads, levels, points,
+    HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradients of locations and weights, and adds atomically to `value_grad`. Any may be None.
 
     For `attend_gather_kernel` it can instead note each sample's upper and lower pair of cells: their `factors`, and as
     a key the right one's place in [images, heads, cells + 1]. A pair that is off the map gets -1.
     """
-    SLOPES: tl.constexpr = location_grad is not None or weight_grad is not None
     image, head, query = _own_queries(queries, heads, QUERIES)
     value += image * value_strides[0] + head * value_strides[2]
     locations += image * location_strides[0] + head * location_strides[2] + query * location_strides[1]
@@ -90,40 +87,31 @@ def attend_backward_kernel(
             )
             cell, on_map, down, right = _locate(x, y, start, height, width)
             shares = _shares(down, right)
-
-            upper_left = tl.zeros((QUERIES, POINTS), DTYPE)  # the gradients of the four shares, less the weight
-            upper_right, lower_left, lower_right = upper_left, upper_left, upper_left
-            first_channel = 0
-            while first_channel < channels:
-                channel = first_channel + tl.arange(0, CHANNELS)
-                present = channel < channels
-                source = grad[:, None, None] + channel.to(tl.int64)[None, None, :] * grad_strides[3]
-                source = tl.broadcast_to(source, (QUERIES, POINTS, CHANNELS))
-                upstream = tl.load(source, live[:, :, None] & present[None, None, :], other=0).to(DTYPE)
-                if SLOPES:
-                    upper_left += _dot(upstream, value, value_strides, cell[0], on_map[0], channel, present)
-                    upper_right += _dot(upstream, value, value_strides, cell[1], on_map[1], channel, present)
-                    lower_left += _dot(upstream, value, value_strides, cell[2], on_map[2], channel, present)
-                    lower_right += _dot(upstream, value, value_strides, cell[3], on_map[3], channel, present)
-                if value_grad is not None:
-                    for corner in tl.static_range(4):
-                        factor = shares[corner] * weight
-                        target = value_grad + ((image * cells + cell[corner]) * heads + head) * channels
-                        used = (on_map[corner] & (factor != 0))[:, :, None] & present[None, None, :]
-                        target = target[:, :, None] + channel[None, None, :]
-                        tl.atomic_add(target, factor[:, :, None] * upstream, used, sem="relaxed")
-                first_channel += CHANNELS
-
             sample = ((((image * queries + query) * heads + head) * levels + level) * points)[:, None] + point[None, :]
-            if weight_grad is not None:
-                upper = shares[0] * upper_left + shares[1] * upper_right
-                tl.store(weight_grad + sample, upper + shares[2] * lower_left + shares[3] * lower_right, live)
-            if location_grad is not None:
-                x_slope = (1 - down) * (upper_right - upper_left) + down * (lower_right - lower_left)
-                y_slope = (1 - right) * (lower_left - upper_left) + right * (lower_right - upper_right)
-                valid = all_finite((x, y)) & fits
-                tl.store(location_grad + 2 * sample, tl.where(valid, x_slope * (weight * width), 0), live)
-                tl.store(location_grad + 2 * sample + 1, tl.where(valid, y_slope * (weight * height), 0), live)
+
+            if location_grad is not None or weight_grad is not None:
+                upper_left, upper_right, lower_left, lower_right = _share_gradients(
+                    grad, grad_strides, query < queries, value, value_strides, cell, on_map, HEAD_SIZE, DTYPE, CHANNELS
+                )
+                if weight_grad is not None:
+                    upper = shares[0] * upper_left + shares[1] * upper_right
+                    tl.store(weight_grad + sample, upper + shares[2] * lower_left + shares[3] * lower_right, live)
+                if location_grad is not None:
+                    x_slope = (1 - down) * (upper_right - upper_left) + down * (lower_right - lower_left)
+                    y_slope = (1 - right) * (lower_left - upper_left) + right * (lower_right - upper_right)
+                    valid = all_finite((x, y)) & fits
+                    tl.store(location_grad + 2 * sample, tl.where(valid, x_slope * (weight * width), 0), live)
+                    tl.store(location_grad + 2 * sample + 1, tl.where(valid, y_slope * (weight * height), 0), live)
+            if value_grad is not None:
+                maps = value_grad + (image * cells * heads + head) * HEAD_SIZE
+                for first_channel in range(0, HEAD_SIZE, CHANNELS):
+                    channel = first_channel + tl.arange(0, CHANNELS)
+                    present = channel < HEAD_SIZE
+                    upstream = _upstream(grad, grad_strides, query < queries, channel, present).to(DTYPE)
+                    for corner in tl.static_range(4):
+                        factor = tl.where(on_map[corner], shares[corner] * weight, 0)[:, :, None]
+                        target = (maps + cell[corner].to(tl.int64) * heads * HEAD_SIZE)[:, :, None] + channel
+                        tl.atomic_add(target, factor * upstream, (factor != 0) & present, sem="relaxed")
             if keys is not None:
                 for corner in tl.static_range(4):
                     tl.store(factors + 4 * sample + corner, tl.where(on_map[corner], shares[corner] * weight, 0), live)
@@ -136,8 +124,8 @@ def attend_backward_kernel(
 
 @triton.jit(do_not_specialize=["cells", "queries", "heads", "pairs"])
 def attend_gather_kernel(
-    value_grad, order, bounds, factors, grad, grad_strides, cells, queries, heads, pairs, channels,
-    CELLS: tl.constexpr, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
+    value_grad, order, bounds, factors, grad, grad_strides, cells, queries, heads, pairs,
+    HEAD_SIZE: tl.constexpr, CELLS: tl.constexpr, ENTRIES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a block of one head's cells, each summing in a fixed order the pairs of cells that it is part of.
 
@@ -154,12 +142,11 @@ def attend_gather_kernel(
     end = tl.load(bounds + 2, live, other=0)
     longest = tl.max(end - begin)
     grad += image * grad_strides[0] + head * grad_strides[2]
-    value_grad += ((image * cells + cell) * heads + head) * channels
+    value_grad += ((image * cells + cell) * heads + head) * HEAD_SIZE
 
-    first_channel = 0
-    while first_channel < channels:
+    for first_channel in range(0, HEAD_SIZE, CHANNELS):
         channel = first_channel + tl.arange(0, CHANNELS)
-        present = channel < channels
+        present = channel < HEAD_SIZE
         total = tl.zeros((CELLS, ENTRIES, CHANNELS), DTYPE)
         step = tl.zeros_like(longest)
         while step < longest:
@@ -172,7 +159,6 @@ def attend_gather_kernel(
             total = tl.fma(factor[:, :, None], upstream, total)
             step += ENTRIES
         tl.store(value_grad[:, None] + channel[None, :], tl.sum(total, 1), live[:, None] & present[None, :])
-        first_channel += CHANNELS
 
 
 @triton.jit
@@ -241,6 +227,25 @@ def _read(rows, strides, row, used, channel, present) -> tl.tensor:
 
 
 @triton.jit
-def _dot(upstream, value, strides, cell, on_map, channel, present) -> tl.tensor:
-    found = _read(value, strides, cell, on_map, channel, present).to(upstream.dtype)
-    return tl.where(on_map, tl.sum(upstream * found, 2), 0)
+def _upstream(grad, strides, live, channel, present) -> tl.tensor:
+    """[queries, 1, channels], from a pointer for each query."""
+    source = grad[:, None, None] + (channel.to(tl.int64) * strides[3])[None, None, :]
+    return tl.load(source, live[:, None, None] & present[None, None, :], other=0)
+
+
+@triton.jit
+def _share_gradients(
+    grad, grad_strides, live, value, value_strides, cell, on_map,
+    HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr, CHANNELS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The gradients of the four shares at a weight of 1: each cell's product with the upstream gradient."""
+    dots = ()
+    for corner in tl.static_range(4):
+        dot = tl.zeros(cell[0].shape, DTYPE)
+        for first_channel in range(0, HEAD_SIZE, CHANNELS):
+            channel = first_channel + tl.arange(0, CHANNELS)
+            present = channel < HEAD_SIZE
+            found = _read(value, value_strides, cell[corner], on_map[corner], channel, present).to(DTYPE)
+            dot += tl.sum(found * _upstream(grad, grad_strides, live, channel, present).to(DTYPE), 2)
+        dots += (tl.where(on_map[corner], dot, 0),)
+    return dots

@@ -15,17 +15,20 @@ from tritonops.kernels._lists import list_grid
 from tritonops.kernels._math import triton_dtype
 from tritonops.ops.attention import Gradients, empty_gradient, empty_output
 
-QUERIES, POINTS, CHANNELS = 16, 4, 32
-GATHER_CELLS, GATHER_ENTRIES = 16, 4
+SAMPLES = 32  # of a program, which is one warp: each thread locates one, and no barrier waits for another warp
+MAX_POINTS, MAX_CHANNELS = 4, 32  # of a block
+GATHER_CELLS, GATHER_ENTRIES = 4, 8
 SORTED_SAMPLES = 2**22  # the most that are sorted at once, unless one image has more
+
+OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}  # which cell a sample falls in is a decision
 
 
 def ms_deform_attn(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     out = empty_output(value, weights)
     if not (out.numel() and weights.numel()):
         return out.zero_()
-    grid, arguments = _sampling(value, shapes, starts, locations, weights)
-    attend_kernel[grid](out, *arguments, enable_fp_fusion=False)
+    grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    attend_kernel[grid](out, *sampling, **OPTIONS)
     return out
 
 
@@ -47,37 +50,32 @@ def ms_deform_attn_backward(
         return value_grad, location_grad, weight_grad
 
     sums = value.new_zeros(value.shape if wanted[0] else 0, dtype=compute_dtype(value, locations, weights))
-    grid, arguments = _sampling(value, shapes, starts, locations, weights)
-    attend_backward_kernel[grid](
-        *_or_none(sums, location_grad, weight_grad), None, None, grad, grad.stride(), *arguments, enable_fp_fusion=False
-    )
+    grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    targets = _or_none(sums, location_grad, weight_grad)
+    attend_backward_kernel[grid](*targets, None, None, grad, grad.stride(), *sampling, **OPTIONS)
     return sums.to(value.dtype), location_grad, weight_grad
 
 
 def _sort_and_gather(
-    gradients: Gradients,
-    grad: Tensor,
-    value: Tensor,
-    shapes: Tensor,
-    starts: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-) -> None:
+    gradients: Gradients, grad: Tensor,
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor,
+) -> None:  # fmt: skip
+    """Fills `gradients` without atomics."""
     images, cells, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
     key_count, pair_count = images * heads * (cells + 1), 2 * weights.numel()
     keys = value.new_empty(pair_count, dtype=torch.int32 if key_count < 2**30 else torch.int64)
     factors = value.new_empty(pair_count, 2, dtype=compute_dtype(value, locations, weights))
-    grid, arguments = _sampling(value, shapes, starts, locations, weights)
-    attend_backward_kernel[grid](
-        None, *_or_none(*gradients[1:]), keys, factors, grad, grad.stride(), *arguments, enable_fp_fusion=False
-    )
+    grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    value_grad, *slopes = _or_none(*gradients)
+    attend_backward_kernel[grid](None, *slopes, keys, factors, grad, grad.stride(), *sampling, **OPTIONS)
+
     keys, order = keys.sort(stable=True)
     every_key = torch.arange(key_count + 1, dtype=keys.dtype, device=keys.device)
     bounds = torch.searchsorted(keys, every_key, out_int32=pair_count < 2**30)
     attend_gather_kernel[list_grid(images * heads, cells, GATHER_CELLS)](
-        gradients[0], order, bounds, factors, grad, grad.stride(), cells, queries, heads, 2 * levels * points, channels,
-        GATHER_CELLS, GATHER_ENTRIES, CHANNELS,
+        value_grad, order, bounds, factors, grad, grad.stride(), cells, queries, heads, 2 * levels * points,
+        channels, GATHER_CELLS, GATHER_ENTRIES, _block(channels, MAX_CHANNELS), **OPTIONS,
     )  # fmt: skip
 
 
@@ -87,12 +85,18 @@ def _sampling(
     """The grid of a kernel that visits every sample, and the arguments that locate them."""
     images, cells, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
-    return list_grid(images * heads, queries, QUERIES), (
+    point_block = _block(points, MAX_POINTS)
+    query_block = SAMPLES // point_block
+    return list_grid(images * heads, queries, query_block), (
         value, value.stride(), shapes, starts, shapes.stride() + starts.stride(),
-        locations, locations.stride(), weights, weights.stride(),
-        cells, queries, heads, levels, points, channels,
-        triton_dtype(value, locations, weights), QUERIES, POINTS, CHANNELS,
+        locations, locations.stride(), weights, weights.stride(), cells, queries, heads, levels, points,
+        channels, triton_dtype(value, locations, weights), query_block, point_block, _block(channels, MAX_CHANNELS),
     )  # fmt: skip
+
+
+def _block(size: int, limit: int) -> int:
+    """The least power of two that holds `size`, up to `limit`."""
+    return min(1 << (size - 1).bit_length(), limit)
 
 
 def _or_none(*gradients: Tensor) -> list[Tensor | None]:
