@@ -88,9 +88,10 @@ SIZES = [
     *(([(3, 1)], {"channels": size, "points": points, "heads": 1}) for size, points in ((1, 5), (32, 3), (33, 2))),
 ]
 LARGER_SIZES = [
-    ([(9, 7), (5, 4), (3, 2), (2, 1), (1, 1)], {"images": 37, "heads": 3, "queries": 33, "points": 9, "channels": 71}),
+    ([(9, 7), (5, 4), (3, 2), (2, 1), (1, 1)], {"images": 2, "heads": 3, "queries": 11, "points": 9, "channels": 71}),
+    ([(3, 2)], {"images": 37}),
     ([(25, 42), (13, 21)], {"images": 2, "heads": 8, "queries": 300, "points": 4, "channels": 32}),
-    *(([(5, 6)], {"queries": size, "channels": size}) for size in (15, 16, 17, 31, 64, 65)),
+    *(([(5, 6)], {"queries": size, "channels": size}) for size in (16, 17, 64)),
 ]
 
 

@@ -42,14 +42,14 @@ def step(model, images):
     return out.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize(("build", "cores"), [(deformable_detr, 2), (rt_detr, 1)])
-def test_replacing_the_core_changes_nothing(route, build, cores):
+@pytest.mark.parametrize(("build", "size", "cores"), [(deformable_detr, (16, 72), 2), (rt_detr, (32, 64), 1)])
+def test_replacing_the_core_changes_nothing(route, build, size, cores):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         original = build().double().eval()
         for parameter in original.parameters():  # at first the samples sit on kinks, and many gradients are zero
             parameter += 0.1 * torch.randn_like(parameter)
-    model, images = copy.deepcopy(original), torch.randn(1, 3, 24, 72, generator=generator()).double()
+    model, images = copy.deepcopy(original), torch.randn(1, 3, *size, generator=generator()).double()
     exec(SNIPPET, {"model": model})
 
     with mock.patch.object(tritonops, "ms_deform_attn", wraps=tritonops.ms_deform_attn) as core:

@@ -247,5 +247,5 @@ def _share_gradients(
             present = channel < HEAD_SIZE
             found = _read(value, value_strides, cell[corner], on_map[corner], channel, present).to(DTYPE)
             dot += tl.sum(found * _upstream(grad, grad_strides, live, channel, present).to(DTYPE), 2)
-        dots += (tl.where(on_map[corner], dot, 0),)
+        dots += (tl.where(on_map[corner], dot, 0),)  # type: ignore[assignment]
     return dots
