@@ -112,13 +112,20 @@ def test_equals_grid_sample_on_every_centre_and_border(route):
     assert_same(route(both_passes, *args), expected_of(*args))
 
 
-@compiled_only
-def test_position_is_rounded_alike_on_both_routes(kernel):
-    """An encoder starts with every sample on a cell's centre, where a fused multiply-add would pick another slope."""
-    value, shapes, starts, _, weights = attention([(21, 167)], queries=21 * 167, heads=1, points=1).values()
-    centres = torch.cartesian_prod((torch.arange(167) + 0.5) / 167, (torch.arange(21) + 0.5) / 21)
-    args = value, shapes, starts, centres.view(*weights.shape, 2), weights
-    assert_same(kernel(both_passes, *args), reference(both_passes, *args))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_rounding_does_not_choose_the_slope(route, dtype):
+    """An encoder starts with every sample on a cell's centre, or as near as its type allows."""
+    value, shapes, starts, _, weights = attention([(3, 21)], queries=63, heads=1, points=1).values()
+    centres = torch.cartesian_prod(*((torch.arange(side, dtype=dtype) + 0.5) / side for side in (21, 3)))
+    args = value.to(dtype), shapes, starts, centres.view(*weights.shape, 2), weights
+    expected = expected_of(*args) if dtype == torch.float32 else reference(both_passes, *args)
+    assert_same(route(both_passes, *args), expected)
+
+
+def test_wide_map_keeps_the_fraction(route):
+    value, shapes, starts, locations, weights = attention([(1, 100_003)], heads=1, channels=1).values()
+    args = value, shapes, starts, torch.rand(locations.shape, generator=generator()), weights
+    assert_same(route(ms_deform_attn, *args), expected_of(*args)[0])
 
 
 BAD_LEVELS = [

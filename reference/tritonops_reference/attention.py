@@ -101,10 +101,10 @@ def _chunks(maps: Array, shapes: Array, starts: Array, locations: Array, dtype: 
 
 def _axis(location: Array, size: Array) -> tuple[Array, Array, Array]:
     """The two cells around each location, whether they are on the map, and their shares."""
-    position = location * size.astype(location.dtype) - 0.5
+    position = location.astype(np.float64) * size - 0.5  # exact, so it never crosses a centre, where the slope jumps
     position = np.where((position >= -1) & (position < size), position, -2)
     below = np.floor(position)
-    cell, fraction = np.stack([below, below + 1], -1).astype(np.int64), position - below
+    cell, fraction = np.stack([below, below + 1], -1).astype(np.int64), (position - below).astype(location.dtype)
     return cell, (cell >= 0) & (cell < size[..., None]), np.stack([1 - fraction, fraction], -1)
 
 

@@ -14,7 +14,7 @@ from tritonops.kernels._math import all_finite
 from tritonops.ops import attention
 
 MAX_SIDE = tl.constexpr(attention.MAX_SIDE)
-OFF_MAP = tl.constexpr(-2.0)  # as a location or a position, it touches no cell
+OFF_MAP = tl.constexpr(-2.0)  # a location this far out touches no cell of any map
 
 _COUNTS = ["cells", "queries", "heads", "levels", "points"]
 
@@ -206,12 +206,15 @@ def _locate(x, y, start, height, width) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _axis(location, size) -> tuple[tl.tensor, ...]:
-    """The cell before a location, the fraction of the way to the next, and whether each of the two exists."""
-    position = location * size.to(location.dtype) - 0.5
-    position = tl.where((position >= -1) & (position < size.to(location.dtype)), position, OFF_MAP)
+    """The cell before a location, the fraction of the way to the next, and whether each of the two exists.
+
+    The position is exact in float64. Rounded to float32 it could cross a cell's centre, where the slope jumps.
+    """
+    location = tl.where(tl.abs(location) < -OFF_MAP, location, OFF_MAP)
+    position = location.to(tl.float64) * size.to(tl.float64) - 0.5
     whole = tl.floor(position)
     cell = whole.to(tl.int32)
-    return cell, position - whole, cell >= 0, (cell >= -1) & (cell < size - 1)
+    return cell, (position - whole).to(location.dtype), (cell >= 0) & (cell < size), (cell >= -1) & (cell < size - 1)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from tritonops._checks import check_tensor, checked_host_values
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops._op import operator
 
-MAX_SIDE = 2**24  # up to here float32 holds every cell's coordinate
+MAX_SIDE = 2**24  # up to here a float32 location can tell the cells apart
 MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
 
 Gradients = tuple[Tensor, Tensor, Tensor]
