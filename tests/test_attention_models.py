@@ -42,7 +42,10 @@ def step(model, images):
     return out.detach(), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
 
-@pytest.mark.parametrize(("build", "size", "cores"), [(deformable_detr, (16, 72), 2), (rt_detr, (32, 64), 1)])
+@pytest.mark.parametrize(
+    ("build", "size", "cores"),
+    [pytest.param(deformable_detr, (16, 72), 2, marks=pytest.mark.slow), (rt_detr, (32, 64), 1)],
+)
 def test_replacing_the_core_changes_nothing(route, build, size, cores):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
