@@ -1,5 +1,6 @@
 """MMCV's operators, with its names, arguments and results. An option that isn't implemented raises."""
 
+from tritonops.compat.mmcv._attention import MultiScaleDeformableAttnFunction
 from tritonops.compat.mmcv._deform_conv import deform_conv2d, modulated_deform_conv2d
 from tritonops.compat.mmcv._losses import sigmoid_focal_loss
 from tritonops.compat.mmcv._nms import batched_nms, nms, nms_rotated, soft_nms
@@ -8,6 +9,7 @@ from tritonops.compat.mmcv._roi_align import RoIAlign, RoIAlignRotated, roi_alig
 from tritonops.compat.mmcv._rotated import box_iou_rotated, diff_iou_rotated_2d
 
 __all__ = [
+    "MultiScaleDeformableAttnFunction",
     "RoIAlign",
     "RoIAlignRotated",
     "batched_nms",
