@@ -19,7 +19,7 @@ from bench.peers import CompileBudget
 from bench.results import Peer
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import generator
-from tritonops.testing.table import map_tensors, tensors_in
+from tritonops.testing.tensors import map_tensors, tensors_in
 
 NOTE_CHARACTERS = 300
 

@@ -13,7 +13,7 @@ from bench.race import Race
 from bench.workloads import both_passes, sweep, workload
 from tritonops.testing.cases._rois import as_list, feature_map
 from tritonops.testing.inputs import IMAGE_SIZE, generator
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 
 def level(stride: int) -> Tensor:

@@ -16,7 +16,7 @@ from tritonops.compat import mmcv
 from tritonops.testing.cases._rois import feature_map
 from tritonops.testing.cases._rotated import in_degrees, rotated_boxes
 from tritonops.testing.inputs import distinct_scores, generator
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 TILE = (1024, 1024)
 

@@ -23,7 +23,8 @@ from bench.results import Overhead, Wrapper
 from tritonops._op import Operator, operator
 from tritonops.testing import machine
 from tritonops.testing.cases import TABLE
-from tritonops.testing.table import Entry, map_tensors
+from tritonops.testing.table import Entry
+from tritonops.testing.tensors import map_tensors
 
 BOUND_SECONDS = 15e-6
 BATCHES, CALLS = 1000, 5  # many short batches, so that some run undisturbed

@@ -12,7 +12,7 @@ import torch
 import tritonops
 from tritonops import _bridge
 from tritonops.testing.launches import recorded_launches
-from tritonops.testing.table import map_tensors, moved
+from tritonops.testing.tensors import map_tensors, moved
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     RUNNER, DEVICE = "interpreter", "cpu"

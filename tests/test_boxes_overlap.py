@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from triton.runtime.jit import KernelInterface
 
 import tritonops
-from tests import compiler, routes
+from tests import compiler
 from tests.routes import compiled_only, large_memory, reference
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import clustered_boxes, generator, grid_boxes
+from tritonops.testing.tensors import moved
 from tritonops_reference import overlap as reference_overlap
 
 NAMES = ["box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"]
@@ -215,7 +216,7 @@ def test_mixed_types(route, dtype1, dtype2, result_dtype):
 
 
 def test_gradient_against_integer_boxes_takes_one_launch(kernel):
-    first, second = routes.moved((scene(3, 4)[0] / 10, grid_boxes(4).long()), kernel.device)
+    first, second = moved((scene(3, 4)[0] / 10, grid_boxes(4).long()), kernel.device)
     with kernel.active() as launches:
         (gradient,) = torch.autograd.grad(tritonops.generalized_box_iou(first.requires_grad_(), second).sum(), first)
     assert len(launches) == 2
@@ -275,7 +276,7 @@ def test_upstream_offsets_past_int32(kernel):
 def test_output_offsets_past_int32(kernel):
     """Only the first tile is computed, whose last row starts past element 2**31."""
     first, second = scene(8, 1)
-    many = routes.moved(second, kernel.device).expand(2**31 // 7 + 1, 4)
+    many = moved(second, kernel.device).expand(2**31 // 7 + 1, 4)
     bind_grid = KernelInterface.__getitem__
     with mock.patch.object(KernelInterface, "__getitem__", lambda self, _: bind_grid(self, (1,))), kernel.active():
         result = tritonops.box_iou(first.to(kernel.device), many)
@@ -287,7 +288,7 @@ def test_fifty_box_counts_need_a_handful_of_compiles(kernel):
     counts = [*range(1, 34), *range(48, 304, 16), 4819]
     with mock.patch.object(KernelInterface, "__getitem__", mock.MagicMock()), kernel.active() as launches:
         for rows, columns in zip(counts, counts[7:] + counts[:7], strict=True):
-            with_gradients(tritonops.box_iou, *routes.moved(scene(rows, columns), kernel.device))
+            with_gradients(tritonops.box_iou, *moved(scene(rows, columns), kernel.device))
             tritonops.degenerate_boxes(grid_boxes(rows).to(kernel.device))
     assert len(launches) == 4 * 50
     binaries = compiler.compile_for("sm_90", compiler.described(launches))

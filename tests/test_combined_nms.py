@@ -61,7 +61,7 @@ def test_equals_uncapped_nms_of_each_class(route, seed, classes, per_class, tota
 
 def test_a_large_limit_for_each_class_costs_nothing(kernel):
     def launch_sizes(per_class):
-        inputs = routes.moved((torch.rand(1, 4000, 1, 4), torch.rand(1, 4000, 3)), kernel.device)
+        inputs = moved((torch.rand(1, 4000, 1, 4), torch.rand(1, 4000, 3)), kernel.device)
         with routes.recorded_launches(run=False), kernel.active() as launches:
             combined_non_max_suppression(*inputs, per_class, 30)
         return [[arg for arg in launch.args if isinstance(arg, int)] for launch in launches]

@@ -201,7 +201,7 @@ def test_reference_memory_does_not_grow_with_the_columns():
 
 
 def test_kernel_buffers_are_bounded(kernel):
-    arguments = routes.moved(convolution((2, 64, 40, 50), 1, (3, 3)), kernel.device)
+    arguments = moved(convolution((2, 64, 40, 50), 1, (3, 3)), kernel.device)
     with small_tiles(2**18), routes.recorded_launches(run=False), kernel.active() as launches:
         with_gradients(arguments)
     assert max(arg.numel() for launch in launches for arg in launch.args if torch.is_tensor(arg)) <= 2**18
@@ -249,7 +249,7 @@ def test_sizes_do_not_recompile(kernel):
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for images, height, width, side in [(1, 1, 1, 1), (2, 16, 32, 1), (16, 7, 5, 3), (3, 18, 18, 3)]:
             arguments = convolution((images, 16, height, width), 4, (side, side), stride=(images, 1))
-            with_gradients(routes.moved(arguments, kernel.device))
+            with_gradients(moved(arguments, kernel.device))
     assert list(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1, 1, 1]
 
 

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import compiler, golden, routes
+from tests import compiler, golden
 from tests.routes import compiled_only, large_memory, reference
 from tritonops import marching_cubes
 from tritonops.testing.agreement import assert_same
@@ -221,5 +221,5 @@ def test_scratch_is_under_a_byte_a_voxel(kernel):
 def test_changing_shapes_need_few_compiles(kernel):
     with kernel.active() as launches:
         for shape in [(2, 2, 2), (2, 3, 16), (16, 2, 3), (3, 16, 5), (5, 3, 3), (4, 4, 17)]:
-            marching_cubes(routes.moved(torch.randn(1, *shape, generator=generator()), kernel.device), 0)
+            marching_cubes(moved(torch.randn(1, *shape, generator=generator()), kernel.device), 0)
     assert sorted(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1, 1, 1, 1, 2]

@@ -124,7 +124,7 @@ def test_fifty_counts_compile_each_kernel_once(kernel):
     # Only the launches' arguments matter here, so nothing runs.
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for count in counts:
-            boxes, scores = routes.moved((clustered_boxes(count), distinct_scores(count)), kernel.device)
+            boxes, scores = moved((clustered_boxes(count), distinct_scores(count)), kernel.device)
             nms_padded(boxes[None], scores[None], count / 20_000, count // 2 + 1)
     binaries = compiler.compile_for("sm_90", compiler.described(launches))
     # Sorting has one variant that counts and one that gathers.
@@ -172,7 +172,7 @@ def test_reference_memory_at_half_a_million_boxes():
 
 
 def test_kernel_memory_at_half_a_million_boxes(kernel):
-    boxes, scores = routes.moved(half_a_million(), kernel.device)
+    boxes, scores = moved(half_a_million(), kernel.device)
     with routes.recorded_launches(run=False), kernel.active() as launches:
         nms_padded(boxes[None], scores[None], 0.5, 500_000)
     buffers = {arg.data_ptr(): arg.nbytes for launch in launches for arg in launch.args if torch.is_tensor(arg)}

@@ -18,7 +18,7 @@ from tests import detectors
 from tests.fresh_process import run_python
 from tests.routes import compiled_only, reference
 from tritonops import _op
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 RCNN = {"rpn_proposals", "match_boxes", "pyramid_roi_align", "roi_align_backward", "nms_padded"}
 ONE_STAGE = {"focal_loss", "focal_loss_backward", "box_loss", "box_loss_backward", "nms_padded"}

@@ -27,12 +27,12 @@ FAULTS = {
 
 UNDER_VERIFY = """
 import sys, tritonops
-from tritonops.testing import check, gradients, machine, table
+from tritonops.testing import check, gradients, machine, tensors
 
 entry = check.ENTRIES[sys.argv[1]]
 with tritonops.backend("triton"), tritonops.verify():
     for sample in entry.samples:
-        gradients.evaluate(entry, table.moved(sample.make(), machine.best_device()))
+        gradients.evaluate(entry, tensors.moved(sample.make(), machine.best_device()))
 """
 
 

@@ -17,7 +17,7 @@ from tritonops._op import OPERATORS
 from tritonops.testing import machine, mismatch_file, runs
 from tritonops.testing.calls import Call
 from tritonops.testing.inputs import clustered_boxes
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 FORMATS = Path(__file__).with_name("formats")
 VERSION_1 = FORMATS / "mismatch-v1.npz"  # as the first release wrote it; never regenerate it

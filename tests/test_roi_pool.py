@@ -17,6 +17,7 @@ from tests.routes import compiled_only, large_memory, reference
 from tritonops import ps_roi_align, ps_roi_pool, roi_pool
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import feature_map, huge_rois, invalid_rois, padding_rois, ramp, seeded_rois
+from tritonops.testing.tensors import moved
 
 
 def psroi_pooling(data, rois, size):
@@ -273,7 +274,7 @@ def test_sizes_do_not_recompile(kernel):
         for count, size, depth in [(1, 1, 1), (2, 2, 16), (16, 4, 3), (33, 7, 8), (500, 3, 33)]:
             features = torch.empty(count % 3 + 1, depth * size**2, 16 + size % 2 * depth, 15 + count)
             for pool in roi_pool, deformable:
-                with_gradient(pool, *routes.moved((features, seeded_rois(count, 1, 9, 9)), kernel.device), size)
+                with_gradient(pool, *moved((features, seeded_rois(count, 1, 9, 9)), kernel.device), size)
     binaries = compiler.compile_for("sm_90", compiler.described(launches))
     # Position-sensitive backward has a tile for few channels and one for many.
     assert sorted(binaries.values()) == [1, 1, 1, 2]

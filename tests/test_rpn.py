@@ -89,5 +89,5 @@ def test_a_non_finite_delta_suppresses_nothing(route, value):
 def test_changing_image_sizes_compile_each_kernel_once(kernel):
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for cells in range(1, 20):
-            rpn_proposals(**routes.moved(pyramid(1 + cells % 2, [16 * cells, 4 * cells, cells]), kernel.device))
+            rpn_proposals(**moved(pyramid(1 + cells % 2, [16 * cells, 4 * cells, cells]), kernel.device))
     assert set(compiler.compile_for("sm_90", compiler.described(launches)).values()) == {1}

@@ -8,7 +8,7 @@ import torch
 import tritonops
 from tests.table import entries
 from tritonops.testing.cases import TABLE
-from tritonops.testing.table import map_tensors, tensors_in
+from tritonops.testing.tensors import map_tensors, tensors_in
 
 
 @pytest.mark.parametrize(

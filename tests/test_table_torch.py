@@ -10,10 +10,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.routes import moved, reference
-from tests.table import entries, evaluate, run
+from tests.routes import reference
+from tests.table import entries, run
 from tritonops.testing.agreement import assert_same
-from tritonops.testing.table import map_tensors, tensors_in
+from tritonops.testing.gradients import evaluate
+from tritonops.testing.tensors import map_tensors, moved, tensors_in
 
 
 class OperatorCalls(TorchDispatchMode):

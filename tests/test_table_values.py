@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from tests.routes import reference
-from tests.table import entries, evaluate, run, samples
+from tests.table import entries, run, samples
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases import TABLE
 from tritonops.testing.determinism import deterministic_algorithms
-from tritonops.testing.table import map_tensors, tensors_in
+from tritonops.testing.gradients import evaluate
+from tritonops.testing.tensors import map_tensors, tensors_in
 
 
 def same_bits(first, second):

@@ -16,7 +16,7 @@ from tritonops import _bridge, _op
 from tritonops.testing import mismatch_file, verification
 from tritonops.testing.gradients import evaluate
 from tritonops.testing.inputs import chain, clustered_boxes
-from tritonops.testing.table import moved
+from tritonops.testing.tensors import moved
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:tritonops")
 

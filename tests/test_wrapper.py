@@ -12,6 +12,7 @@ from tests.fresh_process import run_python
 from tritonops import _backend, _bridge
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes
+from tritonops.testing.tensors import moved
 
 CALL = "import torch, tritonops; print(tritonops.nms(torch.tensor([[0., 0, 4, 4]] * 2), torch.ones(2), 0.5).tolist())"
 
@@ -25,14 +26,14 @@ def test_auto_sends_only_gpu_tensors_to_kernels(device, expected):
 
 def test_auto_on_this_machine(kernel):
     with tritonops.backend("auto"), routes.recorded_launches() as launches:
-        result = tritonops.nms(*routes.moved(chain(4), kernel.device), 0.5)
+        result = tritonops.nms(*moved(chain(4), kernel.device), 0.5)
     assert (result.tolist(), result.device.type) == ([0, 2], kernel.device)
     assert bool(launches) == (kernel.device != "cpu")
 
 
 def test_reference_returns_results_on_the_inputs_device(kernel):
     with routes.reference.active():
-        result = tritonops.nms(*routes.moved(chain(4), kernel.device), 0.5)
+        result = tritonops.nms(*moved(chain(4), kernel.device), 0.5)
     assert (result.tolist(), result.device.type) == ([0, 2], kernel.device)
 
 

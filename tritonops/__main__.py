@@ -11,7 +11,7 @@ from typing import Any
 
 from tritonops.testing import check, machine, mismatch_file, tables, verification
 from tritonops.testing.runner import NO_TRITON, find_runner
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 # Relative to the value, plus the same fraction of the tensor's largest finite magnitude as a floor, because a sum that
 # cancels keeps the rounding error of its terms. For the half types it is one rounding.

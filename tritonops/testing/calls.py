@@ -8,7 +8,7 @@ import torch
 from tritonops._op import OPERATORS, Operator
 from tritonops.testing.agreement import difference, largest_magnitude
 from tritonops.testing.suppression import findings
-from tritonops.testing.table import map_tensors, moved, tensors_in
+from tritonops.testing.tensors import map_tensors, moved, tensors_in
 
 
 @dataclass(frozen=True)

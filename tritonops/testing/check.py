@@ -21,7 +21,8 @@ from tritonops.testing.gradients import evaluate
 from tritonops.testing.launches import recorded_launches
 from tritonops.testing.primitives import PRIMITIVES, check_primitive
 from tritonops.testing.runner import NO_TRITON, Runner
-from tritonops.testing.table import Entry, moved
+from tritonops.testing.table import Entry
+from tritonops.testing.tensors import moved
 from tritonops.testing.worker import Worker, WorkerError
 
 FORMAT, FORMAT_VERSION = "tritonops-check", 1

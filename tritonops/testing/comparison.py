@@ -12,7 +12,7 @@ from tritonops.testing import runs, suppression, tables
 from tritonops.testing.agreement import difference, largest_magnitude
 from tritonops.testing.runner import find_runner
 from tritonops.testing.runs import Arguments, Run
-from tritonops.testing.table import tensors_in
+from tritonops.testing.tensors import tensors_in
 
 
 def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from tritonops.testing.inputs import generator
-from tritonops.testing.table import Entry, map_tensors, tensors_in
+from tritonops.testing.table import Entry
+from tritonops.testing.tensors import map_tensors, tensors_in
 
 
 def seeded_upstream(output: Tensor) -> Tensor:

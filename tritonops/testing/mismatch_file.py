@@ -18,7 +18,7 @@ from tritonops._bridge import to_numpy
 from tritonops._op import OPERATORS
 from tritonops.testing import machine
 from tritonops.testing.calls import Call
-from tritonops.testing.table import ALIGNMENT, span
+from tritonops.testing.tensors import ALIGNMENT, span
 
 FORMAT, FORMAT_VERSION = "tritonops-mismatch", 1
 

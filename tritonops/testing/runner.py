@@ -10,7 +10,8 @@ import torch
 from tritonops import _backend, _op
 from tritonops.testing import machine
 from tritonops.testing.calls import Call
-from tritonops.testing.table import moved
+from tritonops.testing.determinism import deterministic_algorithms
+from tritonops.testing.tensors import moved
 from tritonops.testing.worker import Worker
 
 INTERPRETER = "Triton's interpreter on the CPU"
@@ -59,12 +60,5 @@ def shared_worker() -> Worker:
 
 @torch.no_grad()
 def _launch(name: str, args: list[Any], deterministic: bool) -> Any:
-    before = torch.are_deterministic_algorithms_enabled()
-    if deterministic == before:
+    with deterministic_algorithms(deterministic):
         return _op.OPERATORS[name].on_kernel(args)
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(deterministic)
-    try:
-        return _op.OPERATORS[name].on_kernel(args)
-    finally:
-        torch.use_deterministic_algorithms(before, warn_only=warn_only)

@@ -18,7 +18,7 @@ from tritonops import _op
 from tritonops.testing.calls import Call
 from tritonops.testing.gradients import leaf, seeded_upstream
 from tritonops.testing.runner import NO_TRITON, Runner, shared_worker
-from tritonops.testing.table import map_tensors, moved, tensors_in
+from tritonops.testing.tensors import map_tensors, moved, tensors_in
 from tritonops.testing.worker import WorkerError
 
 Function = Callable[..., Any]

@@ -18,7 +18,7 @@ from tritonops import _op
 from tritonops._checks import check_choice, checked_float
 from tritonops.testing import machine, mismatch_file
 from tritonops.testing.calls import Call
-from tritonops.testing.table import moved, tensors_in
+from tritonops.testing.tensors import moved, tensors_in
 
 Tensors = list[torch.Tensor]
 DIRECTORY = "tritonops-mismatches"
