@@ -13,6 +13,7 @@ from tests.routes import compiled_only, reference
 from tritonops import combined_non_max_suppression, nms
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import grid_boxes, labels
+from tritonops.testing.tensors import moved
 
 TF_TRT_CLASSES = "89 6 85 51 68 1 1 78 51 27 61 63 30 49 78 45 8 46 76 10 35 37 24 77 13 16 35 27 28 25"
 

@@ -16,6 +16,7 @@ from tritonops import DeformConv2d, deform_conv2d
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases.deform_conv import convolution
 from tritonops.testing.inputs import generator
+from tritonops.testing.tensors import moved
 
 TENSORS = ("input", "offset", "weight", "bias", "mask")
 GROUPED = {"groups": 2, "offset_groups": 3, "stride": (2, 1), "padding": (1, 2), "dilation": (1, 2)}

@@ -15,6 +15,7 @@ from tests.routes import compiled_only, large_memory, reference
 from tritonops import marching_cubes
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import generator
+from tritonops.testing.tensors import moved
 
 
 def mesh(route, volume, isolevel):

@@ -16,6 +16,7 @@ from tritonops import batched_nms, nms, nms_padded
 from tritonops.kernels import _greedy, _ranking
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes, distinct_scores, grid_boxes, labels
+from tritonops.testing.tensors import moved
 
 
 def by_definition(boxes, scores, classes, threshold):

@@ -13,6 +13,7 @@ from tests.routes import compiled_only, reference
 from tritonops import rpn_proposals
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases.rpn import pyramid
+from tritonops.testing.tensors import moved
 
 
 def by_torchvision(
