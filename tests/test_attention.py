@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tritonops
+from tests.gradients import with_gradient
 from tests.routes import compiled_only, large_memory, reference
 from tritonops import ms_deform_attn
 from tritonops.compat.mmcv import MultiScaleDeformableAttnFunction
@@ -272,3 +273,33 @@ def test_verify_accepts_values_and_gradients_that_overflowed(kernel, tmp_path):
     with tritonops.backend("triton"):
         seen = run(*(arg.to(kernel.device) for arg in (value, *others)))
     assert seen.checked == {"ms_deform_attn": 1, "ms_deform_attn_backward": 1}
+
+
+def test_location_gradient_on_a_nearly_flat_map(route):
+    value = 100 + 0.01 * torch.randn(1, 4 * 168, 1, 32, generator=generator())
+    locations = 0.25 + 0.5 * torch.rand(1, 8, 1, 1, 4, 2, generator=generator())
+
+    def attend(locations, value):
+        return tritonops.ms_deform_attn(value, [(4, 168)], [0], locations, torch.ones_like(locations[..., 0]))
+
+    assert_same(
+        route(with_gradient, attend, locations, value), with_gradient(attend, locations.double(), value.double())
+    )
+
+
+@compiled_only
+def test_thousands_of_samples_on_one_cell_add_up_in_deterministic_mode(route):
+    def attend(value, locations):
+        return tritonops.ms_deform_attn(value, [(8, 8)], [0], locations, torch.ones_like(locations[..., 0]))
+
+    value, locations, ones = torch.ones(1, 64, 1, 2), torch.full((1, 5000, 1, 1, 4, 2), 0.43), torch.ones(1, 5000, 2)
+    with deterministic_algorithms():
+        actual = route(with_gradient, attend, value, locations, upstream=ones)
+    assert_same(actual, with_gradient(attend, value.double(), locations.double(), upstream=ones))
+
+
+def test_deterministic_mode_refuses_more_samples_than_torch_sorts(kernel, monkeypatch):
+    monkeypatch.setattr("tritonops.kernels.attention.MAX_SORTED_SAMPLES", 4)
+    arguments = torch.ones(1, 1, 1, 1), [(1, 1)], [0], torch.ones(1, 1, 1, 1, 4, 2), torch.ones(1, 1, 1, 1, 4)
+    with deterministic_algorithms(), pytest.raises(ValueError, match="attention_weights must have under 4 samples"):
+        kernel(with_gradient, tritonops.ms_deform_attn, *arguments)

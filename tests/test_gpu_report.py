@@ -100,8 +100,8 @@ def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
     messages = {failure["test"].split("::")[1]: failure["message"] for failure in failures}
     assert "planted failure" in messages["test_fails"]
     assert "crashed" in messages["test_crashes"]
-    assert "not close" in messages["test_wrong"]
-    assert "not close" in messages["test_wrong_gradient"]
+    assert "differs in" in messages["test_wrong"]
+    assert "differs in" in messages["test_wrong_gradient"]
     assert "the bound is 2x" in messages["test_slow"]
     assert [row["op"] for row in report["benchmarks"] if results.fastest_peer(row)] == ["fast"]
     assert str(tmp_path) not in str(report)

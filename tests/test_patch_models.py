@@ -35,8 +35,13 @@ OPERATORS = {
 @contextlib.contextmanager
 def patched():
     """Yields the names of our operators that have run."""
-    ran, load = set(), _op._load
-    with tritonops.patch_torchvision(), mock.patch.object(_op, "_load", lambda *path: ran.add(path[2]) or load(*path)):
+    ran, call = set(), _op.Operator.__call__
+
+    def noting(operator, *args):
+        ran.add(operator.name)
+        return call(operator, *args)
+
+    with tritonops.patch_torchvision(), mock.patch.object(_op.Operator, "__call__", noting):
         yield ran
 
 

@@ -1,6 +1,5 @@
 """Saved mismatches, and `python -m tritonops replay`."""
 
-import inspect
 import json
 from pathlib import Path
 from unittest import mock
@@ -102,7 +101,8 @@ def test_a_file_of_version_1_opens_whole(kernel, replay):
 def test_saved_calls_still_fit_their_operators():
     """A file names an operator and its arguments. To change those, first teach `mismatch_file.load` the old ones."""
     released = json.loads((FORMATS / "operators-v1.json").read_text())
-    assert {name: list(inspect.signature(op.declaration).parameters) for name, op in OPERATORS.items()} == released
+    ours = [op for op in OPERATORS.values() if op.declaration.__module__.startswith("tritonops.")]
+    assert {op.name: list(op.parameters) for op in ours} == released
 
 
 def rewritten(path, arrays=(), **changes):

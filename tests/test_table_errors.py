@@ -19,6 +19,15 @@ def test_bad_argument_is_named(entry, bad):
         entry.function(**entry.samples[0].make() | {bad.argument: bad.value})
 
 
+@entries()
+def test_text_is_no_flag(entry):
+    """Else "False" would count as true."""
+    for name, parameter in inspect.signature(entry.function).parameters.items():
+        if parameter.annotation is bool:
+            with pytest.raises((TypeError, NotImplementedError), match=rf"\b{name}\b"):
+                entry.function(**entry.samples[0].make() | {name: "False"})
+
+
 def tensor_arguments(entry):
     return [name for name, value in entry.samples[0].make().items() if tensors_in(value)]
 

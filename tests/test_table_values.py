@@ -42,9 +42,10 @@ def test_every_type_agrees_with_a_float64_run(route, entry, dtype):
     widened = map_tensors(torch.Tensor.double, {k: v for k, v in arguments.items() if holds_floats(entry, k)})
     outputs, gradients = run(route, entry, arguments)
     exact_outputs, exact_gradients = run(reference, entry, arguments | widened)
-    assert_same(outputs, exact_outputs)
     if dtype.is_floating_point:
-        assert_same(gradients, exact_gradients)
+        assert_same((outputs, gradients), (exact_outputs, exact_gradients))
+    else:  # whole coordinates may stay whole
+        assert_same(*map_tensors(lambda t: t if t.is_floating_point() else t.double(), (outputs, exact_outputs)))
     promised = run(reference, entry, arguments)
     assert [t.dtype for t in tensors_in((outputs, gradients))] == [t.dtype for t in tensors_in(promised)]
 

@@ -1,7 +1,7 @@
 """Every kernel compiles for every supported GPU, with the arguments that real calls pass. No GPU is needed.
 
-By default each kernel is compiled as it is first launched. `--thorough` compiles every specialisation that the
-case table's samples and types lead to.
+By default each kernel is compiled as it is first launched, for one GPU of each maker. `--thorough` compiles every
+specialisation that the case table's samples and types lead to, for all of them.
 """
 
 import importlib
@@ -16,6 +16,8 @@ from tests import compiler, routes
 from tests.table import run
 from tritonops.testing.cases import TABLE
 from tritonops.testing.determinism import deterministic_algorithms
+
+QUICK = ("sm_90", "gfx942")
 
 
 def kernels_in_source():
@@ -53,6 +55,8 @@ def launches(request):
 
 
 @pytest.mark.targets
-@pytest.mark.parametrize("target", compiler.TARGETS)
+@pytest.mark.parametrize(
+    "target", [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in compiler.TARGETS]
+)
 def test_every_kernel_compiles(launches, target):
     assert set(compiler.compile_for(target, launches)) == kernels_in_source()

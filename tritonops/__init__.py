@@ -2,7 +2,7 @@
 
 from tritonops import compat
 from tritonops._backend import backend
-from tritonops.compat.torchvision import patch_torchvision
+from tritonops.compat.torchvision import Patch, patch_torchvision
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.boxes import (
     box_area,
@@ -41,7 +41,7 @@ from tritonops.ops.rpn import rpn_proposals
 from tritonops.ops.soft_nms import non_max_suppression_with_scores
 from tritonops.testing import verification as _verification
 from tritonops.testing.comparison import Comparison, compare
-from tritonops.testing.verification import MismatchError, verify
+from tritonops.testing.verification import MismatchError, Verification, verify
 
 __version__ = "0.1.0"
 
@@ -52,8 +52,10 @@ __all__ = [
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
+    "Patch",
     "RoIAlign",
     "RoIPool",
+    "Verification",
     "backend",
     "batched_nms",
     "box_area",

@@ -57,19 +57,22 @@ def ms_deform_attn_backward(
     )
     for image in range(len(value) if grad.size and weights.size else 0):
         cells = _cells(value[image], dtype)
+        total = np.zeros(value[image].size if value_grad.size else 0)  # float64: a cell may sum thousands of samples
         for samples in _chunks(value[image], shapes, starts, locations[image], dtype):
             here = image, samples.queries
             upstream, weight = grad[here].astype(dtype).reshape(-1, *value.shape[2:]), weights[here].astype(dtype)
             if value_grad.size:
-                _spread(value_grad[image].reshape(-1), samples, weight, upstream)
+                _spread(total, samples, weight, upstream)
             if not (location_grad.size or weight_grad.size):
                 continue
-            share_grad = (samples.read(cells) @ upstream[..., None]).reshape(samples.cell.shape)
-            share_grad[~samples.on_map] = 0
+            plain, x_slope, y_slope = _slopes(samples, cells, upstream)
             if location_grad.size:
-                location_grad[here] = _location_gradient(samples, share_grad, weight, shapes)
+                scale = weight[..., None] * shapes[:, None, ::-1].astype(dtype)
+                location_grad[here] = np.where(samples.valid[..., None], np.stack([x_slope, y_slope], -1) * scale, 0)
             if weight_grad.size:
-                weight_grad[here] = np.einsum("...yx,...yx->...", samples.share, share_grad)
+                weight_grad[here] = plain
+        if value_grad.size:
+            value_grad[image] = total.reshape(value.shape[1:])
     return gradients
 
 
@@ -113,14 +116,24 @@ def _spread(total: Array, samples: Samples, weight: Array, upstream: Array) -> N
     factor = samples.share * weight[..., None, None]
     used = samples.on_map & (factor != 0)
     channels = upstream.shape[-1]
-    terms = np.repeat(upstream.reshape(-1, channels), used.sum((2, 3, 4, 5)).ravel(), 0)
+    terms = np.repeat(upstream.reshape(-1, channels).astype(total.dtype), used.sum((2, 3, 4, 5)).ravel(), 0)
     terms *= factor[used][:, None]
     np.add.at(total, (samples.cell[used][:, None] * channels + np.arange(channels)).ravel(), terms.ravel())
 
 
-def _location_gradient(samples: Samples, share_grad: Array, weight: Array, shapes: Array) -> Array:
-    """On a cell's centre the slope is that towards the next higher cell."""
-    x_slope = np.einsum("...y,...y->...", share_grad[..., :, 1] - share_grad[..., :, 0], samples.y_share)
-    y_slope = np.einsum("...x,...x->...", share_grad[..., 1, :] - share_grad[..., 0, :], samples.x_share)
-    scale = weight[..., None] * shapes[:, None, ::-1].astype(weight.dtype)
-    return np.where(samples.valid[..., None], np.stack([x_slope, y_slope], -1) * scale, 0)
+def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
+    """`upstream` times each sample's value, and times that value's slopes along x and y, summed over the channels.
+
+    Cells are subtracted first, or a nearly flat map would leave only rounding. On a cell's centre the slope is that
+    towards the next higher cell.
+    """
+    upper_left, upper_right, lower_left, lower_right = (
+        cells.take(samples.cell[..., row, column], 0) for row in (0, 1) for column in (0, 1)
+    )
+    down, right = samples.y_share[..., 1:], samples.x_share[..., 1:]
+    upper_step = upper_right - upper_left
+    twist = lower_right - lower_left - upper_step
+    y_step = lower_left - upper_left + right * twist
+    terms = upper_left + right * upper_step + down * y_step, upper_step + down * twist, y_step
+    touches = samples.on_map.any((-2, -1))
+    return [np.where(touches, np.einsum("qhlpc,qhc->qhlp", term, upstream), 0) for term in terms]

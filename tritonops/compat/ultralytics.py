@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int
+from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int
 from tritonops._dtypes import FLOATS
 from tritonops.ops.nms import check_candidate_count
 from tritonops.ops.yolo import yolo_detections
@@ -57,6 +57,7 @@ def non_max_suppression(
     for name, value in (("rotated", rotated), ("end2end", end2end)):
         if value:
             raise NotImplementedError(f"{name} must be false: this handles upright boxes from a head that needs NMS")
+    checked_flag("return_idxs", return_idxs)
     output: Any = prediction[0] if isinstance(prediction, list | tuple) and prediction else prediction
     check_tensor("prediction", output, "B", "4 + nc + extra", "N", dtypes=FLOATS)
     _, channels, anchors = output.shape
@@ -65,7 +66,7 @@ def non_max_suppression(
     nc = checked_int("nc", nc) or channels - 4
     if nc > channels - 4:
         raise ValueError(f"nc must be at most {channels - 4}, the channels of prediction after the box; got {nc}")
-    multi_label = bool(multi_label) and nc > 1
+    multi_label = checked_flag("multi_label", multi_label) and nc > 1
     candidates = anchors * nc if multi_label else anchors
     check_candidate_count("prediction", candidates)
     candidates = min(candidates, checked_int("max_nms", max_nms, 1))
@@ -76,7 +77,7 @@ def non_max_suppression(
         nc,
         checked_float("conf_thres", conf_thres, 0, 1),
         checked_float("iou_thres", iou_thres, 0, 1),
-        bool(agnostic),
+        checked_flag("agnostic", agnostic),
         multi_label,
         candidates,
         min(candidates, checked_int("max_det", max_det, 1)),

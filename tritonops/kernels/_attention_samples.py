@@ -90,15 +90,13 @@ def attend_backward_kernel(
             sample = ((((image * queries + query) * heads + head) * levels + level) * points)[:, None] + point[None, :]
 
             if location_grad is not None or weight_grad is not None:
-                upper_left, upper_right, lower_left, lower_right = _share_gradients(
-                    grad, grad_strides, query < queries, value, value_strides, cell, on_map, HEAD_SIZE, DTYPE, CHANNELS
-                )
+                weight_slope, x_slope, y_slope = _slopes(
+                    grad, grad_strides, query < queries, value, value_strides, cell, on_map, down, right,
+                    HEAD_SIZE, CHANNELS,
+                )  # fmt: skip
                 if weight_grad is not None:
-                    upper = shares[0] * upper_left + shares[1] * upper_right
-                    tl.store(weight_grad + sample, upper + shares[2] * lower_left + shares[3] * lower_right, live)
+                    tl.store(weight_grad + sample, weight_slope, live)
                 if location_grad is not None:
-                    x_slope = (1 - down) * (upper_right - upper_left) + down * (lower_right - lower_left)
-                    y_slope = (1 - right) * (lower_left - upper_left) + right * (lower_right - upper_right)
                     valid = all_finite((x, y)) & fits
                     tl.store(location_grad + 2 * sample, tl.where(valid, x_slope * (weight * width), 0), live)
                     tl.store(location_grad + 2 * sample + 1, tl.where(valid, y_slope * (weight * height), 0), live)
@@ -131,7 +129,7 @@ def attend_gather_kernel(
 
     `order` lists the pairs by key, and those of key `k` begin at `bounds[k]`. Each query and head has `pairs` of them.
     """
-    DTYPE: tl.constexpr = factors.dtype.element_ty
+    DTYPE: tl.constexpr = tl.float64  # a cell may sum many thousands of samples
     maps, first_cell = list_and_start(cells, CELLS)
     image, head = maps // heads, maps % heads
     cell = first_cell + tl.arange(0, CELLS)
@@ -156,9 +154,10 @@ def attend_gather_kernel(
             factor = tl.load(factors + 2 * pair + tl.where(entry < middle[:, None], 1, 0), pending, other=0)
             query = pair.to(begin.dtype) // (heads * pairs) - (image * queries).to(begin.dtype)
             upstream = _read(grad, grad_strides, query, factor != 0, channel, present).to(DTYPE)
-            total = tl.fma(factor[:, :, None], upstream, total)
+            total = tl.fma(factor.to(DTYPE)[:, :, None], upstream, total)
             step += ENTRIES
-        tl.store(value_grad[:, None] + channel[None, :], tl.sum(total, 1), live[:, None] & present[None, :])
+        sums = tl.sum(total, 1).to(factors.dtype.element_ty)
+        tl.store(value_grad[:, None] + channel[None, :], sums, live[:, None] & present[None, :])
 
 
 @triton.jit
@@ -237,18 +236,29 @@ def _upstream(grad, strides, live, channel, present) -> tl.tensor:
 
 
 @triton.jit
-def _share_gradients(
-    grad, grad_strides, live, value, value_strides, cell, on_map,
-    HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr, CHANNELS: tl.constexpr,
+def _slopes(
+    grad, grad_strides, live, value, value_strides, cell, on_map, down, right,
+    HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """The gradients of the four shares at a weight of 1: each cell's product with the upstream gradient."""
-    dots = ()
-    for corner in tl.static_range(4):
-        dot = tl.zeros(cell[0].shape, DTYPE)
-        for first_channel in range(0, HEAD_SIZE, CHANNELS):
-            channel = first_channel + tl.arange(0, CHANNELS)
-            present = channel < HEAD_SIZE
-            found = _read(value, value_strides, cell[corner], on_map[corner], channel, present).to(DTYPE)
-            dot += tl.sum(found * _upstream(grad, grad_strides, live, channel, present).to(DTYPE), 2)
-        dots += (tl.where(on_map[corner], dot, 0),)  # type: ignore[assignment]
-    return dots
+    """The upstream gradient's product with a sample's value, and with that value's slopes along x and y.
+
+    Cells are subtracted before channels are summed. The other way round, a nearly flat map would leave only rounding.
+    """
+    DTYPE: tl.constexpr = down.dtype
+    plain, along_x, along_y = tl.zeros_like(down), tl.zeros_like(down), tl.zeros_like(down)
+    down, right = down[:, :, None], right[:, :, None]
+    for first_channel in range(0, HEAD_SIZE, CHANNELS):
+        channel = first_channel + tl.arange(0, CHANNELS)
+        present = channel < HEAD_SIZE
+        upstream = _upstream(grad, grad_strides, live, channel, present).to(DTYPE)
+        upper_left = _read(value, value_strides, cell[0], on_map[0], channel, present).to(DTYPE)
+        upper_step = _read(value, value_strides, cell[1], on_map[1], channel, present).to(DTYPE) - upper_left
+        lower_left = _read(value, value_strides, cell[2], on_map[2], channel, present).to(DTYPE)
+        lower_step = _read(value, value_strides, cell[3], on_map[3], channel, present).to(DTYPE) - lower_left
+        twist = lower_step - upper_step
+        y_step = tl.fma(right, twist, lower_left - upper_left)
+        plain += tl.sum(tl.fma(down, y_step, tl.fma(right, upper_step, upper_left)) * upstream, 2)
+        along_x += tl.sum(tl.fma(down, twist, upper_step) * upstream, 2)
+        along_y += tl.sum(y_step * upstream, 2)
+    touches = on_map[0] | on_map[1] | on_map[2] | on_map[3]
+    return tl.where(touches, plain, 0), tl.where(touches, along_x, 0), tl.where(touches, along_y, 0)

@@ -17,6 +17,10 @@ def cdiv(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def triton_dtype(*tensors: Tensor) -> tl.dtype:
     return tl.float64 if compute_dtype(*tensors) == torch.float64 else tl.float32
 

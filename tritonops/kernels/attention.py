@@ -12,13 +12,14 @@ from torch import Tensor
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._attention_samples import attend_backward_kernel, attend_gather_kernel, attend_kernel
 from tritonops.kernels._lists import list_grid
-from tritonops.kernels._math import triton_dtype
+from tritonops.kernels._math import next_power_of_2, triton_dtype
 from tritonops.ops.attention import Gradients, empty_gradient, empty_output
 
 SAMPLES = 32  # of a program, which is one warp: each thread locates one, and no barrier waits for another warp
 MAX_POINTS, MAX_CHANNELS = 4, 32  # of a block
 GATHER_CELLS, GATHER_ENTRIES = 4, 8
 SORTED_SAMPLES = 2**22  # the most that are sorted at once, unless one image has more
+MAX_SORTED_SAMPLES = 2**30  # each has two keys, and torch sorts fewer than 2**31
 
 OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}  # which cell a sample falls in is a decision
 
@@ -41,6 +42,11 @@ def ms_deform_attn_backward(
         return empty_gradient(value, wanted[0]).zero_(), location_grad.zero_(), weight_grad.zero_()
     grad = grad.unflatten(2, value.shape[2:])
     if wanted[0] and torch.are_deterministic_algorithms_enabled():
+        if weights[0].numel() >= MAX_SORTED_SAMPLES:
+            raise ValueError(
+                f"in deterministic mode attention_weights must have under {MAX_SORTED_SAMPLES} samples an image, "
+                f"got {weights[0].numel()}"
+            )
         value_grad = empty_gradient(value, True)
         step = max(SORTED_SAMPLES // weights[0].numel(), 1)
         for first in range(0, len(value), step):
@@ -96,7 +102,7 @@ def _sampling(
 
 def _block(size: int, limit: int) -> int:
     """The least power of two that holds `size`, up to `limit`."""
-    return min(1 << (size - 1).bit_length(), limit)
+    return min(next_power_of_2(size), limit)
 
 
 def _or_none(*gradients: Tensor) -> list[Tensor | None]:

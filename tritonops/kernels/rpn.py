@@ -18,7 +18,7 @@ from tritonops.kernels._candidates import empty_candidates, pad_candidates, stor
 from tritonops.kernels._gather import gather_kept, store_decoded
 from tritonops.kernels._greedy import suppress
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import all_finite, exp, maximum, minimum, rounded
+from tritonops.kernels._math import all_finite, exp, maximum, minimum, next_power_of_2, rounded
 from tritonops.kernels._pyramid import packed, unpacked
 from tritonops.kernels._ranking import descending_order
 from tritonops.kernels.boxes import load_four
@@ -125,7 +125,7 @@ def rpn_proposals(
         return decoded.new_zeros(*shape, 4), decoded.new_zeros(shape), decoded.new_zeros(images, dtype=torch.int64)
 
     borders = packed(*itertools.accumulate(anchors_per_level[:-1], initial=0))
-    levels, grid = triton.next_power_of_2(len(borders)), list_grid(images, count, BLOCK.value)
+    levels, grid = next_power_of_2(len(borders)), list_grid(images, count, BLOCK.value)
     order = descending_order(objectness, non_finite_last=True)
     tallies = objectness.new_empty(grid[0], levels, dtype=torch.int32)
     _tally_kernel[grid](order, tallies, borders, count, levels)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._checks import check_tensor, checked_flag, checked_float, checked_int
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
@@ -59,10 +59,10 @@ def combined_non_max_suppression(
         boxes.detach(),
         scores.detach(),
         per_class,
-        min(total, per_class * classes) if pad_per_class else total,
+        min(total, per_class * classes) if checked_flag("pad_per_class", pad_per_class) else total,
         checked_float("iou_threshold", iou_threshold, 0, 1),
         checked_float("score_threshold", score_threshold),
-        bool(clip_boxes),
+        checked_flag("clip_boxes", clip_boxes),
     )
     return CombinedNonMaxSuppression(*outputs)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float
+from tritonops._checks import check_tensor, checked_flag, checked_float
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator, unknown_size
 
@@ -33,7 +33,9 @@ def marching_cubes(
         isolevel = checked_float("isolevel", isolevel)
         if abs(isolevel) == math.inf:
             raise ValueError(f"isolevel must be finite, got {isolevel}")
-    vertices, faces, _, _, *sizes = _marching_cubes(vol_batch, isolevel, bool(return_local_coords))
+    vertices, faces, _, _, *sizes = _marching_cubes(
+        vol_batch, isolevel, checked_flag("return_local_coords", return_local_coords)
+    )
     if not sizes:
         return [], []
     parts = vertices.split([size.shape[0] for size in sizes])

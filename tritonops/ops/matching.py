@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float
+from tritonops._checks import check_tensor, checked_flag, checked_float
 from tritonops._op import operator
 
 
@@ -32,7 +32,9 @@ def match_boxes(
     check_tensor("anchors", anchors, "N", 4)
     high = checked_float("high_threshold", high_threshold)
     low = checked_float("low_threshold", low_threshold, high=high)
-    return _match_boxes(gt_boxes, anchors, high, low, bool(allow_low_quality_matches))
+    return _match_boxes(
+        gt_boxes, anchors, high, low, checked_flag("allow_low_quality_matches", allow_low_quality_matches)
+    )
 
 
 @operator("matching")

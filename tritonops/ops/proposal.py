@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items
+from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
@@ -69,9 +69,9 @@ def multi_proposal(
         min(pre_nms_top_n, MAX_BOXES) if pre_nms_top_n > 0 else MAX_BOXES,
         checked_int("rpn_post_nms_top_n", rpn_post_nms_top_n, 1, MAX_BOXES),
         checked_float("threshold", threshold, 0, 1),
-        bool(iou_loss),
+        checked_flag("iou_loss", iou_loss),
     )
-    return (rois, scores) if output_score else rois
+    return (rois, scores) if checked_flag("output_score", output_score) else rois
 
 
 def proposal(

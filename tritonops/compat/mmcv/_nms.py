@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int, no_boxes_as
+from tritonops._checks import (
+    check_choice,
+    check_one_device,
+    check_tensor,
+    checked_flag,
+    checked_float,
+    checked_int,
+    no_boxes_as,
+)
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops.compat.mmcv._rotated import radian_format
 from tritonops.ops import soft_nms as soft
@@ -112,7 +120,7 @@ def batched_nms(
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
     options = {"iou_threshold" if key == "iou_thr" else key: value for key, value in nms_cfg.items()}
     kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
-    labels = None if options.pop("class_agnostic", class_agnostic) else idxs
+    labels = None if checked_flag("class_agnostic", options.pop("class_agnostic", class_agnostic)) else idxs
     options.pop("split_thr", None)
     kind = kind.__name__ if kind in (nms, soft_nms, nms_rotated) else kind
     if callable(kind) or kind in ("nms_match", "nms_quadri"):

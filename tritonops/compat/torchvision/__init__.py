@@ -4,8 +4,6 @@ import importlib
 import warnings
 from types import TracebackType
 
-__all__ = ["Patch", "patch_torchvision"]
-
 
 class Patch:
     """What `patch_torchvision` did. As a context manager, it leaves torchvision as it found it.

@@ -84,6 +84,7 @@ ENTRIES = (
         ),
         (_FIVE_COLUMNS, BadCall("size", (1, 2, 3)), BadCall("size", (-1, 2)), BadCall("size", 8, TypeError)),
         peer="torchvision.ops.clip_boxes_to_image",
+        dtypes=(*FLOATS, torch.int64),
         differentiable=("boxes",),
         has_kernel=False,
     ),

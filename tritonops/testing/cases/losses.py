@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tritonops._dtypes import FLOATS
 from tritonops.ops import losses
 from tritonops.testing.inputs import clustered_boxes, generator, grid_boxes
 from tritonops.testing.table import BadCall, Entry, Sample
@@ -70,6 +71,7 @@ _BOX_LOSSES = tuple(
         peer=f"torchvision.ops.{function.__name__}",
         differentiable=("boxes1", "boxes2"),
         gradcheck=None if holds_alpha else {},
+        dtypes=(*FLOATS, torch.int64),
     )
     for function, holds_alpha in (
         (losses.generalized_box_iou_loss, False),

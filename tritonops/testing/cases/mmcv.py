@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tritonops._dtypes import FLOATS
 from tritonops.compat import mmcv
 from tritonops.testing.cases._rois import feature_map, seeded_rois
 from tritonops.testing.cases.deform_conv import convolution
@@ -54,6 +55,7 @@ ENTRIES = (
             BadCall("offset", 2),
         ),
         differentiable=("bboxes1", "bboxes2"),
+        dtypes=(*FLOATS, torch.int64),
     ),
     Entry(
         mmcv.roi_align,

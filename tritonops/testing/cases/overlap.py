@@ -64,6 +64,7 @@ _BAD_EPS = (BadCall("eps", -1.0), BadCall("eps", "small", TypeError))
 
 def _entry(function: Any, samples: tuple[Sample, ...], bad_calls: tuple[BadCall, ...], **options: Any) -> Entry:
     peer = f"torchvision.ops.{function.__name__}"
+    options.setdefault("dtypes", (*FLOATS, torch.int64))
     return Entry(function, _SAMPLES + samples, _BAD_CALLS + bad_calls, peer, ("boxes1", "boxes2"), **options)
 
 

@@ -75,6 +75,7 @@ _DIFF_IOU_ROTATED_2D = Entry(
     ),
     (BadCall("box1", torch.ones(3, 5)), BadCall("box2", torch.ones(1, 3, 5))),
     differentiable=("box1", "box2"),
+    dtypes=(*FLOATS, torch.int64),
 )
 
 
