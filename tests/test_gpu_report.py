@@ -88,6 +88,7 @@ def test_a_passing_run(tmp_path):
     assert (row["launches"], row["ours"]["peak_bytes"], row["ours"]["syncs"]) == (None, None, None)
 
 
+@pytest.mark.slow
 def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITONOPS_BACKEND", "reference")
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS)

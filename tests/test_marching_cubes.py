@@ -61,6 +61,7 @@ def enclosed(vertices, faces):
 
 @settings(max_examples=12)
 @given(st.tuples(*[st.integers(1, 7)] * 3), st.integers(0, 999), st.sampled_from([1, 100]))
+@pytest.mark.slow
 def test_surface_inside_the_volume_is_closed(route, shape, seed, steps):
     inner = torch.randint(-steps, steps + 1, shape, generator=generator(seed)).float()
     inner.view(-1)[0] = -1

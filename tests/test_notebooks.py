@@ -20,6 +20,7 @@ def code_cells(path):
 
 
 @notebooks
+@pytest.mark.slow
 def test_runs(path):
     program = "\n".join([*("".join(cell["source"]) for cell in code_cells(path)), DRAW_ALL])
     result = run_python("-c", program, cwd=path.parent, MPLBACKEND="Agg")

@@ -210,6 +210,7 @@ def test_inference_syncs_twice():
         assert count_syncs(model, images) == 2
 
 
+@pytest.mark.slow
 def test_the_example_learns():
     done = run_python("-m", "examples.train_shapes", "--steps", 40, OMP_NUM_THREADS="1")
     assert done.returncode == 0, done.stderr

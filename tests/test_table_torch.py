@@ -31,6 +31,7 @@ class OperatorCalls(TorchDispatchMode):
 
 
 @entries(lambda entry: entry.has_kernel)
+@pytest.mark.slow
 def test_opcheck(route, entry):
     with route.active():
         with OperatorCalls() as seen:
@@ -43,6 +44,7 @@ def test_opcheck(route, entry):
 
 
 @entries(lambda entry: entry.differentiable and entry.gradcheck is not None)
+@pytest.mark.slow
 def test_gradcheck(route, entry):
     arguments = moved(entry.cast(entry.samples[0].make(), torch.float64), route.device)
     differentiable = {name: arguments[name] for name in entry.differentiable if name in arguments}
@@ -69,6 +71,7 @@ def test_second_derivative_is_refused(entry):
 
 
 @entries(lambda entry: entry.compiles)
+@pytest.mark.slow
 def test_compiles_as_one_graph(route, entry):
     torch.compiler.reset()
     # Inductor would spend its time compiling C++ around our operators; test_wrapper.py has one run through it.
@@ -79,6 +82,7 @@ def test_compiles_as_one_graph(route, entry):
 
 @entries()
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+@pytest.mark.slow
 def test_autocast_accepts_mixed_types_and_changes_nothing(route, entry, dtype):
     arguments = entry.samples[0].make()
     first = next(iter(arguments))
