@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import pickle
 import pkgutil
@@ -59,7 +60,7 @@ class Run:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     calls: list[tuple[Call, list[Tensor]]] = field(default_factory=list)  # of our operators, with their results
 
-    @property
+    @functools.cached_property
     def rows(self) -> dict[str, Tensor]:
         gradients = {f"gradient of {name}": gradient for name, gradient in self.gradients.items()}
         return {name: tensor.detach().cpu() for name, tensor in named_tensors(self.outputs, "output")} | gradients
