@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-ptxsim test-oldest lint bench gpu-report figures
+.PHONY: demo test test-thorough test-targets test-ptxsim test-oldest lint bench gpu-report figures
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m demo $(ARGS)
@@ -14,6 +14,9 @@ test: $(VENV)/.dev
 
 test-thorough: $(VENV)/.dev
 	$(PYTEST) --thorough -m "slow or targets"
+
+test-targets: $(VENV)/.dev
+	$(PYTEST) --thorough --every-target -m targets
 
 # PTXSIM is the folder that holds the ptxsim package.
 test-ptxsim: $(VENV)/.dev

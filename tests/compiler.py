@@ -13,7 +13,6 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import KernelInterface
@@ -36,36 +35,24 @@ TARGETS = {
 MAX_THREADS = 1024
 
 
-class Pointer(NamedTuple):
-    """All that Triton specialises a tensor argument on."""
-
-    dtype: torch.dtype
-    aligned: bool
-
-
 class Function(NamedTuple):
     name: str
 
 
-def describe(value):
-    """A picklable stand-in for a launch's kernel or arguments."""
-    if isinstance(value, torch.Tensor):
-        return Pointer(value.dtype, value.data_ptr() % 16 == 0)
-    if isinstance(value, KernelInterface):
-        return Function(f"{value.fn.__module__}:{value.fn.__name__}")
-    return tuple(map(describe, value)) if isinstance(value, tuple) else value
+class Described(NamedTuple):
+    """A launch, in a form that can be pickled. Launches that need the same binary are equal."""
 
-
-def restore(value):
-    if isinstance(value, Pointer):
-        return torch.empty(2, dtype=value.dtype)[0 if value.aligned else 1 :]
-    if isinstance(value, Function):
-        return pkgutil.resolve_name(value.name)
-    return tuple(map(restore, value)) if isinstance(value, tuple) else value
+    kernel: str
+    stand_ins: tuple
+    threads: int
 
 
 def described(launches):
-    return [describe((launch.kernel, launch.args, tuple(launch.kwargs.items()))) for launch in launches]
+    def by_name(value):
+        return Function(f"{value.fn.__module__}:{value.fn.__name__}") if isinstance(value, KernelInterface) else value
+
+    distinct = (Described(k.name, tuple(map(by_name, k.stand_ins(args))), threads) for k, _, args, threads in launches)
+    return list(dict.fromkeys(distinct))
 
 
 def compile_for(target, descriptions):
@@ -97,9 +84,9 @@ def main():
     target, shared_limit = TARGETS[sys.argv[1]]
     triton.runtime.driver.set_active(AbsentDevice(target))
     binaries = collections.defaultdict(set)
-    for description in pickle.load(sys.stdin.buffer):
-        kernel, args, kwargs = compiler.restore(description)
-        name, binary = description[0].name, kernel.warmup(*args, grid=(1,), **dict(kwargs))
+    for name, stand_ins, threads in pickle.load(sys.stdin.buffer):
+        args = [pkgutil.resolve_name(arg.name) if isinstance(arg, compiler.Function) else arg for arg in stand_ins]
+        binary = pkgutil.resolve_name(name).compile(args, threads)
         assert binary.asm["cubin" if target.backend == "cuda" else "hsaco"], name
         assert binary.metadata.shared <= shared_limit, f"{name} needs {binary.metadata.shared} B of shared memory"
         assert binary.metadata.num_warps * target.warp_size <= MAX_THREADS, f"{name} has too many threads"

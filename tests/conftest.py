@@ -25,6 +25,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim, which must be importable")
     parser.addoption("--thorough", action="store_true", help="run the slow tests too, and compile every specialisation")
+    parser.addoption("--every-target", action="store_true", help="with --thorough: compile each one for every GPU")
 
 
 def pytest_configure(config):

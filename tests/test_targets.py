@@ -1,7 +1,8 @@
 """Every kernel compiles for every supported GPU, with the arguments that real calls pass. No GPU is needed.
 
-By default each kernel is compiled as it is first launched, for one GPU of each maker. `--thorough` compiles every
-specialisation that the case table's samples and types lead to, for all of them.
+By default each kernel is compiled as it is first launched, for one GPU of each maker. `--thorough` does that for all
+GPUs, and deals the other specialisations that the case table leads to among them, so that each is compiled once for
+each maker. With `--every-target` as well, every GPU gets every specialisation.
 """
 
 import importlib
@@ -14,20 +15,17 @@ import pytest
 import tritonops.kernels
 from tests import compiler, routes
 from tests.table import run
+from tritonops.kernels.common.launch import KERNELS
 from tritonops.testing.cases import TABLE
 from tritonops.testing.determinism import deterministic_algorithms
 
 QUICK = ("sm_90", "gfx942")
 
 
-def kernels_in_source():
-    """Every function that some launcher calls as `name[grid](...)`."""
-    found = set()
+def all_kernels():
     for info in pkgutil.walk_packages(tritonops.kernels.__path__, "tritonops.kernels."):
-        module = importlib.import_module(info.name)
-        for name in re.findall(r"\b(\w+_kernel)\[", Path(module.__file__).read_text()):
-            found.add(compiler.describe(getattr(module, name)).name)
-    return found
+        importlib.import_module(info.name)
+    return {name for name in KERNELS if name.startswith("tritonops.")}
 
 
 def launches_of(entry, arguments):
@@ -40,23 +38,29 @@ def launches_of(entry, arguments):
 
 @pytest.fixture(scope="module")
 def launches(request):
-    entries = [entry for entry in TABLE if entry.has_kernel]
-    if request.config.getoption("--thorough"):
-        calls = [(e, sample.make()) for e in entries for sample in e.samples]
+    """Each kernel's first launch, and all its others."""
+    entries, thorough = [entry for entry in TABLE if entry.has_kernel], request.config.getoption("--thorough")
+    calls = [(e, s.make()) for e in entries for s in e.samples if thorough or s is e.samples[0] or s.own_kernels]
+    if thorough:
         calls += [(e, e.cast(e.samples[0].make(), dtype)) for e in entries for dtype in e.dtypes]
-        return [launch for call in calls for launch in launches_of(*call)]
-    first = {}
-    for entry in entries:
-        for sample in entry.samples:
-            if sample is entry.samples[0] or sample.own_kernels:
-                for launch in launches_of(entry, sample.make()):
-                    first.setdefault(launch[0], launch)
-    return list(first.values())
+    distinct, first = dict.fromkeys(launch for call in calls for launch in launches_of(*call)), {}
+    for launch in distinct:
+        first.setdefault(launch.kernel, launch)
+    return list(first.values()), [launch for launch in distinct if thorough and launch is not first[launch.kernel]]
 
 
 @pytest.mark.targets
 @pytest.mark.parametrize(
     "target", [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in compiler.TARGETS]
 )
-def test_every_kernel_compiles(launches, target):
-    assert set(compiler.compile_for(target, launches)) == kernels_in_source()
+def test_every_kernel_compiles(launches, target, request):
+    first, others = launches
+    if not request.config.getoption("--every-target"):
+        same_maker = [name for name in compiler.TARGETS if name[:2] == target[:2]]
+        others = others[same_maker.index(target) :: len(same_maker)]
+    assert set(compiler.compile_for(target, first + others)) == all_kernels()
+
+
+def test_kernels_are_launched_only_through_the_launch_layer():
+    sources = Path(tritonops.kernels.__path__[0]).rglob("*.py")
+    assert [path.name for path in sources if re.search(r"_kernel\[|triton\.jit\(\w*=", path.read_text())] == []

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tritonops._dtypes import FLOATS, INTEGERS
 
+_SEQUENCES = (list, tuple)
+
 
 def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dtype] = FLOATS + INTEGERS) -> None:
     """In `shape`, a string stands for any size and a leading `...` for any number of dimensions."""
@@ -27,12 +29,14 @@ def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dt
 
 
 def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
-    if shape and shape[0] is ...:
-        shape = shape[1:]
-        sizes = sizes[max(len(sizes) - len(shape), 0) :]
-    if len(sizes) != len(shape):
+    place = len(sizes) - len(shape)
+    if place < -1 or (place and not (shape and shape[0] is ...)):
         return False
-    return all(isinstance(wanted, str) or size == wanted for size, wanted in zip(sizes, shape, strict=True))
+    for wanted in shape:
+        if type(wanted) is not str and wanted is not ... and sizes[place] != wanted:
+            return False
+        place += 1  # noqa: SIM113 - `enumerate` and `zip` are slower, and every call passes here several times
+    return True
 
 
 def no_boxes_as(boxes: Any, numbers: int) -> Any:
@@ -54,7 +58,7 @@ def check_one_device(names: Sequence[str], values: Sequence[Any]) -> None:
     """Tensors among `values`, or in lists among them, must share a device."""
     first_name, first_device = "", None
     for name, value in zip(names, values, strict=False):
-        for item in value if isinstance(value, list | tuple) else (value,):
+        for item in value if isinstance(value, _SEQUENCES) else (value,):
             if not isinstance(item, Tensor):
                 continue
             if first_device is None:
@@ -69,16 +73,17 @@ def check_choice(name: str, value: Any, options: Sequence[str]) -> None:
 
 
 def checked_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, int | np.bool_):
+    if type(value) is not bool and not isinstance(value, int | np.bool_):
         raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
     return bool(value)
 
 
 def checked_float(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """A real number in [low, high], so never NaN."""
-    value = _scalar(name, value)
-    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real | torch.SymFloat | torch.SymInt):
-        raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
+    if type(value) is not float and type(value) is not int:
+        value = _scalar(name, value)
+        if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real | torch.SymFloat | torch.SymInt):
+            raise TypeError(f"{name} must be a real number, got {type(value).__name__}")
     number = float(value)
     if not low <= number <= high:
         raise ValueError(f"{name} must be in [{low}, {high}], got {number}")
@@ -87,10 +92,12 @@ def checked_float(name: str, value: Any, low: float = -math.inf, high: float = m
 
 def checked_int(name: str, value: Any, low: int | None = 0, high: int | None = None) -> int:
     """An integer in [low, high]."""
-    value = _scalar(name, value)
-    if isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    number: Any = value if isinstance(value, int | torch.SymInt) else int(value)
+    number: Any = value
+    if type(value) is not int:
+        value = _scalar(name, value)
+        if isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
+            raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+        number = value if isinstance(value, torch.SymInt) else int(value)
     if low is not None and number < low:
         raise ValueError(f"{name} must be at least {low}, got {number}")
     if high is not None and number > high:

@@ -9,4 +9,7 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
     """float64 if any tensor has it; float32 for everything else, integers included."""
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    for tensor in tensors:
+        if tensor.dtype == torch.float64:
+            return torch.float64
+    return torch.float32

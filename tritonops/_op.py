@@ -9,6 +9,10 @@ A declaration is a function that returns empty outputs of the right shapes, type
 Its signature is the schema and its body the fake implementation. The functions of that name (less leading
 underscores) in `tritonops.kernels.nms` and `tritonops_reference.nms` take the same arguments and do the work.
 
+A call takes one of two doors. An eager call on plain tensors goes straight to those functions. Whatever has to see an
+operator (compilation, export, tracing, tensor subclasses, modes, `torch.func`) goes through `torch.library`, which
+takes longer than most kernels. Callers pass the declared types of numbers, since only that door would convert them.
+
 Autocast needs no rule: it leaves these operators' inputs alone, and each widens what it loads.
 """
 
@@ -18,11 +22,11 @@ import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import torch
 
-from tritonops import _backend, _bridge
+from tritonops import _backend, _bridge, _eager
 from tritonops._checks import check_one_device
 
 P = ParamSpec("P")
@@ -44,28 +48,35 @@ class Operator(Generic[P, R]):
         self.parameters = tuple(inspect.signature(declaration).parameters)
         arguments, returns = torch.library.infer_schema(declaration, mutates_args=()).split(") -> ")
         schema = f"{arguments}, str backend) -> {returns}"
-        self._definition = torch.library.custom_op(f"tritonops::{self.name}", self._run, mutates_args=(), schema=schema)
+        self._definition = torch.library.custom_op(
+            f"tritonops::{self.name}", lambda *args: self.run(args[:-1], args[-1]), mutates_args=(), schema=schema
+        )
         self._definition.register_fake(lambda *args: self.declaration(*args[:-1]))
         self._definition.register_autograd(self._refuse_gradient)
         self.overload = getattr(torch.ops.tritonops, self.name).default
         types = [str(argument.type) for argument in self.overload._schema.arguments]
-        self._takes_lists = "List[Tensor]" in types
-        self._later_tensors = tuple(place for place, kind in enumerate(types) if place and "Tensor" in kind)
+        self._tensor_places = tuple(place for place, kind in enumerate(types) if "Tensor" in kind)
+        self.list_places = tuple(place for place, kind in enumerate(types) if kind == "List[Tensor]")
+        self.returns_list = returns == "Tensor[]"
+        self._apply = _eager.differentiable_call(self, self._refuse_gradient, lambda *_: None)
         self.differentiable = False
         self._launchers: dict[torch.device, Callable[..., R]] = {}
         OPERATORS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if self._takes_lists or self._mixes_devices(args):
-            check_one_device(self.parameters, args)
+        if not torch.compiler.is_compiling() and _eager.nothing_watches():
+            tensors = [args[place] for place in self._tensor_places if args[place] is not None]
+            if self.list_places:
+                tensors = [tensor for item in tensors for tensor in (item if isinstance(item, list) else (item,))]
+            if _eager.are_plain(tensors):
+                if torch.is_grad_enabled() and _eager.any_requires_grad(*tensors):
+                    return self._apply(*args)
+                if torch.autograd._profiler_enabled():
+                    with torch._C._profiler._RecordFunctionFast(f"tritonops::{self.name}"):
+                        return self.run(args, _backend.choice.name)
+                return self.run(args, _backend.choice.name)
+        check_one_device(self.parameters, args)
         return self.overload(*args, _backend.choice.name, **kwargs)
-
-    def _mixes_devices(self, args: tuple[Any, ...]) -> bool:
-        device = args[0].device
-        for place in self._later_tensors:  # noqa: SIM110 - a generator costs a microsecond
-            if args[place] is not None and args[place].device != device:
-                return True
-        return False
 
     def register_autograd(self, backward: Callable[..., Sequence[Any]], setup_context: Callable[..., None]) -> None:
         """As in `torch.library`, but `backward` takes forward's route and may leave out trailing `None`s."""
@@ -85,17 +96,18 @@ class Operator(Generic[P, R]):
 
         self.differentiable = True
         self._definition.register_autograd(differentiate, setup_context=setup)
+        self._apply = _eager.differentiable_call(self, differentiate, setup_context)
 
-    def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> None:
+    def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> NoReturn:
         if self.name.endswith("_backward"):
             raise NotImplementedError(f"tritonops has no second derivative of {self.name.removesuffix('_backward')}")
         raise NotImplementedError(f"tritonops has no gradient of {self.name}")
 
-    def _run(self, *args_and_backend: Any) -> R:
-        *args, backend = args_and_backend
+    def run(self, args: Sequence[Any], backend: str) -> R:
+        """Where both doors lead."""
         if _backend.uses_kernel(backend, device_of(args)):
-            return interceptors[-1](self, args) if interceptors else self.on_kernel(args)
-        return _private_backends.get(backend, Operator.on_reference)(self, args)
+            return interceptors[-1](self, _with_lists(args)) if interceptors else self.on_kernel(args)
+        return _private_backends.get(backend, Operator.on_reference)(self, _with_lists(args))
 
     def on_reference(self, args: Sequence[Any]) -> R:
         result = _load("tritonops_reference", self.family, self.name)(*map(_bridge.to_numpy, args))
@@ -107,10 +119,13 @@ class Operator(Generic[P, R]):
 
     def _find_launcher(self, device: torch.device) -> Callable[..., R]:
         require_triton(device.type)
-        launch = _load("tritonops.kernels", self.family, self.name)
+        _require_float64(device)
+        launch, index = _load("tritonops.kernels", self.family, self.name), device.index
 
         def on_its_device(*args: Any) -> R:
-            with torch.accelerator.device_index(device.index):  # Triton launches on the current device
+            if torch.accelerator.current_device_index() == index:
+                return launch(*args)
+            with torch.accelerator.device_index(index):  # Triton launches on the current device
                 return launch(*args)
 
         self._launchers[device] = on_its_device if device.type in _backend.GPU_TYPES else launch
@@ -120,6 +135,11 @@ class Operator(Generic[P, R]):
 def operator(family: str) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Declares an operator. Its first parameter is a tensor or a non-empty list of them; calls are positional."""
     return functools.partial(Operator, family)
+
+
+def _with_lists(args: Sequence[Any]) -> list[Any]:
+    """As `torch.library` delivers them. A launcher takes any sequence, but these may be saved or compared."""
+    return [list(arg) if isinstance(arg, tuple) else arg for arg in args]
 
 
 def device_of(args: Sequence[Any]) -> torch.device:
@@ -161,6 +181,15 @@ def unknown_size() -> Any:
 @functools.cache
 def _load(package: str, family: str, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"{package}.{family}"), name)
+
+
+def _require_float64(device: torch.device) -> None:
+    """Thresholds reach the kernels in float64, whatever the tensors' type. Only some of Intel's GPUs lack it."""
+    if device.type == "xpu" and not (properties := torch.xpu.get_device_properties(device)).has_fp64:
+        raise RuntimeError(
+            f"tritonops' kernels need float64 arithmetic, which {device} ({properties.name}) lacks. "
+            "Compute in NumPy with TRITONOPS_BACKEND=reference or tritonops.backend('reference')"
+        )
 
 
 @functools.cache

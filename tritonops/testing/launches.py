@@ -1,32 +1,26 @@
-"""Records the Triton launches that a piece of code makes."""
+"""Records the launches of our kernels that a piece of code makes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
-from unittest import mock
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-
-@dataclass
-class Launch:
-    kernel: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+if TYPE_CHECKING:
+    from tritonops.kernels.common.launch import Launch
 
 
 @contextlib.contextmanager
-def recorded_launches(run: bool = True) -> Iterator[list[Launch]]:
+def recorded_launches(run: bool = True) -> Iterator[list["Launch"]]:
     """Collects the launches made inside. Without `run` they do nothing, and leave their outputs unwritten."""
-    from triton.runtime.jit import KernelInterface
+    from tritonops.kernels.common.launch import observers
 
-    launches, bind_grid = [], KernelInterface.__getitem__
+    launches: list[Launch] = []
 
-    def recording(kernel: Any, grid: Any) -> Callable[..., Any]:
-        def launch(*args: Any, **kwargs: Any) -> Any:
-            launches.append(Launch(kernel, args, kwargs))
-            return bind_grid(kernel, grid)(*args, **kwargs) if run else None
+    def record(launch: "Launch") -> bool:
+        launches.append(launch)
+        return run
 
-        return launch
-
-    with mock.patch.object(KernelInterface, "__getitem__", recording):
+    observers.append(record)
+    try:
         yield launches
+    finally:
+        observers.remove(record)

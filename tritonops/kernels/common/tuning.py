@@ -1,0 +1,83 @@
+"""Tile sizes, threads and crossovers, for the GPU at hand. No setting changes a discrete result.
+
+The defaults come from a cost model of an H100. `python -m bench.tune` times the alternatives on a real GPU, and prints
+a value for the environment variable `TRITONOPS_TUNING`, which is a JSON object of settings to override.
+
+Programs are sized in threads, not warps, so a thread has the same work where a warp has 64 lanes.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import triton
+from triton.runtime import driver
+
+from tritonops.kernels.common.tuning_boxes import BoxTuning
+from tritonops.kernels.common.tuning_roi import RoiTuning
+from tritonops.kernels.common.tuning_setting import setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning(BoxTuning, RoiTuning):
+    lanes: int = 32  # of a warp
+    processors: int = 132  # streaming multiprocessors, or compute units
+
+    @classmethod
+    def of_device(cls, lanes: int, processors: int) -> "Tuning":
+        return cls(lanes=lanes, processors=processors)
+
+
+SETTINGS = {field.name: field.metadata["choices"] for field in dataclasses.fields(Tuning) if field.metadata}
+
+
+def _checked(name: str, settings: Any) -> Mapping[str, int]:
+    if not isinstance(settings, dict):
+        raise ValueError(f"{name} must be a JSON object, got {settings!r}")
+    for key, value in settings.items():
+        if key not in SETTINGS:
+            raise ValueError(f"{name} has no setting {key!r}; there are {', '.join(SETTINGS)}")
+        if type(value) is not int or value not in SETTINGS[key]:
+            raise ValueError(f"{name}: {key} must be one of {SETTINGS[key]}, got {value!r}")
+    return settings
+
+
+def _from_environment() -> Mapping[str, int]:
+    try:
+        return _checked("TRITONOPS_TUNING", json.loads(os.environ.get("TRITONOPS_TUNING") or "{}"))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"TRITONOPS_TUNING must be a JSON object ({error})") from None
+
+
+_overrides = [_from_environment()]
+_INTERPRETED = triton.knobs.runtime.interpret
+
+
+def tuning() -> Tuning:
+    """For the current device."""
+    return _tuning_of(None if _INTERPRETED else driver.active.get_current_device())
+
+
+@functools.cache
+def _tuning_of(device: int | None) -> Tuning:
+    if device is None:
+        return Tuning(**_overrides[-1])
+    processors = driver.active.utils.get_device_properties(device)["multiprocessor_count"]
+    defaults = Tuning.of_device(driver.active.get_current_target().warp_size, processors)
+    return dataclasses.replace(defaults, **_overrides[-1])
+
+
+@contextlib.contextmanager
+def overridden(**settings: int) -> Iterator[None]:
+    """Inside, these settings hold, in every thread."""
+    _overrides.append({**_overrides[-1], **_checked("tuning", settings)})
+    _tuning_of.cache_clear()
+    try:
+        yield
+    finally:
+        _overrides.pop()
+        _tuning_of.cache_clear()
