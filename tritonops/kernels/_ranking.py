@@ -11,10 +11,14 @@ from torch import Tensor
 
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import all_finite
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Matrix
 
-MAX_COUNTED_PAIRS = 2**28  # about where a radix sort's several launches become cheaper
 ROWS = tl.constexpr(32)  # one program ranks this many scores
 STEP = tl.constexpr(256)  # against this many at a time
+KEYS = tl.constexpr(512)
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @triton.jit
@@ -39,55 +43,66 @@ def score_keys(scores) -> tl.tensor:
 
 
 @triton.jit
-def count_ranks(scores, stride, count, first) -> tl.tensor:
-    """The ranks of scores `first` to `first + ROWS` among `count`."""
-    rows = first + tl.arange(0, ROWS)
-    keys = score_keys(widen_scores(tl.load(scores + rows.to(tl.int64) * stride, rows < count, 0)))
+def load_scores(scores, row, index, mask) -> tl.tensor:
+    """From a `Matrix` with a row for each list."""
+    at = scores.data + row * scores.row_stride + index.to(tl.int64) * scores.column_stride
+    return widen_scores(tl.load(at, mask, 0))
+
+
+@triton.jit
+def count_ranks(scores, row, count, first) -> tl.tensor:
+    """The ranks of scores `first` to `first + ROWS` among the `count` of a list."""
+    index = first + tl.arange(0, ROWS)
+    keys = score_keys(load_scores(scores, row, index, index < count))
     ahead = tl.zeros((ROWS, STEP), tl.int32)
     start = 0
     while start < count:
         others = start + tl.arange(0, STEP)
-        loaded = tl.load(scores + others.to(tl.int64) * stride, others < count, 0)
         # Raising the keys of earlier blocks by one lets them win ties with no second comparison.
-        rivals = score_keys(widen_scores(loaded)) + (others < first)
+        rivals = score_keys(load_scores(scores, row, others, others < count)) + (others < first)
         rivals = tl.where(others < count, rivals, -(2 ** (keys.dtype.primitive_bitwidth - 1) - 1))
         ahead += (rivals[None, :] > keys[:, None]).to(tl.int32)
         start += STEP
-    tied = (keys[None, :] == keys[:, None]) & (rows[None, :] < rows[:, None])
+    tied = (keys[None, :] == keys[:, None]) & (index[None, :] < index[:, None])
     return tl.sum(ahead, 1) + tl.sum(tied.to(tl.int32), 1)
 
 
-@triton.jit(do_not_specialize=["count", "list_stride", "stride"], do_not_specialize_on_alignment=["scores"])
-def _rank_kernel(scores, order, count, list_stride, stride) -> None:
+@kernel()
+def _rank_kernel(scores, order, count) -> None:
     row, first = list_and_start(count, ROWS)
     index = first + tl.arange(0, ROWS)
-    tl.store(order + row * count + count_ranks(scores + row * list_stride, stride, count, first), index, index < count)
+    tl.store(order + row * count + count_ranks(scores, row, count, first), index, index < count)
 
 
-@triton.jit(
-    do_not_specialize=["count", "list_stride", "stride", "non_finite_last"], do_not_specialize_on_alignment=["scores"]
-)
-def _keys_kernel(scores, keys, count, list_stride, stride, non_finite_last, BLOCK: tl.constexpr) -> None:
-    row, first = list_and_start(count, BLOCK)
-    index = first + tl.arange(0, BLOCK)
-    score = widen_scores(tl.load(scores + row * list_stride + index.to(tl.int64) * stride, index < count))
+@kernel()
+def _keys_kernel(scores, keys, count, non_finite_last) -> None:
+    row, first = list_and_start(count, KEYS)
+    index = first + tl.arange(0, KEYS)
+    score = load_scores(scores, row, index, index < count)
     if non_finite_last != 0:
         score = tl.where(all_finite((score,)), score, float("-inf"))
     tl.store(keys + row * count + index, score_keys(score), index < count)
 
 
-def worth_counting(scores: Tensor) -> bool:
-    return scores.numel() * scores.shape[1] <= MAX_COUNTED_PAIRS
+def worth_counting(lists: int, count: int) -> bool:
+    return lists * count * count <= tuning().nms_counted_pairs
 
 
-def descending_order(scores: Tensor, *, non_finite_last: bool = False) -> Tensor:
-    """The int64 indices that put each row of `scores` [B, N] in order."""
-    count = scores.shape[1]
-    if worth_counting(scores) and not non_finite_last:
-        order = scores.new_empty(scores.shape, dtype=torch.int64)
-        _rank_kernel[list_grid(len(scores), count, ROWS.value)](scores, order, count, *scores.stride())
-        return order
-    narrow = scores.is_floating_point() and scores.dtype != torch.float64
-    keys = scores.new_empty(scores.shape, dtype=torch.int32 if narrow else torch.int64)
-    _keys_kernel[list_grid(len(scores), count, 512)](scores, keys, count, *scores.stride(), int(non_finite_last), 512)
+def empty_keys(like: Tensor, lists: int, count: int, score_type: torch.dtype) -> Tensor:
+    """For a kernel to fill with `score_keys`."""
+    return like.new_empty(lists, count, dtype=torch.int32 if score_type in _NARROW else torch.int64)
+
+
+def order_of_keys(keys: Tensor) -> Tensor:
     return keys.sort(dim=1, descending=True, stable=True).indices
+
+
+def descending_order(scores: Matrix, lists: int, count: int, *, non_finite_last: bool = False) -> Tensor:
+    """The int64 indices [lists, count] that put each row of `scores` in order."""
+    if worth_counting(lists, count) and not non_finite_last:
+        order = scores.data.new_empty(lists, count, dtype=torch.int64)
+        _rank_kernel.launch(list_grid(lists, count, ROWS.value), scores, order, count)
+        return order
+    keys = empty_keys(scores.data, lists, count, scores.data.dtype)
+    _keys_kernel.launch(list_grid(lists, count, KEYS.value), scores, keys, count, int(non_finite_last))
+    return order_of_keys(keys)

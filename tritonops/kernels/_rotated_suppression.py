@@ -35,17 +35,18 @@ def _load_indexed(rectangles, last_field, mask) -> Rectangles:
 
 
 @triton.jit
-def rotated_suppressor_bits(table, labels, rectangles, pitch, first, columns, wanted, threshold) -> tl.tensor:
+def rotated_suppressor_bits(slots, rectangles, first, columns, wanted, threshold, LABELLED: tl.constexpr) -> tl.tensor:
     """`suppressor_bits` for the bits set in `wanted`. Hulls rule most out, then each column takes its next at once."""
+    table, labels, pitch = slots.table, slots.labels, slots.pitch
     entry = load_entries(table + columns, pitch)
-    if labels is not None:
+    if LABELLED:
         label = tl.load(labels + columns)
     pending = tl.zeros(columns.shape, tl.uint32)
     for bit in tl.range(0, 32, STEP):
         rows = first + bit + tl.arange(0, STEP)
         x1, y1, x2, y2, _ = load_entries(table + rows, pitch)
         meet = hulls_meet((x1[:, None], y1[:, None], x2[:, None], y2[:, None]), entry)
-        if labels is not None:
+        if LABELLED:
             meet &= tl.load(labels + rows)[:, None] == label
         pending |= as_bits(meet) << bit
     pending &= wanted

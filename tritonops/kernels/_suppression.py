@@ -61,15 +61,16 @@ def as_bits(flags) -> tl.tensor:
 
 
 @triton.jit
-def suppressor_bits(table, labels, pitch, first, columns, threshold, INCLUSIVE: tl.constexpr) -> tl.tensor:
+def suppressor_bits(slots, first, columns, threshold, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr) -> tl.tensor:
     """For each box at `columns` [1, C], a word whose bit i says that its IoU with box `first + i` is above `threshold`.
 
     IoU > t is intersection > t / (1 + t) * (area + area), which needs no division. Rounding moves the difference of
     the two sides by less than MARGIN of either box's area, so further from zero than that its sign is the exact
     verdict, provided that nothing overflows or underflows. In the rare other case the word is redone with division.
     """
+    table, labels, pitch = slots.table, slots.labels, slots.pitch
     box = load_entries(table + columns, pitch)
-    if labels is not None:
+    if LABELLED:
         label = tl.load(labels + columns)
     share = -threshold / (1 + threshold)
     word = tl.zeros(columns.shape, tl.uint32)
@@ -79,7 +80,7 @@ def suppressor_bits(table, labels, pitch, first, columns, threshold, INCLUSIVE: 
         width, height, area = _compare(table, pitch, rows, box, INCLUSIVE)
         # A negative height needs no clamp: it only lowers the excess.
         excess = tl.fma(tl.maximum(width, 0), height, share * area + share * box[4])
-        if labels is not None:
+        if LABELLED:
             excess = tl.where(tl.load(labels + rows)[:, None] == label, excess, float("-inf"))
         word |= as_bits(excess > 0) << bit
         closest = tl.minimum(closest, tl.min(tl.abs(excess), 0, keep_dims=True))
@@ -93,7 +94,7 @@ def suppressor_bits(table, labels, pitch, first, columns, threshold, INCLUSIVE: 
             width, height, area = _compare(table, pitch, rows, box, INCLUSIVE)
             intersection = tl.maximum(width, 0) * tl.maximum(height, 0)
             hit = divide(intersection, area + box[4] - intersection) > threshold
-            if labels is not None:
+            if LABELLED:
                 hit &= tl.load(labels + rows)[:, None] == label
             word |= as_bits(hit) << bit
     return word

@@ -1,12 +1,86 @@
-"""Greedy NMS: sort the candidates (`_candidates`), then suppress among them (`_greedy`)."""
+"""Greedy NMS: sort the candidates (`_sorting`), then suppress among them (`_greedy`). A few take a single launch."""
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._candidates import sorted_candidates
-from tritonops.kernels._greedy import MAX_IMAGES, suppress
+from tritonops._dtypes import compute_dtype
+from tritonops.kernels._candidates import load_slots, pad_candidates, record_size, slots_of, store_slots
+from tritonops.kernels._greedy import MAX_IMAGES, ROTATED, empty_results, make_plan, suppress
+from tritonops.kernels._math import rounded
+from tritonops.kernels._ranking import load_scores, score_keys
+from tritonops.kernels._resolution import append_kept, pad_indices, sweep_tile
+from tritonops.kernels._sorting import load_candidates, sort_candidates
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Matrices, Matrix
 
 MAX_CANDIDATES = 2**23  # a larger batch goes in rounds, which bounds the scratch memory
+FEW = tl.constexpr(256)
+FEW_MASK = tl.constexpr(FEW.value**2 // 32)  # elements of the workspace for each image, behind the records
+
+
+@triton.jit
+def _ranks_among_few(keys, count, room) -> tl.tensor:
+    """Each thread holds one key, and passes over all of them in `room`."""
+    index = tl.arange(0, FEW)
+    room = room.to(tl.pointer_type(keys.dtype), bitcast=True)
+    tl.store(room + index, tl.where(index < count, keys, -(2 ** (keys.dtype.primitive_bitwidth - 1) - 1)))
+    tl.debug_barrier()
+    rank = tl.zeros((FEW,), tl.int32)
+    first = 0
+    while first < count:
+        others = tl.multiple_of(first, 32) + tl.arange(0, 32)
+        rivals = tl.load(room + others)[:, None]
+        rank += tl.sum(tl.where(others[:, None] < index, rivals >= keys, rivals > keys).to(tl.int32), 0)
+        first += 32
+    return rank
+
+
+@kernel(threads=FEW.value)
+def _few_kernel(
+    workspace, counts, indices, boxes, scores, idxs, count, width, sharing, unordered, filtering,
+    score_threshold: tl.float64, iou_threshold: tl.float64, CORNERS: tl.constexpr,
+) -> None:  # fmt: skip
+    """All of NMS for an image of at most FEW boxes."""
+    image, index = tl.program_id(0).to(tl.int64), tl.arange(0, FEW)
+    slots = slots_of(workspace, image, count)
+    room = slots_of(workspace, tl.num_programs(0).to(tl.int64), count).table + image * FEW_MASK
+    source, label, entries = load_candidates(
+        workspace, boxes, scores, idxs, image, index.to(tl.int64), index < count, count, sharing, unordered, filtering,
+        score_threshold, CORNERS,
+    )  # fmt: skip
+    rank = _ranks_among_few(score_keys(load_scores(scores, image, index, index < count)), count, room)
+    store_slots(slots, rank, source, label, entries, index < count)
+    pad_candidates(slots, count, FEW)
+    tl.debug_barrier()
+
+    bits, threshold = room.to(tl.pointer_type(tl.uint32), bitcast=True), rounded(iou_threshold, entries[0].dtype)
+    keep = sweep_tile(slots, bits, 0, 0, threshold, FEW, idxs is not None, CORNERS == "inclusive")
+    indices += image * width
+    kept = tl.minimum(append_kept(slots, load_slots(slots, index, False), keep, 0, indices, width, False, False), width)
+    tl.store(counts + image, kept)
+    pad_indices(indices, kept, width, FEW)
+
+
+def _select(
+    indices: Tensor, counts: Tensor, boxes: Matrices, scores: Matrix, idxs: Matrix | None, images: int, count: int,
+    width: int, sharing: int, iou_threshold: float, score_threshold: float | None, corners: str,
+) -> None:  # fmt: skip
+    unordered = corners == "unordered"
+    corners = "plain" if unordered else corners
+    if count <= tuning().nms_one_launch_boxes and corners not in ROTATED:
+        dtype = compute_dtype(boxes.data)
+        workspace = counts.new_empty(images * (record_size(count, dtype.itemsize) + FEW_MASK.value), dtype=dtype)
+        _few_kernel.launch(
+            (images,), workspace, counts, indices, boxes, scores, idxs, count, width, sharing, int(unordered),
+            int(score_threshold is not None), score_threshold or 0.0, iou_threshold, corners,
+        )  # fmt: skip
+        return
+    plan = make_plan(boxes.data, images, count, width, idxs is not None, corners)
+    sort_candidates(plan, boxes, scores, idxs, count, sharing, unordered, score_threshold)
+    suppress(plan, iou_threshold, indices, counts)
 
 
 def nms(
@@ -18,12 +92,18 @@ def nms(
     score_threshold: float | None,
     corners: str,
 ) -> Tensor:
-    limit = len(boxes) if max_output is None else min(len(boxes), max_output)
+    count = boxes.shape[0]
+    limit = count if max_output is None else min(count, max_output)
+    indices = boxes.new_empty(limit, dtype=torch.int64)
     if limit == 0:
-        return boxes.new_empty(0, dtype=torch.int64)
-    labels = None if idxs is None else idxs[None]
-    indices, counts = nms_padded(boxes[None], scores[None], iou_threshold, limit, labels, score_threshold, corners)
-    return indices[0, : int(counts)]
+        return indices
+    kept = indices.new_empty(1)
+    _select(
+        indices, kept, Matrices(boxes, 0, *boxes.stride()), Matrix(scores, 0, *scores.stride()),
+        None if idxs is None else Matrix(idxs, 0, *idxs.stride()),
+        1, count, limit, 1, iou_threshold, score_threshold, corners,
+    )  # fmt: skip
+    return indices.resize_(int(kept))
 
 
 def nms_rotated(
@@ -42,20 +122,26 @@ def nms_padded(
     corners: str = "plain",
 ) -> tuple[Tensor, Tensor]:
     """`scores` may have several consecutive rows for each image of `boxes`; the results have a row for each."""
-    if scores.numel() == 0 or max_output == 0:
-        counts = scores.new_zeros(len(scores), dtype=torch.int64)
-        return counts.new_full((len(scores), max_output), -1), counts
-    step = max(min(MAX_IMAGES, MAX_CANDIDATES // scores.shape[1]), 1)
-    if len(scores) <= step:
-        return suppress(sorted_candidates(boxes, scores, idxs, score_threshold, corners), iou_threshold, max_output)
-    sharing, results = len(scores) // len(boxes), []
-    for rows in _rounds(len(scores), sharing, step):
-        some_boxes = boxes[rows.start // sharing : (rows.stop - 1) // sharing + 1]
-        labels = None if idxs is None else idxs[rows]
-        results.append(
-            nms_padded(some_boxes, scores[rows], iou_threshold, max_output, labels, score_threshold, corners)
-        )
-    return torch.cat([indices for indices, _ in results]), torch.cat([counts for _, counts in results])
+    rows, count = scores.shape
+    indices, counts = empty_results(scores, rows, max_output)
+    if rows * count * max_output == 0:
+        return indices.fill_(-1), counts.zero_()
+    sharing, step = rows // boxes.shape[0], max(min(MAX_IMAGES, MAX_CANDIDATES // count), 1)
+
+    def select(indices: Tensor, counts: Tensor, boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> None:
+        _select(
+            indices, counts, Matrices(boxes, *boxes.stride()), Matrix(scores, *scores.stride()),
+            None if idxs is None else Matrix(idxs, *idxs.stride()),
+            scores.shape[0], count, max_output, sharing, iou_threshold, score_threshold, corners,
+        )  # fmt: skip
+
+    if rows <= step:
+        select(indices, counts, boxes, scores, idxs)
+        return indices, counts
+    for part in _rounds(rows, sharing, step):
+        labels = None if idxs is None else idxs[part]
+        select(indices[part], counts[part], boxes[part.start // sharing :], scores[part], labels)
+    return indices, counts
 
 
 def _rounds(rows: int, sharing: int, step: int) -> list[slice]:

@@ -22,14 +22,26 @@ from tritonops.kernels.common.tuning_roi import RoiTuning
 from tritonops.kernels.common.tuning_setting import setting
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Tuning(BoxTuning, RoiTuning):
     lanes: int = 32  # of a warp
     processors: int = 132  # streaming multiprocessors, or compute units
 
+    __hash__ = object.__hash__  # a key of caches, so it must be quick
+
+    nms_one_launch_boxes: int = setting(256, 0, 64, 128)  # up to this many, one program does everything
+    nms_counted_pairs: int = setting(2**28, 0, 2**24, 2**25, 2**26, 2**27, 2**29)  # past this, `torch.sort` ranks
+    nms_columns: int = setting(256, 128, 512)  # the candidates of a program that compares
+    nms_threads: int = setting(64, 32, 128)
+    nms_window_tiles: int = setting(10, 1, 4, 6, 8, 12, 16)  # one program reads a window's whole triangle
+    nms_swept_pairs: int = setting(2**21 + 2**20, 0, 2**20, 2**23)  # the most that a small limit leaves to one program
+    nms_segmented_tiles: int = setting(9, 1, 5, 17, 33)  # from this many on, classes are resolved side by side
+
     @classmethod
     def of_device(cls, lanes: int, processors: int) -> "Tuning":
-        return cls(lanes=lanes, processors=processors)
+        # Counting keeps every processor busy, while a sort of this size mostly waits for its launches.
+        counted_pairs = min(2**20 << processors.bit_length(), 2**29)
+        return cls(lanes=lanes, processors=processors, nms_counted_pairs=counted_pairs)
 
 
 SETTINGS = {field.name: field.metadata["choices"] for field in dataclasses.fields(Tuning) if field.metadata}

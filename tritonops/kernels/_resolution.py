@@ -1,0 +1,122 @@
+"""What one program does with the comparisons: decide which candidates of a tile are kept, and hand those on.
+
+A tile's mask is [words, tile size]: bit i of `[w, j]` says that candidate 32 w + i would suppress the tile's jth.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels._bits import low_bits, pack
+from tritonops.kernels._candidates import load_slots
+from tritonops.kernels._suppression import store_entries, suppressor_bits
+
+MAX_ROUNDS = tl.constexpr(16)  # about as long as going word by word takes
+
+
+@triton.jit
+def resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
+    """Which `alive` candidates are kept. `bits` starts with the `tile` earlier tiles, of which `kept_words` were."""
+    SIZE: tl.constexpr = alive.numel
+    WORDS: tl.constexpr = SIZE // 32
+    lanes, words = tl.arange(0, SIZE), tl.arange(0, WORDS)
+    own, offsets = bits + tile * (WORDS * SIZE), words[:, None] * SIZE + lanes
+    # No word is written that lies wholly past its candidate.
+    inside = tl.load(own + offsets, (words[:, None] * 32 < lanes) & alive[None, :], 0)
+    earlier = 0
+    while earlier < tile:
+        suppressors = tl.load(bits + earlier * (WORDS * SIZE) + offsets, alive[None, :], 0)
+        alive &= tl.max(suppressors & tl.load(kept_words + earlier * WORDS + words)[:, None], 0) == 0
+        earlier += 1
+
+    # Greedy NMS is the one solution of "kept = alive and not suppressed by a kept earlier box". Real detections reach
+    # it in a few rounds, but a chain of boxes that each suppress the next would need one for each box.
+    keep, changed, rounds = alive, True, 0
+    while changed and rounds < MAX_ROUNDS:
+        previous, keep = keep, alive & (tl.max(inside & pack(keep)[:, None], 0) == 0)
+        changed = tl.max((keep != previous).to(tl.int32)) != 0
+        rounds += 1
+    if changed:
+        keep = _resolve_by_words(own, alive)
+    return keep
+
+
+@triton.jit
+def _resolve_by_words(bits, alive) -> tl.tensor:
+    """The same time for any mask. Within a word it goes box by box, in every thread, so that none waits for another."""
+    SIZE: tl.constexpr = alive.numel
+    lanes = tl.arange(0, SIZE)
+    for word in range(SIZE // 32):
+        free = tl.sum(tl.where(alive & (lanes // 32 == word), 1 << (lanes % 32), 0)).to(tl.uint32)
+        kept = free & 1
+        for bit in tl.static_range(1, 32):
+            kept |= tl.where(tl.load(bits + word * (SIZE + 32) + bit) & kept == 0, free & (1 << bit), 0)
+        alive &= tl.load(bits + word * SIZE + lanes, alive & (word * 32 < lanes), 0) & kept == 0
+    return alive
+
+
+@triton.jit
+def append_kept(slots, candidates, keep, kept, indices, limit, moving, LABELLED: tl.constexpr) -> tl.tensor:
+    """Reports the `candidates` to `keep` and, if `moving`, puts them behind the `kept` at the front of the table."""
+    source, label, entries = candidates
+    tl.debug_barrier()  # these stores overwrite what other threads have loaded
+    slot = kept + tl.cumsum(keep.to(tl.int32), 0) - 1
+    tl.store(indices + slot, source, keep & (slot < limit))
+    if moving:
+        store_entries(slots.table + slot, slots.pitch, entries, keep)
+        if LABELLED:
+            tl.store(slots.labels + slot, label, keep)
+    return kept + tl.sum(keep.to(tl.int32))
+
+
+@triton.jit
+def sweep_tile(
+    slots, bits, start, kept, threshold, SIZE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr
+) -> tl.tensor:
+    """Which candidates from `start` on are kept. The program makes the comparisons itself, with room for them in `bits`."""
+    lanes = tl.arange(0, SIZE)[None, :]
+    columns = start + lanes
+    alive = tl.load(slots.sources + columns) >= 0
+    # One loop takes the kept boxes, at negative positions, and then the tile, so that the comparison is compiled once.
+    behind = tl.cdiv(kept, 32) * 32
+    position, last = -behind, tl.max(tl.where(alive, lanes, -1))
+    while position < last and last >= 0:
+        first = tl.multiple_of(position + tl.where(position < 0, behind, start), 32)
+        word = suppressor_bits(slots, first, columns, threshold, LABELLED, INCLUSIVE)
+        if position < 0:
+            alive &= word & low_bits(kept - first) == 0
+            last = tl.max(tl.where(alive, lanes, -1))
+        else:
+            tl.store(bits + position // 32 * SIZE + lanes, word & low_bits(columns - first))
+        position += 32
+    tl.debug_barrier()
+    return resolve_tile(bits, bits, 0, tl.reshape(alive, (SIZE,)))
+
+
+@triton.jit
+def sweep(
+    slots, bits, start, kept, indices, limit, threshold,
+    SIZE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Finishes an image from candidate `start` on, with no help from other programs. Returns the number kept."""
+    while start < slots.pitch and kept < limit:
+        # Behind a score threshold most tiles are empty.
+        ahead = start + tl.arange(0, 8 * SIZE)
+        present = tl.load(slots.sources + ahead, ahead < slots.pitch, -1) >= 0
+        skipped = tl.min(tl.where(present, ahead - start, 8 * SIZE)) // SIZE
+        start += skipped * SIZE
+        if skipped < 8:
+            keep = sweep_tile(slots, bits, start, kept, threshold, SIZE, LABELLED, INCLUSIVE)
+            candidates = load_slots(slots, start + tl.arange(0, SIZE), LABELLED)
+            kept = append_kept(slots, candidates, keep, kept, indices, limit, True, LABELLED)
+            start += SIZE
+            tl.debug_barrier()
+    return kept
+
+
+@triton.jit
+def pad_indices(indices, kept, width, BLOCK: tl.constexpr) -> None:
+    first = kept.to(tl.int64)
+    while first < width:
+        place = first + tl.arange(0, BLOCK)
+        tl.store(indices + place, -1, place < width)
+        first += BLOCK
