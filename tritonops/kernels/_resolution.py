@@ -24,9 +24,14 @@ def resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
     inside = tl.load(own + offsets, (words[:, None] * 32 < lanes) & alive[None, :], 0)
     earlier = 0
     while earlier < tile:
-        suppressors = tl.load(bits + earlier * (WORDS * SIZE) + offsets, alive[None, :], 0)
-        alive &= tl.max(suppressors & tl.load(kept_words + earlier * WORDS + words)[:, None], 0) == 0
-        earlier += 1
+        # Two tiles at a time, since the wait for memory is what takes the time. An odd one is taken twice.
+        other = tl.minimum(earlier + 1, tile - 1)
+        first = tl.load(bits + earlier * (WORDS * SIZE) + offsets, alive[None, :], 0)
+        second = tl.load(bits + other * (WORDS * SIZE) + offsets, alive[None, :], 0)
+        first &= tl.load(kept_words + earlier * WORDS + words)[:, None]
+        second &= tl.load(kept_words + other * WORDS + words)[:, None]
+        alive &= tl.max(first | second, 0) == 0
+        earlier += 2
 
     # Greedy NMS is the one solution of "kept = alive and not suppressed by a kept earlier box". Real detections reach
     # it in a few rounds, but a chain of boxes that each suppress the next would need one for each box.

@@ -61,6 +61,14 @@ def as_bits(flags) -> tl.tensor:
 
 
 @triton.jit
+def _sign_bits(values) -> tl.tensor:
+    """`as_bits(values < 0)` in half the instructions, except at zero."""
+    WIDTH: tl.constexpr = values.dtype.primitive_bitwidth
+    signs = (values.to(tl.uint64 if WIDTH == 64 else tl.uint32, bitcast=True) >> (WIDTH - 1)).to(tl.uint32)
+    return tl.sum(signs << tl.arange(0, STEP)[:, None].to(tl.uint32), 0, keep_dims=True)
+
+
+@triton.jit
 def suppressor_bits(slots, first, columns, threshold, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr) -> tl.tensor:
     """For each box at `columns` [1, C], a word whose bit i says that its IoU with box `first + i` is above `threshold`.
 
@@ -72,18 +80,18 @@ def suppressor_bits(slots, first, columns, threshold, LABELLED: tl.constexpr, IN
     box = load_entries(table + columns, pitch)
     if LABELLED:
         label = tl.load(labels + columns)
-    share = -threshold / (1 + threshold)
+    share = threshold / (1 + threshold)
     word = tl.zeros(columns.shape, tl.uint32)
     closest = tl.full(columns.shape, float("inf"), threshold.dtype)
     for bit in tl.range(0, 32, STEP):
         rows = first + bit + tl.arange(0, STEP)
         width, height, area = _compare(table, pitch, rows, box, INCLUSIVE)
-        # A negative height needs no clamp: it only lowers the excess.
-        excess = tl.fma(tl.maximum(width, 0), height, share * area + share * box[4])
+        # A negative height needs no clamp: it only raises the shortfall.
+        shortfall = tl.fma(-tl.maximum(width, 0), height, tl.fma(share, area, share * box[4]))
         if LABELLED:
-            excess = tl.where(tl.load(labels + rows)[:, None] == label, excess, float("-inf"))
-        word |= as_bits(excess > 0) << bit
-        closest = tl.minimum(closest, tl.min(tl.abs(excess), 0, keep_dims=True))
+            shortfall = tl.where(tl.load(labels + rows)[:, None] == label, shortfall, float("inf"))
+        word |= _sign_bits(shortfall) << bit
+        closest = tl.minimum(closest, tl.min(tl.abs(shortfall), 0, keep_dims=True))
 
     reach = tl.maximum(tl.maximum(tl.abs(box[0]), tl.abs(box[1])), tl.maximum(tl.abs(box[2]), tl.abs(box[3])))
     certain = (closest > box[4] * MARGIN) & (reach <= FAR) & (box[4] * FAR * FAR > 1)

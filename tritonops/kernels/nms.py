@@ -31,10 +31,12 @@ def _ranks_among_few(keys, count, room) -> tl.tensor:
     rank = tl.zeros((FEW,), tl.int32)
     first = 0
     while first < count:
-        others = tl.multiple_of(first, 32) + tl.arange(0, 32)
-        rivals = tl.load(room + others)[:, None]
-        rank += tl.sum(tl.where(others[:, None] < index, rivals >= keys, rivals > keys).to(tl.int32), 0)
+        # Lowering the key lets the earlier words win ties with no second comparison.
+        rivals = tl.load(room + tl.multiple_of(first, 32) + tl.arange(0, 32))
+        rank += tl.sum((rivals[:, None] > keys - (first < index // 32 * 32)).to(tl.int32), 0)
         first += 32
+    for distance in tl.static_range(1, 32):
+        rank += (index % 32 >= distance) & (tl.load(room + index - distance, index % 32 >= distance, 0) == keys)
     return rank
 
 
