@@ -1,9 +1,8 @@
-"""Rotated boxes as shapely polygons, and pairs of them that are hard to intersect."""
+"""Rotated boxes as polygons, their overlap, and pairs of them that are hard to intersect."""
 
 import math
 
 import numpy as np
-import shapely
 import torch
 
 SIGNS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
@@ -23,14 +22,44 @@ def corners_of(boxes, fmt):
     return point[..., None, :] + np.stack([turned.real, turned.imag], -1)
 
 
+def cross(a, b):
+    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+
+
+def area(polygons):
+    spokes = polygons - polygons[:, :1]
+    return cross(spokes, np.roll(spokes, -1, 1)).sum(1) / 2
+
+
+def clipped(polygons, start, end):
+    """What lies left of a line, of each of [N, V, 2], after Sutherland and Hodgman. Spare places repeat a vertex."""
+    side = cross((end - start)[:, None], polygons - start[:, None])
+    following, next_side = np.roll(polygons, -1, 1), np.roll(side, -1, 1)
+    crosses = (side >= 0) != (next_side >= 0)
+    crossings = polygons + (side / np.where(crosses, side - next_side, 1))[..., None] * (following - polygons)
+    points = np.stack([polygons, crossings], 2).reshape(len(polygons), -1, 2)
+    kept = np.stack([side >= 0, crosses], 2).reshape(len(polygons), -1)
+    order = np.argsort(~kept, axis=1, kind="stable")[:, : max(kept.sum(1).max(), 1)]
+    order = np.where(np.take_along_axis(kept, order, 1), order, order[:, :1])
+    return np.take_along_axis(points, order[..., None], 1)
+
+
+def common_area(first, second):
+    """Of two [N, 4, 2] convex polygons. It computes in their type, so it is exact for arrays of `Fraction`."""
+    smaller = np.minimum(area(first), area(second))
+    for corner in range(4):
+        first = clipped(first, second[:, corner - 1], second[:, corner])
+    return np.clip(area(first), 0, smaller)  # a point has no edges to clip by, and a segment leaves rounding errors
+
+
 def exact_overlap(boxes1, boxes2, fmt, mode="iou"):
-    """Shapely's IoU or IoF, in float64, of boxes that broadcast."""
-    first, second = corners_of(boxes1, fmt), corners_of(boxes2, fmt)
-    origin = first[..., :1, :]
-    first, second = shapely.polygons(first - origin), shapely.polygons(second - origin)
-    common = shapely.area(shapely.intersection(first, second))
-    whole = shapely.area(first) + (shapely.area(second) - common if mode == "iou" else 0)
-    return torch.from_numpy(common / np.where(whole == 0, 1, whole))  # rounded corners can leave two empty boxes
+    """The IoU or IoF of boxes that broadcast, in float64. test_polygons.py holds it to rational arithmetic."""
+    pair = np.stack(np.broadcast_arrays(corners_of(boxes1, fmt), corners_of(boxes2, fmt)))
+    first, second = (pair - pair[0, ..., :1, :]).reshape(2, -1, 4, 2)
+    common = common_area(first, second)
+    whole = area(first) + (area(second) - common if mode == "iou" else 0)
+    overlap = common / np.where(whole == 0, 1, whole)  # rounded corners can leave two empty boxes
+    return torch.from_numpy(overlap).view(pair.shape[1:-2])
 
 
 def hard_pairs(count, seed=0):

@@ -68,7 +68,7 @@ def test_a_box_with_itself_gives_exactly_one_and_no_gradient(route, dtype):
 @pytest.mark.parametrize(
     ("count", "mode"), [(400, "iou"), (400, "iof"), pytest.param(40_000, "iou", marks=compiled_only)]
 )
-def test_hard_pairs_agree_with_shapely(route, count, mode):
+def test_hard_pairs_agree_with_clipping(route, count, mode):
     first, second = (boxes.float() for boxes in hard_pairs(count))
     result = route(box_iou_rotated, first, second, mode, aligned=True)
     torch.testing.assert_close(result.double(), exact_overlap(first, second, "radians", mode), rtol=0, atol=1e-5)
@@ -99,7 +99,7 @@ def hard_pairs_in(fmt):
 
 @compiled_only
 @pytest.mark.parametrize("fmt", ROTATED_FORMATS)
-def test_40000_hard_pairs_agree_with_shapely_in_every_format(route, fmt):
+def test_40000_hard_pairs_agree_with_clipping_in_every_format(route, fmt):
     first, second, expected = hard_pairs_in(fmt)
     iou = route(box_iou, first.view(5000, 8, -1), second.view(5000, 8, -1), fmt).diagonal(0, 1, 2).flatten()
     torch.testing.assert_close(iou.double(), expected, rtol=0, atol=1e-5)

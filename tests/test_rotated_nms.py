@@ -94,7 +94,7 @@ def test_verdict_flips_within_one_ulp_of_the_iou(route, dtype, pair):
         assert route(nms_rotated, boxes, SCORES[:2], threshold.item())[1].tolist() == kept
 
 
-def test_reference_is_greedy_nms_on_shapelys_ious():
+def test_reference_is_greedy_nms_on_exact_ious():
     boxes, scores = rotated_boxes(300), distinct_scores(300)
     iou = exact_overlap(boxes[:, None], boxes[None], "radians")
     assert (iou - 0.3).abs().min() > 1e-5
