@@ -72,10 +72,10 @@ def test_torchvisions_own_code_runs_even_when_it_is_patched(kernel):
 
 
 def test_an_error_in_torchvision_is_only_a_note(kernel):
-    boxes, scores = chain(3)
-    result = tritonops.compare(tritonops.nms, boxes, scores.double(), 0.5)
+    """Its focal loss subtracts the targets from 1, which torch refuses for booleans on every device."""
+    result = tritonops.compare(tritonops.sigmoid_focal_loss, torch.zeros(2), torch.tensor([True, False]))
     assert result
-    assert "torchvision gave no result: RuntimeError" in repr(result)
+    assert re.search(r"torchvision gave no result: \w+Error: Subtraction", repr(result))
 
 
 def test_on_a_machine_as_it_comes():

@@ -149,7 +149,8 @@ def test_compile_with_changing_shapes(name):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 def test_distributed_with_a_process_that_has_no_rois(tmp_path):
-    done = run_python("-m", "tests.distributed_step", tmp_path, GLOO_SOCKET_IFNAME="lo")
+    # It forks, which a process that has seen a GPU must not do.
+    done = run_python("-m", "tests.distributed_step", tmp_path, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     model = detectors.build("mask_rcnn")
     alone = [detectors.train_step(model, *detectors.batch(objects=objects))[1] for objects in ((2, 1), (0, 0))]

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.routes import reference
 from tests.table import entries, run
 from tritonops.testing.agreement import assert_same
+from tritonops.testing.determinism import deterministic_algorithms
 from tritonops.testing.gradients import evaluate
 from tritonops.testing.tensors import map_tensors, moved, tensors_in
 
@@ -55,7 +56,8 @@ def test_gradcheck(route, entry):
         return tuple(tensor for tensor in tensors_in(outputs) if tensor.is_floating_point())
 
     inputs = [tensor.requires_grad_() for tensor in tensors_in(differentiable)]
-    with route.active(entry.has_kernel):
+    # gradcheck runs backward twice and wants the same bits, which a GPU's atomics don't give.
+    with route.active(entry.has_kernel), deterministic_algorithms(entry.float_atomics):
         assert torch.autograd.gradcheck(function, inputs, **{"fast_mode": route is not reference, **entry.gradcheck})
 
 

@@ -137,12 +137,11 @@ def test_a_failed_save_leaves_no_file_and_still_reports(boxes, tmp_path):
 
 
 @pytest.mark.parametrize(("rate", "least", "most"), [(0, 0, 0), (1e-9, 1, 1), (0.25, 30, 70), (1, 200, 200)])
-def test_sampling(rate, least, most):
-    operator, boxes = _op.OPERATORS["degenerate_boxes"], clustered_boxes(3)
+def test_sampling(boxes, rate, least, most):
+    operator = _op.OPERATORS["degenerate_boxes"]
     states = random.getstate(), torch.get_rng_state().tolist()
     with (
         mock.patch.object(operator, "on_kernel", operator.on_reference),
-        tritonops.backend("triton"),
         mock.patch.object(verification, "_random", random.Random(0)),
         tritonops.verify(rate) as seen,
     ):
