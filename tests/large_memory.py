@@ -1,4 +1,4 @@
-"""Shares one GPU among the tests marked `large_memory`, which each allocate up to 9 GB on it."""
+"""Shares one GPU among the tests marked `large_memory`, which each allocate up to 11 GB on it."""
 
 import contextlib
 import gc

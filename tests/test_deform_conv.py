@@ -11,7 +11,7 @@ import torchvision
 from torch.nn.functional import conv2d
 
 from tests import compiler, routes
-from tests.routes import compiled_only, reference
+from tests.routes import compiled_only, large_memory, reference
 from tritonops import DeformConv2d, deform_conv2d
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases.deform_conv import convolution
@@ -117,8 +117,9 @@ def test_awkward_batch_size(route):
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 32768, 32768), (1, 1, 65540, 32768)], ids=["batch", "plane"])
+@large_memory
 def test_addresses_past_two_to_the_31(route, shape):
-    features = torch.empty(shape, dtype=torch.float16)
+    features = torch.empty(shape, dtype=torch.float16, device=route.device)
     features[:, 0, -2:, :2] = torch.tensor([[1, 2], [5, 6]])
     offset = torch.tensor([shape[2] - 1.5, 0.5]).view(1, 2, 1, 1).expand(shape[0], 2, 1, 1)
     arguments = {"input": features, "offset": offset, "weight": torch.ones(1, 1, 1, 1), "stride": shape[2:]}
@@ -128,11 +129,12 @@ def test_addresses_past_two_to_the_31(route, shape):
 
 @pytest.mark.parametrize("name", ["offset", "mask"])
 @pytest.mark.parametrize("axis", range(4))
+@large_memory
 def test_strides_past_two_to_the_31(kernel, name, axis):
     arguments = convolution((3, 1, 3, 5), 1, (1, 3))
     dense = arguments[name].half()
     strides = [2**30 if dimension == axis else step for dimension, step in enumerate(dense.stride())]
-    sparse = torch.empty_strided(dense.shape, strides, dtype=dense.dtype).copy_(dense)
+    sparse = torch.empty_strided(dense.shape, strides, dtype=dense.dtype, device=kernel.device).copy_(dense)
     expected = reference(deform_conv2d, **arguments | {name: dense})
     assert_same(kernel(deform_conv2d, **arguments | {name: sparse}), expected)
 

@@ -81,7 +81,7 @@ def test_a_scale_that_overflows_gives_nan(route):
 @every_pool
 @large_memory
 def test_offsets_past_two_to_the_31(route, pool):
-    features = torch.empty(3, 1, 32768, 32768, dtype=torch.float16)
+    features = torch.empty(3, 1, 32768, 32768, dtype=torch.float16, device=route.device)
     features[2, 0, :4, :4] = 7
     assert route(pool, features, rois_of([2, 0, 0, 2, 2]), 1).item() == 7
 
@@ -89,7 +89,7 @@ def test_offsets_past_two_to_the_31(route, pool):
 @every_pool
 @large_memory
 def test_one_plane_past_two_to_the_31(route, pool):
-    features = torch.empty(1, 1, 65540, 32768, dtype=torch.float16)
+    features = torch.empty(1, 1, 65540, 32768, dtype=torch.float16, device=route.device)
     features[0, 0, -8:, :8] = 7
     assert route(pool, features, rois_of([0, 2, 65536, 4, 65538]), 1).item() == 7
 
@@ -110,7 +110,8 @@ def test_gradient_offsets_past_two_to_the_31(kernel, pool, family, axis):
 @every_pool
 @large_memory
 def test_upstream_offsets_past_two_to_the_31(route, pool):
-    rois, upstream = rois_of(*[[0, 0, 0, 2, 2]] * 3), torch.empty(3, 2**30, dtype=torch.float16)[:, :1, None, None]
+    rois = rois_of(*[[0, 0, 0, 2, 2]] * 3)
+    upstream = torch.empty(3, 2**30, dtype=torch.float16, device=route.device)[:, :1, None, None]
     upstream[:, 0, 0, 0] = torch.tensor([1, 2, 4])
     gradient = route(with_gradient, pool, ramp().half(), rois, 1, upstream=upstream)[1]
     assert gradient.sum().item() == pytest.approx(7, rel=2e-3)
