@@ -34,8 +34,11 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError("unset TRITON_INTERPRET: the benchmarks would time Triton's interpreter")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
     """Sweeps go last, so that a time limit cuts them first."""
+    for item in workloads.first_of_each_pass(items):
+        item.add_marker("first_pass")
     items.sort(key=lambda item: workloads.describe(item)["sweep"] is not None)
 
 

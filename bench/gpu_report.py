@@ -1,10 +1,14 @@
-"""Runs the tests and the benchmarks on the GPU within a time limit, and writes one result file."""
+"""Runs the tests and the benchmarks on the GPU within a time limit, and writes one result file.
+
+A first pass checks and times every operator once, so that a run that is cut short has still covered them all.
+"""
 
 import argparse
 import os
 import shlex
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +17,9 @@ from bench.report import Report, end_on_sigterm_as_on_ctrl_c
 from bench.stage import ROOT
 from tritonops.testing import machine
 
-TESTS_SHARE = 0.7  # of the time limit, so that slow tests can't starve the benchmarks
+# The shares of the time limit by which the tests end, so that a slow or hanging one can't starve the timings after it.
+FIRST_TESTS_SHARE, TESTS_SHARE = 0.3, 0.75
+FIRST_PASS = ("-m", "first_pass")
 TIMING_SECONDS = 180  # kept for the benchmarks themselves: peers are compiled only in the time beyond it
 # Neither needs a GPU. The second would find the docs out of step with an earlier report's file.
 IGNORED = ("tests/test_targets.py", "tests/test_bench_results.py")
@@ -26,7 +32,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--tests", type=shlex.split, default="tests", help="pytest arguments that select the tests")
     parser.add_argument("--benchmarks", type=shlex.split, default="bench", help="the same for the benchmarks")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="test processes")
-    parser.add_argument("--time-limit", type=float, default=540, help="seconds for both stages together")
+    parser.add_argument("--time-limit", type=float, default=540, help="seconds for all stages together")
     parser.add_argument("--output-dir", type=Path, default=ROOT / "bench/results", help="where the result file goes")
     parser.add_argument("--cpu", action="store_true", help="run without a GPU; use it with a narrow selection")
     return parser.parse_args(argv)
@@ -39,14 +45,24 @@ def main(argv: list[str] | None = None) -> int:
         print(f"No GPU is visible to torch {torch.__version__}. Try `make test` and `make bench`.", file=sys.stderr)
         return 2
 
-    def seconds_left(share: float) -> float:
+    def left(share: float) -> float:
         return start + share * options.time_limit - time.monotonic()
 
-    report = Report(device, options.output_dir, stage_count=2)
-    parallel = [f"--numprocesses={options.workers}", "--dist=worksteal", *(f"--ignore={path}" for path in IGNORED)]
-    if report.run("tests", parallel, options.tests, seconds_left(TESTS_SHARE)) != "interrupted":
-        compiling = 0 if options.cpu else max(seconds_left(1) - TIMING_SECONDS, 0)
-        report.run("benchmarks", [f"--compile-seconds={compiling:.0f}"], options.benchmarks, seconds_left(1))
+    def stages() -> Iterator[str]:
+        """Runs each, and yields its status. A narrow selection may have nothing in the first pass."""
+        tests, benchmarks = options.tests, options.benchmarks
+        parallel = [f"--numprocesses={options.workers}", "--dist=worksteal", *(f"--ignore={path}" for path in IGNORED)]
+        yield report.run("first tests", [*parallel, *FIRST_PASS], tests, left(FIRST_TESTS_SHARE), may_be_empty=True)
+        eager = ["--compile-seconds=0", *FIRST_PASS]
+        yield report.run("first benchmarks", eager, benchmarks, left(1), may_be_empty=True)
+        yield report.run("tests", parallel, tests, left(TESTS_SHARE))
+        compiling = 0 if options.cpu else max(left(1) - TIMING_SECONDS, 0)
+        yield report.run("benchmarks", [f"--compile-seconds={compiling:.0f}"], benchmarks, left(1))
+
+    report = Report(device, options.output_dir, stage_count=4)
+    for status in stages():
+        if status == "interrupted":
+            break
     return report.finish()
 
 

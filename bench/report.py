@@ -1,5 +1,6 @@
 """Runs stages of pytest and writes one result file, for `make bench` and `make gpu-report` alike."""
 
+import math
 import os
 import re
 import signal
@@ -11,12 +12,12 @@ from typing import cast
 import torch
 
 from bench import results, tables
-from bench.stage import ROOT, run_stage
+from bench.stage import ROOT, Properties, run_stage
 from tritonops.testing import machine
 
 
 class Report:
-    """The file is written at the start and after each stage, so it is there however the run ends."""
+    """The file is written at the start and as each stage goes on, so it is there even if the run is killed."""
 
     def __init__(self, device: torch.device, folder: Path, stage_count: int) -> None:
         now, self.stage_count, self.environment = datetime.now(timezone.utc), stage_count, _environment(device)
@@ -28,16 +29,23 @@ class Report:
         folder.mkdir(parents=True, exist_ok=True)
         results.save(self.result, self.path)
 
-    def run(self, name: str, options: list[str], selection: list[str], seconds: float | None = None) -> str:
-        """Runs pytest, and returns the stage's status."""
-        stage, properties = run_stage(options, selection, seconds, self.environment)
-        stages = self.result["stages"]
-        stages[name] = stage
-        self.result["benchmarks"] += [value for key, value in properties if key == "row"]
-        self.result["wrapper"] = dict(properties).get("wrapper", self.result["wrapper"])
-        self.result["passed"] = [done["status"] for done in stages.values()] == ["passed"] * self.stage_count
-        results.save(self.result, self.path)
-        return stage["status"]
+    def run(
+        self, name: str, options: list[str], selection: list[str], seconds: float = math.inf, may_be_empty: bool = False
+    ) -> str:
+        """Runs pytest, and returns the stage's status. A workload that runs again replaces its earlier row."""
+        stages, earlier = self.result["stages"], self.result["benchmarks"]
+
+        def save(stage: results.Stage, properties: Properties) -> None:
+            stages[name] = stage
+            rows = [value for key, value in properties if key == "row"]
+            repeated = set(map(_workload, rows))
+            self.result["benchmarks"] = [row for row in earlier if _workload(row) not in repeated] + rows
+            self.result["wrapper"] = dict(properties).get("wrapper", self.result["wrapper"])
+            self.result["passed"] = [done["status"] for done in stages.values()] == ["passed"] * self.stage_count
+            results.save(self.result, self.path)
+
+        run_stage(options, selection, seconds, self.environment, save, may_be_empty)
+        return stages[name]["status"]
 
     def finish(self) -> int:
         """Prints the result, and returns the exit code."""
@@ -52,6 +60,10 @@ class Report:
 def end_on_sigterm_as_on_ctrl_c() -> None:
     """Then the running stage is stopped, and its results are kept."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def _workload(row: results.Row) -> tuple[str | None, ...]:
+    return row["op"], row["model"], row["size"], row["direction"]
 
 
 def _environment(device: torch.device) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Runs pytest under a time limit and sums up what it did, however it ended."""
+"""Runs pytest under a time limit and sums up what it has done: while it runs, and however it ends."""
 
 import collections
 import contextlib
@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,47 +17,71 @@ from bench.anonymous import anonymous
 from bench.results import Stage
 
 ROOT = Path(__file__).resolve().parents[1]
+SAVE_SECONDS = 2
+NO_TESTS = 5  # the exit code of pytest when nothing is selected
+
+Properties = list[tuple[str, Any]]
 
 
 def run_stage(
-    options: list[str], selection: list[str], seconds: float | None, environment: dict[str, str]
-) -> tuple[Stage, list[tuple[str, Any]]]:
-    """The stage's part of the result file, and the properties that its tests recorded."""
+    options: list[str],
+    selection: list[str],
+    seconds: float,
+    environment: dict[str, str],
+    save: Callable[[Stage, Properties], None],
+    may_be_empty: bool = False,
+) -> None:
+    """Gives `save` the stage's part of the result file and its tests' properties, as they grow and at the end."""
     with tempfile.TemporaryDirectory() as folder:
-        record = Path(folder, "events.jsonl")
+        record, start = Path(folder, "events.jsonl"), time.monotonic()
         record.touch()
+
+        def sum_up(status: str, exit_code: int | None = None) -> None:
+            events = [json.loads(line) for line in record.read_text().split("\n")[:-1]]  # the last may be unfinished
+            stage = _summary(events, selection, status, exit_code, time.monotonic() - start)
+            save(stage, [(name, value) for event in events for name, value in event.get("properties", [])])
+
         own = ["-q", "--tb=short", "--continue-on-collection-errors", "-p", "bench.recorder", f"--record={record}"]
-        start = time.monotonic()
-        status, exit_code = _run([sys.executable, "-m", "pytest", *own, *options, *selection], seconds, environment)
-        events = [json.loads(line) for line in record.read_text().split("\n")[:-1]]  # a kill can cut the last one short
-    tests = _by_outcome(events)
-    stage: Stage = {
-        "selection": [anonymous(argument) for argument in selection],
-        "status": status,
-        "exit_code": exit_code,
-        "seconds": round(time.monotonic() - start, 1),
-        "counts": {outcome: len(found) for outcome, found in tests.items()},
-        "failures": [{"test": anonymous(event["test"]), "message": event["message"]} for event in tests["failed"]],
-        "unfinished": [anonymous(event["test"]) for event in tests["unfinished"]],
-        "skip_reasons": dict(collections.Counter(event["message"] for event in tests["skipped"])),
-    }
-    return stage, [(name, value) for event in events for name, value in event.get("properties", [])]
+        command = [sys.executable, "-m", "pytest", *own, *options, *selection]
+        try:
+            exit_code = _run(command, start + seconds, environment, lambda: sum_up("running"))
+        except TimeoutError:
+            sum_up("timed out")
+        except KeyboardInterrupt:
+            sum_up("interrupted")
+        else:
+            sum_up("passed" if exit_code == 0 or (may_be_empty and exit_code == NO_TESTS) else "failed", exit_code)
 
 
-def _run(command: list[str], seconds: float | None, environment: dict[str, str]) -> tuple[str, int | None]:
+def _run(command: list[str], deadline: float, environment: dict[str, str], meanwhile: Callable[[], None]) -> int:
     process = subprocess.Popen(command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, start_new_session=True)
     try:
-        exit_code = process.wait(seconds)
-        return "failed" if exit_code else "passed", exit_code
-    except subprocess.TimeoutExpired:
-        return "timed out", None
-    except KeyboardInterrupt:
-        return "interrupted", None
+        while (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(min(left, SAVE_SECONDS))
+            meanwhile()
+        raise TimeoutError
     finally:
         # The whole group: a worker left behind would keep the GPU busy under the benchmarks.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _summary(
+    events: list[dict[str, Any]], selection: list[str], status: str, exit_code: int | None, seconds: float
+) -> Stage:
+    tests = _by_outcome(events)
+    return {
+        "selection": [anonymous(argument) for argument in selection],
+        "status": status,
+        "exit_code": exit_code,
+        "seconds": round(seconds, 1),
+        "counts": {outcome: len(found) for outcome, found in tests.items()},
+        "failures": [{"test": anonymous(event["test"]), "message": event["message"]} for event in tests["failed"]],
+        "unfinished": [anonymous(event["test"]) for event in tests["unfinished"]],
+        "skip_reasons": dict(collections.Counter(event["message"] for event in tests["skipped"])),
+    }
 
 
 def _by_outcome(events: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

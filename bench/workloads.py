@@ -68,6 +68,16 @@ def describe(item: pytest.Function) -> dict[str, Any]:
     }
 
 
+def first_of_each_pass(items: Iterable[pytest.Function]) -> list[pytest.Function]:
+    """For each operator, its first forward and its first backward workload that is named after a model."""
+    first: dict[tuple[str, bool], pytest.Function] = {}
+    for item in items:
+        row, callspec = describe(item), getattr(item, "callspec", None)
+        if row["model"]:
+            first.setdefault((row["op"], bool(callspec and callspec.params.get("wrt"))), item)
+    return list(first.values())
+
+
 def all_benchmarks() -> Iterator[Benchmark]:
     for module in pkgutil.iter_modules(bench.__path__):
         if module.name.startswith("test_"):

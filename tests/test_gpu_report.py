@@ -1,19 +1,21 @@
 """The GPU report and the benchmarks' harness, run for real on the CPU with narrow selections."""
 
 import shlex
+import types
 
 import pytest
 import torch
 
-from bench import gpu_report, results
-from bench.stage import run_stage
-from tests.fresh_process import environment, run_python
+from bench import gpu_report, report, results, stage, workloads
+from tests.fresh_process import ROOT, environment, run_python
+from tritonops.testing.cases import TABLE
 
 BRIEFLY = "--seconds=0.01"
 
 MIXED_TESTS = """
 import os, pytest
 
+@pytest.mark.first_pass
 def test_passes():
     assert "TRITON_INTERPRET" not in os.environ and "TRITONOPS_BACKEND" not in os.environ
 
@@ -77,15 +79,55 @@ def test_refuses_without_a_gpu(tmp_path):
 
 def test_a_passing_run(tmp_path):
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS) + " -k passes"
-    exit_code, report = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k test_nms[4819]")
-    assert (exit_code, report["passed"], report["format_version"]) == (0, True, 1), report["stages"]
-    assert report["device"]["name"]
-    assert report["versions"]["torch"] == torch.__version__
-    assert [stage["counts"]["passed"] for stage in report["stages"].values()] == [1, 1]
-    (row,) = report["benchmarks"]
+    exit_code, result = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k 'test_nms[4819] or test_nms[8819]'")
+    assert (exit_code, result["passed"], result["format_version"]) == (0, True, 1), result["stages"]
+    assert result["device"]["name"]
+    assert result["versions"]["torch"] == torch.__version__
+    assert [(name, done["counts"]["passed"]) for name, done in result["stages"].items()] == [
+        *(("first tests", 1), ("first benchmarks", 1)),
+        *(("tests", 1), ("benchmarks", 2)),
+    ]
+    row, _ = result["benchmarks"]
     assert (row["op"], row["model"], row["size"]) == ("nms", "Faster R-CNN R50-FPN", "4,819 proposals")
     assert results.fastest_peer(row)[0] == "torchvision"
     assert (row["launches"], row["ours"]["peak_bytes"], row["ours"]["syncs"]) == (None, None, None)
+
+
+def test_the_first_pass_is_on_disk_before_the_long_stages_start(tmp_path, monkeypatch):
+    sample, seen = results.load(ROOT / "bench/formats/version-1.json"), []
+
+    def on_disk():
+        return results.load(next(tmp_path.glob("*.json")))
+
+    def run_stage(options, selection, seconds, variables, save, may_be_empty):
+        first = "first_pass" in options
+        seen.append((selection, first, len(on_disk()["benchmarks"])))
+        rows = [("row", sample["benchmarks"][0])] * (selection == ["bench"])
+        save(sample["stages"]["benchmarks"] | {"status": "failed" if first else "interrupted"}, rows)
+
+    monkeypatch.setattr(report, "run_stage", run_stage)
+    assert gpu_report.main(["--cpu", f"--output-dir={tmp_path}"]) == 1
+    assert seen == [(["tests"], True, 0), (["bench"], True, 0), (["tests"], False, 1)]
+    assert on_disk()["benchmarks"] == sample["benchmarks"][:1]
+
+
+def first_pass_of(*arguments):
+    items = []
+    collector = types.SimpleNamespace(pytest_collection_finish=lambda session: items.extend(session.items))
+    options = ["--collect-only", "--capture=no", "--assert=plain", "-p", "no:cacheprovider", *gpu_report.FIRST_PASS]
+    assert pytest.main([*options, *map(str, arguments)], [collector]) == 0
+    return items
+
+
+def test_the_first_pass_checks_and_times_every_operator_that_has_a_kernel(monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    entries = [entry for entry in TABLE if entry.has_kernel]
+    checked = first_pass_of(ROOT / "tests/test_table_values.py", "--noconftest")
+    assert {item.callspec.params["entry"].name for item in checked} == {entry.name for entry in entries}
+    assert {item.originalname for item in checked} == {"test_kernel_equals_reference"}
+    timed = [(workloads.describe(item)["op"], "backward" in item.name) for item in first_pass_of(ROOT / "bench")]
+    passes = [(entry.name, False) for entry in entries] + [(e.name, True) for e in entries if e.differentiable]
+    assert sorted(timed) == sorted(passes)
 
 
 @pytest.mark.slow
@@ -93,27 +135,30 @@ def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITONOPS_BACKEND", "reference")
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS)
     benchmarks = scratch_file(tmp_path / "test_faulty.py", FAULTY_BENCHMARKS) + " -p bench.conftest"
-    exit_code, report = report_on_cpu(tmp_path, tests, benchmarks)
-    assert (exit_code, report["passed"]) == (1, False)
-    assert report["stages"]["tests"]["counts"] == {"passed": 1, "failed": 2, "skipped": 1, "unfinished": 0}
-    assert report["stages"]["tests"]["skip_reasons"] == {"Skipped: planted skip": 1}
-    failures = [failure for stage in report["stages"].values() for failure in stage["failures"]]
+    exit_code, result = report_on_cpu(tmp_path, tests, benchmarks)
+    assert (exit_code, result["passed"]) == (1, False)
+    assert result["stages"]["first benchmarks"]["status"] == "passed"  # none is named after a model
+    assert result["stages"]["tests"]["counts"] == {"passed": 1, "failed": 2, "skipped": 1, "unfinished": 0}
+    assert result["stages"]["tests"]["skip_reasons"] == {"Skipped: planted skip": 1}
+    failures = [failure for done in result["stages"].values() for failure in done["failures"]]
     messages = {failure["test"].split("::")[1]: failure["message"] for failure in failures}
     assert "planted failure" in messages["test_fails"]
     assert "crashed" in messages["test_crashes"]
     assert "differs in" in messages["test_wrong"]
     assert "differs in" in messages["test_wrong_gradient"]
     assert "the bound is 2x" in messages["test_slow"]
-    assert [row["op"] for row in report["benchmarks"] if results.fastest_peer(row)] == ["fast"]
-    assert str(tmp_path) not in str(report)
+    assert [row["op"] for row in result["benchmarks"] if results.fastest_peer(row)] == ["fast"]
+    assert str(tmp_path) not in str(result)
 
 
-def test_a_stage_that_times_out_keeps_what_it_had(tmp_path):
+def test_a_stage_saves_as_it_goes_and_keeps_that_when_it_times_out(tmp_path):
     (tmp_path / "test_broken.py").write_text("raise ImportError('planted import error')")
     (tmp_path / "test_hanging.py").write_text(HANGING_TESTS)
-    stage, _ = run_stage([], [str(tmp_path)], 8, environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"))
-    assert stage["status"] == "timed out"
-    assert stage["seconds"] < 60
-    assert stage["counts"] == {"passed": 1, "failed": 1, "skipped": 0, "unfinished": 1}
-    assert stage["unfinished"][0].endswith("test_hangs")
-    assert "planted import error" in stage["failures"][0]["message"]
+    saved, variables = [], environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    stage.run_stage([], [str(tmp_path)], 8, variables, lambda so_far, _: saved.append(so_far))
+    running, last = saved[-2:]
+    assert (running["status"], last["status"]) == ("running", "timed out")
+    assert last["seconds"] < 60
+    assert running["counts"] == last["counts"] == {"passed": 1, "failed": 1, "skipped": 0, "unfinished": 1}
+    assert last["unfinished"][0].endswith("test_hangs")
+    assert "planted import error" in last["failures"][0]["message"]

@@ -18,6 +18,7 @@ def same_bits(first, second):
     torch.testing.assert_close(tensors_in(first), tensors_in(second), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.first_pass
 @samples(lambda entry, sample: entry.has_kernel)
 def test_kernel_equals_reference(kernel, entry, sample):
     arguments = sample.make()
