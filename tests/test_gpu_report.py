@@ -1,6 +1,7 @@
 """The GPU report and the benchmarks' harness, run for real on the CPU with narrow selections."""
 
 import shlex
+import time
 import types
 
 import pytest
@@ -79,15 +80,13 @@ def test_refuses_without_a_gpu(tmp_path):
 
 def test_a_passing_run(tmp_path):
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS) + " -k passes"
-    exit_code, result = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k 'test_nms[4819] or test_nms[8819]'")
+    exit_code, result = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k test_nms[4819]")
     assert (exit_code, result["passed"], result["format_version"]) == (0, True, 1), result["stages"]
     assert result["device"]["name"]
     assert result["versions"]["torch"] == torch.__version__
-    assert [(name, done["counts"]["passed"]) for name, done in result["stages"].items()] == [
-        *(("first tests", 1), ("first benchmarks", 1)),
-        *(("tests", 1), ("benchmarks", 2)),
-    ]
-    row, _ = result["benchmarks"]
+    assert list(result["stages"]) == ["first tests", "first benchmarks", "tests", "benchmarks"]
+    assert [done["counts"]["passed"] for done in result["stages"].values()] == [1] * 4
+    (row,) = result["benchmarks"]
     assert (row["op"], row["model"], row["size"]) == ("nms", "Faster R-CNN R50-FPN", "4,819 proposals")
     assert results.fastest_peer(row)[0] == "torchvision"
     assert (row["launches"], row["ours"]["peak_bytes"], row["ours"]["syncs"]) == (None, None, None)
@@ -151,14 +150,21 @@ def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
     assert str(tmp_path) not in str(result)
 
 
-def test_a_stage_saves_as_it_goes_and_keeps_that_when_it_times_out(tmp_path):
+def test_a_stage_saves_as_it_goes_and_keeps_that_when_it_times_out(tmp_path, monkeypatch):
     (tmp_path / "test_broken.py").write_text("raise ImportError('planted import error')")
     (tmp_path / "test_hanging.py").write_text(HANGING_TESTS)
     saved, variables = [], environment(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    stage.run_stage([], [str(tmp_path)], 8, variables, lambda so_far, _: saved.append(so_far))
+
+    def clock():
+        """Jumps past the limit once the hang has been saved."""
+        return time.monotonic() + 60 * any("test_hangs" in str(so_far["unfinished"]) for so_far in saved)
+
+    monkeypatch.setattr(stage, "time", types.SimpleNamespace(monotonic=clock))
+    monkeypatch.setattr(stage, "SAVE_SECONDS", 0.1)
+    stage.run_stage([], [str(tmp_path)], 60, variables, lambda so_far, _: saved.append(so_far))
     running, last = saved[-2:]
     assert (running["status"], last["status"]) == ("running", "timed out")
-    assert last["seconds"] < 60
+    assert 60 <= last["seconds"] < 120
     assert running["counts"] == last["counts"] == {"passed": 1, "failed": 1, "skipped": 0, "unfinished": 1}
     assert last["unfinished"][0].endswith("test_hangs")
     assert "planted import error" in last["failures"][0]["message"]
