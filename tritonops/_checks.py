@@ -35,7 +35,7 @@ def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
     for wanted in shape:
         if type(wanted) is not str and wanted is not ... and sizes[place] != wanted:
             return False
-        place += 1  # noqa: SIM113 - `enumerate` and `zip` are slower, and every call passes here several times
+        place += 1  # `enumerate` and `zip` are slower, and every call passes here several times
     return True
 
 

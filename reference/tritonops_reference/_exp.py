@@ -16,3 +16,15 @@ def exp(x: Array) -> Array:
     wide = np.clip(x.astype(np.float64), -750, 750)
     k = np.floor(wide * math.log2(math.e) + 0.5)
     return np.ldexp(np.polyval(SERIES, wide - k * LN2_HEAD - k * LN2_TAIL), k.astype(np.int32)).astype(x.dtype)
+
+
+@np.errstate(all="ignore")
+def exp_in_own_type(x: Array) -> Array:
+    """For x <= 0. float32 is never widened, since most GPUs would take too long to follow. It is within two ulps."""
+    if x.dtype == np.float64:
+        return exp(x)
+    single, x = np.float32, np.maximum(x, np.float32(-110))
+    k = np.floor(x * single(math.log2(math.e)) + single(0.5))
+    head = 355 / 512
+    rest = x - k * single(head) - k * single(math.log(2) - head)
+    return np.ldexp(np.polyval(np.array(SERIES[-8:], single), rest), k.astype(np.int32))

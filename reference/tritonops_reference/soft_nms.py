@@ -1,8 +1,10 @@
 """Soft-NMS (Bodla et al., 2017): overlapping boxes lose score instead of being removed."""
 
+import math
+
 import numpy as np
 
-from tritonops_reference._exp import exp
+from tritonops_reference._exp import exp_in_own_type
 from tritonops_reference._types import Array, compute_type
 from tritonops_reference.nms import edges_of, paired_iou
 
@@ -47,5 +49,5 @@ def soft_nms(
 
 def _weight(iou: Array, method: str, iou_threshold: float, sigma: float) -> Array:
     if method == "gaussian":
-        return np.where(iou > 0, exp(-np.square(iou, dtype=np.float64) / sigma), 1)
+        return np.where(iou > 0, exp_in_own_type(-np.square(iou * iou.dtype.type(1 / math.sqrt(sigma)))), 1)
     return np.where(iou >= iou.dtype.type(iou_threshold), 1 - iou if method == "linear" else 0, 1)

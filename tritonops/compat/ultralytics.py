@@ -83,8 +83,14 @@ def non_max_suppression(
         min(candidates, checked_int("max_det", max_det, 1)),
     )
     sizes = counts.tolist()
-    detections = [rows[image, :size] for image, size in enumerate(sizes)]
-    return (detections, [kept_anchors[image, :size] for image, size in enumerate(sizes)]) if return_idxs else detections
+    detections = _unpadded(rows, sizes)
+    return (detections, _unpadded(kept_anchors, sizes)) if return_idxs else detections
+
+
+def _unpadded(padded: Tensor, sizes: list[int]) -> list[Tensor]:
+    """`padded[image, :size]` for each image, by one slice each."""
+    rows, width = padded.flatten(0, 1), padded.shape[1]
+    return [rows[image * width : image * width + size] for image, size in enumerate(sizes)]
 
 
 def _class_mask(classes: Any, count: int, device: torch.device) -> Tensor:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels.boxes import load_four
+from tritonops.kernels.common.launch import kernel
 
 BLOCK = tl.constexpr(128)
 
@@ -18,7 +19,7 @@ def store_decoded(decoded, row, corners, score, mask) -> None:
     tl.store(decoded + 5 * row + 4, score, mask)
 
 
-@triton.jit(do_not_specialize=["count", "width"])
+@kernel()
 def _gather_kernel(decoded, kept, counts, out_boxes, out_scores, count, width, AS_ROIS: tl.constexpr) -> None:
     image, first = list_and_start(width, BLOCK)
     rank = first + tl.arange(0, BLOCK)
@@ -43,9 +44,11 @@ def gather_kept(decoded: Tensor, kept: Tensor, counts: Tensor, *, as_rois: bool)
     With `as_rois` they are MXNet's [B * K, 5] and [B * K, 1]: the image's index comes first, and the kept rows repeat.
     """
     images, width = kept.shape
-    boxes = decoded.new_empty((images * width, 5) if as_rois else (images, width, 4))
-    scores = decoded.new_empty((images * width, 1) if as_rois else (images, width))
-    _gather_kernel[list_grid(images, width, BLOCK.value)](
-        decoded, kept, counts, boxes, scores, decoded.shape[1], width, as_rois
+    if as_rois:
+        boxes, scores = decoded.new_empty(images * width, 5), decoded.new_empty(images * width, 1)
+    else:
+        boxes, scores = decoded.new_empty(images, width, 4), decoded.new_empty(images, width)
+    _gather_kernel.launch(
+        list_grid(images, width, BLOCK.value), decoded, kept, counts, boxes, scores, decoded.shape[1], width, as_rois
     )
     return boxes, scores

@@ -61,7 +61,9 @@ def make_plan(like: Tensor, images: int, length: int, max_output: int, labelled:
 
 
 @functools.lru_cache(4096)
-def _schedule(images: int, tiles: int, limit: int, labelled: bool, rotated: bool, itemsize: int, tuned: Tuning) -> Schedule:
+def _schedule(
+    images: int, tiles: int, limit: int, labelled: bool, rotated: bool, itemsize: int, tuned: Tuning
+) -> Schedule:
     length = tiles * TILE.value
     records = images * record_size(length, itemsize)
     segments_at = records + rotated * length * RECTANGLE_FIELDS.value * 8 // itemsize

@@ -79,6 +79,25 @@ def exp(x) -> tl.tensor:
     return tl.where(x == x, result.to(x.dtype), x)
 
 
+NARROW_LN2_HEAD, NARROW_LN2_TAIL = tl.constexpr(0.693359375), tl.constexpr(-2.1219444005469057e-04)
+
+
+@triton.jit
+def exp_in_own_type(x) -> tl.tensor:
+    """`exp` of x <= 0 for inner loops: float32 stays float32, and is within two units in the last place."""
+    if x.dtype == tl.float64:
+        return exp(x)
+    else:
+        x = tl.where(x < -110, -110, x)
+        k = tl.floor(x * LOG2_E + 0.5)
+        rest = x - k * NARROW_LN2_HEAD - k * NARROW_LN2_TAIL
+        series = tl.zeros_like(x)
+        for n in tl.static_range(7, -1, -1):
+            series = series * rest + INVERSE_FACTORIALS[n]
+        # 2**k may be subnormal, so it is taken as 2**(k + 64) * 2**-64, of which only the second product rounds.
+        return series * ((k.to(tl.int32) + (127 + 64)) << 23).to(tl.float32, bitcast=True) * 2.0**-64
+
+
 @triton.jit
 def _power_of_two(exponent) -> tl.tensor:
     return ((exponent + 1023) << 52).to(tl.float64, bitcast=True)

@@ -10,28 +10,39 @@ from tritonops.kernels._bits import low_bits, pack
 from tritonops.kernels._candidates import load_slots
 from tritonops.kernels._suppression import store_entries, suppressor_bits
 
+STEP = tl.constexpr(32)  # words of earlier tiles that are read at once
 MAX_ROUNDS = tl.constexpr(16)  # about as long as going word by word takes
 
 
 @triton.jit
-def resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
-    """Which `alive` candidates are kept. `bits` starts with the `tile` earlier tiles, of which `kept_words` were."""
+def spared_by_earlier(bits, kept_words, words, room, mask) -> tl.tensor:
+    """Which of a tile's candidates in `mask` no kept box of the `words` before the tile suppresses.
+
+    One program reads the whole triangle here, so it loads vectors and reduces only once. The verdicts pass through
+    `room`, or Triton would give what follows the same layout, in which every round has to reduce across warps.
+    """
+    lanes = tl.arange(0, mask.numel)
+    hits = tl.zeros((STEP, mask.numel), tl.uint32)
+    first = 0
+    while first < words:
+        word = first + tl.arange(0, STEP)
+        suppressors = tl.load(bits + (word[:, None] * mask.numel + lanes), (word < words)[:, None])
+        hits |= suppressors & tl.load(kept_words + word, word < words, 0)[:, None]
+        first += STEP
+    tl.debug_barrier()
+    tl.store(room + lanes, tl.max(hits, 0).to(tl.int32), mask)
+    tl.debug_barrier()
+    return tl.load(room + lanes, mask, 1) == 0
+
+
+@triton.jit
+def resolve_tile(bits, alive) -> tl.tensor:
+    """Which `alive` candidates are kept, given the tile's comparisons with itself."""
     SIZE: tl.constexpr = alive.numel
-    WORDS: tl.constexpr = SIZE // 32
-    lanes, words = tl.arange(0, SIZE), tl.arange(0, WORDS)
-    own, offsets = bits + tile * (WORDS * SIZE), words[:, None] * SIZE + lanes
-    # No word is written that lies wholly past its candidate.
-    inside = tl.load(own + offsets, (words[:, None] * 32 < lanes) & alive[None, :], 0)
-    earlier = 0
-    while earlier < tile:
-        # Two tiles at a time, since the wait for memory is what takes the time. An odd one is taken twice.
-        other = tl.minimum(earlier + 1, tile - 1)
-        first = tl.load(bits + earlier * (WORDS * SIZE) + offsets, alive[None, :], 0)
-        second = tl.load(bits + other * (WORDS * SIZE) + offsets, alive[None, :], 0)
-        first &= tl.load(kept_words + earlier * WORDS + words)[:, None]
-        second &= tl.load(kept_words + other * WORDS + words)[:, None]
-        alive &= tl.max(first | second, 0) == 0
-        earlier += 2
+    lanes, words = tl.arange(0, SIZE), tl.arange(0, SIZE // 32)[:, None]
+    # Without vectors each thread gets one candidate, and reduces its words alone.
+    offsets = tl.max_contiguous(words * SIZE + lanes, [1, 1])
+    inside = tl.load(bits + offsets, (words * 32 < lanes) & alive[None, :], 0)  # later words are unwritten
 
     # Greedy NMS is the one solution of "kept = alive and not suppressed by a kept earlier box". Real detections reach
     # it in a few rounds, but a chain of boxes that each suppress the next would need one for each box.
@@ -41,7 +52,7 @@ def resolve_tile(bits, kept_words, tile, alive) -> tl.tensor:
         changed = tl.max((keep != previous).to(tl.int32)) != 0
         rounds += 1
     if changed:
-        keep = _resolve_by_words(own, alive)
+        keep = _resolve_by_words(bits, alive)
     return keep
 
 
@@ -77,7 +88,7 @@ def append_kept(slots, candidates, keep, kept, indices, limit, moving, LABELLED:
 def sweep_tile(
     slots, bits, start, kept, threshold, SIZE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr
 ) -> tl.tensor:
-    """Which candidates from `start` on are kept. The program makes the comparisons itself, with room for them in `bits`."""
+    """Which candidates of the tile at `start` are kept. The program compares them itself, with `bits` as room."""
     lanes = tl.arange(0, SIZE)[None, :]
     columns = start + lanes
     alive = tl.load(slots.sources + columns) >= 0
@@ -94,7 +105,7 @@ def sweep_tile(
             tl.store(bits + position // 32 * SIZE + lanes, word & low_bits(columns - first))
         position += 32
     tl.debug_barrier()
-    return resolve_tile(bits, bits, 0, tl.reshape(alive, (SIZE,)))
+    return resolve_tile(bits, tl.reshape(alive, (SIZE,)))
 
 
 @triton.jit

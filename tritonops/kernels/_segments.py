@@ -11,7 +11,7 @@ from tritonops.kernels._bits import low_bits, pack
 from tritonops.kernels._candidates import TILE, load_slots, pad_candidates, slots_of, store_slots
 from tritonops.kernels._labels import BUCKETS, list_bucket
 from tritonops.kernels._math import rounded
-from tritonops.kernels._resolution import pad_indices, resolve_tile
+from tritonops.kernels._resolution import pad_indices, resolve_tile, spared_by_earlier
 from tritonops.kernels._triangle import GROUP, WORDS, mask_of, suppressors, tile_of_mask
 from tritonops.kernels.common.launch import kernel
 
@@ -47,7 +47,7 @@ def regroup_kernel(workspace, length, segments_at) -> None:
         pad_candidates(by_bucket, length)
 
 
-@kernel(aligned=["segments_at"])
+@kernel(aligned=["segments_at", "masks_at"])
 def segment_mask_kernel(
     workspace, length, segments_at, masks_at, threshold: tl.float64, CORNERS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
@@ -72,7 +72,7 @@ def segment_mask_kernel(
             position += (tl.num_programs(2) - 1) * GROUP
 
 
-@kernel(threads=TILE.value, aligned=["segments_at"])
+@kernel(threads=TILE.value, aligned=["segments_at", "masks_at"])
 def segment_scan_kernel(workspace, length, segments_at, masks_at) -> None:
     """Marks in the first record what a bucket suppresses. Words that weren't written meet no kept box of this one."""
     image, bucket = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -86,8 +86,11 @@ def segment_scan_kernel(workspace, length, segments_at, masks_at) -> None:
     while tile * TILE < stop and start < stop:
         slot = tile * TILE + tl.arange(0, TILE)
         rank = tl.load(by_bucket.sources + slot, (slot >= start) & (slot < stop), -1)
-        bits = tile_of_mask(mask, tile) + first_tile * (WORDS * TILE)
-        keep = resolve_tile(bits, kept_words, tile - first_tile, rank >= 0)
+        bits, keep = tile_of_mask(mask, tile), rank >= 0
+        if tile > first_tile:
+            earlier, room = bits + first_tile * (WORDS * TILE), by_bucket.suppressed + tile * TILE
+            keep = spared_by_earlier(earlier, kept_words, (tile - first_tile) * WORDS, room, keep)
+        keep = resolve_tile(bits + tile * (WORDS * TILE), keep)
         tl.store(kept_words + (tile - first_tile) * WORDS + tl.arange(0, WORDS), pack(keep))
         tl.store(by_score.suppressed + rank, 1, (rank >= 0) & ~keep)
         tl.debug_barrier()

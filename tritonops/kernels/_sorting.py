@@ -29,7 +29,9 @@ def load_candidates(
     DTYPE: tl.constexpr = workspace.dtype.element_ty
     at = boxes.data + image // sharing * boxes.batch_stride + index * boxes.row_stride
     if CORNERS == "clockwise" or CORNERS == "counterclockwise":
-        entries = rotated_entries(at, boxes.column_stride, mask, index, rectangles_of(workspace, length), CORNERS, DTYPE)
+        entries = rotated_entries(
+            at, boxes.column_stride, mask, index, rectangles_of(workspace, length), CORNERS, DTYPE
+        )
     else:
         entries = upright_entries(load_corners(at, boxes.column_stride, mask, unordered, DTYPE), CORNERS == "inclusive")
     if idxs is None:

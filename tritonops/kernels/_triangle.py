@@ -25,11 +25,7 @@ def tile_of_mask(mask, tile) -> tl.tensor:
 
 @triton.jit
 def mask_of(scratch, image, tiles) -> tuple[tl.tensor, tl.tensor]:
-    """An image's triangle, and its kept words.
-
-    Where `scratch` isn't known to be aligned, loads aren't vectorised. Then each thread gets one candidate, and
-    reduces its words alone.
-    """
+    """An image's triangle, and its kept words."""
     mask = scratch.to(tl.pointer_type(tl.uint32), bitcast=True)
     mask += image * ((tiles * (tiles + 1) // 2 * TILE + tiles + BUCKETS) * WORDS)
     return mask, tile_of_mask(mask, tiles)

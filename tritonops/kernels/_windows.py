@@ -13,12 +13,12 @@ import triton.language as tl
 from tritonops.kernels._bits import low_bits, pack
 from tritonops.kernels._candidates import TILE, load_slots, slots_of
 from tritonops.kernels._math import rounded
-from tritonops.kernels._resolution import append_kept, pad_indices, resolve_tile, sweep
+from tritonops.kernels._resolution import append_kept, pad_indices, resolve_tile, spared_by_earlier, sweep
 from tritonops.kernels._triangle import GROUP, WORDS, mask_of, suppressors, tile_of_mask
 from tritonops.kernels.common.launch import kernel
 
 
-@kernel()
+@kernel(aligned=["masks_at"])
 def mask_kernel(
     workspace, counts, length, masks_at, first_tile, tiles, limit, threshold: tl.float64,
     LABELLED: tl.constexpr, CORNERS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -55,7 +55,7 @@ def mask_kernel(
             position += window - GROUP
 
 
-@kernel(threads=TILE.value)
+@kernel(threads=TILE.value, aligned=["masks_at"])
 def scan_kernel(
     workspace, counts, indices, length, masks_at, first_tile, tiles, limit, width, threshold: tl.float64,
     LABELLED: tl.constexpr, SWEEP: tl.constexpr,
@@ -73,14 +73,18 @@ def scan_kernel(
 
     tile, has_work = 0, False
     while tile < tiles and kept < limit:
-        rank = (first_tile + tile) * TILE + tl.arange(0, TILE)
+        start = (first_tile + tile) * TILE
+        rank = start + tl.arange(0, TILE)
         candidates = load_slots(slots, rank, LABELLED)
         keep = (candidates[0] >= 0) & (tl.load(slots.suppressed + rank) == 0)
         # Empty tiles come in runs, behind a score threshold, so it is worth asking only after one.
         if not has_work:
             has_work = tl.max(keep.to(tl.int32)) != 0
         if has_work:
-            keep = resolve_tile(tile_of_mask(mask, tile), kept_words, tile, keep)
+            bits = tile_of_mask(mask, tile)
+            if tile > 0:
+                keep = spared_by_earlier(bits, kept_words, tile * WORDS, slots.suppressed + start, keep)
+            keep = resolve_tile(bits + tile * (WORDS * TILE), keep)
         tl.store(kept_words + tile * WORDS + tl.arange(0, WORDS), pack(keep))
         before, kept = kept, append_kept(slots, candidates, keep, kept, indices, limit, end < length, LABELLED)
         has_work = kept != before

@@ -1,38 +1,69 @@
 """TensorFlow's multi-class NMS: every class of every image is a list of its own, and the survivors are merged."""
 
+from typing import Any, NamedTuple
+
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._lists import list_and_start, list_grid
-from tritonops.kernels._math import maximum, minimum
-from tritonops.kernels._ranking import descending_order
+from tritonops.kernels._math import cdiv, maximum, minimum
+from tritonops.kernels._ranking import (
+    descending_order,
+    empty_keys,
+    order_of_keys,
+    score_keys,
+    widen_scores,
+    worth_counting,
+)
 from tritonops.kernels.boxes import load_four
-from tritonops.kernels.nms import nms_padded
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.views import Matrices, Matrix
+from tritonops.kernels.nms import MAX_CANDIDATES, nms_padded
 
-BLOCK = tl.constexpr(128)
+BLOCK, CLASSES = tl.constexpr(128), tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["limit", "list_stride", "stride"], do_not_specialize_on_alignment=["scores"])
-def _pool_kernel(scores, survivors, pooled, limit, list_stride, stride) -> None:
+class ClassBoxes(NamedTuple):
+    """[B, N, classes, 4]."""
+
+    data: Any
+    image_stride: Any
+    row_stride: Any
+    class_stride: Any
+    column_stride: Any
+
+
+@kernel(unit=["scores.column_stride"])
+def _by_class_kernel(scores, class_scores, keys, count, classes) -> None:
+    """Transposes `scores` [B, count, classes] into a list for each class, and makes their keys if asked."""
+    row, first = list_and_start(count, BLOCK)
+    class_blocks = tl.cdiv(classes, CLASSES)
+    image, label = row // class_blocks, row % class_blocks * CLASSES + tl.arange(0, CLASSES)[:, None]
+    box = (first + tl.arange(0, BLOCK)).to(tl.int64)
+    inside = (label < classes) & (box < count)
+    at = scores.data + image * scores.batch_stride + box * scores.row_stride + label * scores.column_stride
+    score, place = widen_scores(tl.load(at, inside)), (image * classes + label) * count + box
+    tl.store(class_scores + place, score, inside)
+    if keys is not None:
+        tl.store(keys + place, score_keys(score), inside)
+
+
+@kernel()
+def _pool_kernel(class_scores, survivors, pooled, count, limit) -> None:
     """The score of each slot of `survivors` [lists, limit]. An unused one gets -inf, which no survivor has."""
     row, first = list_and_start(limit, BLOCK)
     slot = first + tl.arange(0, BLOCK)
     box = tl.load(survivors + row * limit + slot, slot < limit, -1)
-    score = tl.load(scores + row * list_stride + box * stride, box >= 0).to(pooled.dtype.element_ty)
+    score = tl.load(class_scores + row * count + box, box >= 0)
     tl.store(pooled + row * limit + slot, tl.where(box >= 0, score, float("-inf")), slot < limit)
 
 
-@triton.jit(
-    do_not_specialize=["pool", "limit", "total", "clip", "box_image", "box_row", "box_class", "box_column"],
-    do_not_specialize_on_alignment=["boxes"],
-)
+@kernel()
 def _merge_kernel(
-    boxes, survivors, pooled, order, out_boxes, out_scores, out_classes, out_counts,
-    pool, limit, total, clip, box_image, box_row, box_class, box_column,
-) -> None:  # fmt: skip
+    boxes, survivors, pooled, order, out_boxes, out_scores, out_classes, out_counts, pool, limit, total, clip
+) -> None:
     """Writes the best `total` of an image's `pool` slots, then zeros."""
     image, first = list_and_start(total, BLOCK)
     rank = first + tl.arange(0, BLOCK)
@@ -41,8 +72,8 @@ def _merge_kernel(
     box = tl.load(survivors + slot, (rank < pool) & (rank < total), -1)
     found, label = box >= 0, slot // limit
 
-    boxes += image * box_image + box * box_row + label * box_class
-    corners = load_four(boxes, box_column, found, out_boxes.dtype.element_ty)
+    at = boxes.data + image * boxes.image_stride + box * boxes.row_stride + label * boxes.class_stride
+    corners = load_four(at, boxes.column_stride, found, out_boxes.dtype.element_ty)
     row = image * total + rank
     for i in tl.static_range(4):
         corner = corners[i]
@@ -74,14 +105,27 @@ def combined_nms(
 
     # No class can place more than `total` boxes, so none looks for more.
     limit = min(per_class, total, count)
-    class_boxes, class_scores = boxes.transpose(1, 2).flatten(0, 1), scores.mT.flatten(0, 1).contiguous()
-    survivors, _ = nms_padded(class_boxes, class_scores, iou_threshold, limit, None, score_threshold, "unordered")
-    pooled = outputs[1].new_empty(images, classes * limit)
-    _pool_kernel[list_grid(images * classes, limit, BLOCK.value)](
-        class_scores, survivors, pooled, limit, *class_scores.stride()
-    )
-    _merge_kernel[list_grid(images, total, BLOCK.value)](
-        boxes, survivors, pooled, descending_order(pooled), *outputs, classes * limit, limit, total, int(clip),
-        *boxes.expand(-1, -1, classes, -1).stride(),
+    lists = images * classes
+    class_scores = outputs[1].new_empty(lists, count)
+    # Lists that go in rounds are sorted there, which bounds the memory.
+    presorted = not worth_counting(lists, count) and lists * count <= MAX_CANDIDATES
+    keys = empty_keys(scores, lists, count, class_scores.dtype) if presorted else None
+    _by_class_kernel.launch(
+        list_grid(images * cdiv(classes, CLASSES.value), count, BLOCK.value),
+        Matrices(scores, *scores.stride()), class_scores, keys, count, classes,
+    )  # fmt: skip
+    shared = boxes.shape[2] == 1
+    survivors, _ = nms_padded(
+        boxes.select(2, 0) if shared else boxes.transpose(1, 2).flatten(0, 1), class_scores, iou_threshold, limit, None,
+        score_threshold, "unordered", None if keys is None else order_of_keys(keys),
+    )  # fmt: skip
+    pooled = class_scores.new_empty(images, classes * limit)
+    _pool_kernel.launch(list_grid(lists, limit, BLOCK.value), class_scores, survivors, pooled, count, limit)
+    order = descending_order(Matrix(pooled, classes * limit, 1), images, classes * limit)
+    image_stride, row_stride, class_stride, column_stride = boxes.stride()
+    _merge_kernel.launch(
+        list_grid(images, total, BLOCK.value),
+        ClassBoxes(boxes, image_stride, row_stride, 0 if shared else class_stride, column_stride),
+        survivors, pooled, order, *outputs, classes * limit, limit, total, int(clip),
     )  # fmt: skip
     return outputs

@@ -28,15 +28,17 @@ def _ranks_among_few(keys, count, room) -> tl.tensor:
     room = room.to(tl.pointer_type(keys.dtype), bitcast=True)
     tl.store(room + index, tl.where(index < count, keys, -(2 ** (keys.dtype.primitive_bitwidth - 1) - 1)))
     tl.debug_barrier()
-    rank = tl.zeros((FEW,), tl.int32)
+    ahead = tl.zeros((32, FEW), tl.int32)
     first = 0
     while first < count:
         # Lowering the key lets the earlier words win ties with no second comparison.
         rivals = tl.load(room + tl.multiple_of(first, 32) + tl.arange(0, 32))
-        rank += tl.sum((rivals[:, None] > keys - (first < index // 32 * 32)).to(tl.int32), 0)
+        ahead += (rivals[:, None] > keys - (first < index // 32 * 32)).to(tl.int32)
         first += 32
-    for distance in tl.static_range(1, 32):
-        rank += (index % 32 >= distance) & (tl.load(room + index - distance, index % 32 >= distance, 0) == keys)
+    rank = tl.sum(ahead, 0)
+    if tl.sum(tl.where(index < count, index - rank, 0)) != 0:  # some ranks are equal, so a word holds a tie
+        for distance in tl.static_range(1, 32):
+            rank += (index % 32 >= distance) & (tl.load(room + index - distance, index % 32 >= distance, 0) == keys)
     return rank
 
 
@@ -68,7 +70,7 @@ def _few_kernel(
 
 def _select(
     indices: Tensor, counts: Tensor, boxes: Matrices, scores: Matrix, idxs: Matrix | None, images: int, count: int,
-    width: int, sharing: int, iou_threshold: float, score_threshold: float | None, corners: str,
+    width: int, sharing: int, iou_threshold: float, score_threshold: float | None, corners: str, order: Tensor | None,
 ) -> None:  # fmt: skip
     unordered = corners == "unordered"
     corners = "plain" if unordered else corners
@@ -81,7 +83,7 @@ def _select(
         )  # fmt: skip
         return
     plan = make_plan(boxes.data, images, count, width, idxs is not None, corners)
-    sort_candidates(plan, boxes, scores, idxs, count, sharing, unordered, score_threshold)
+    sort_candidates(plan, boxes, scores, idxs, count, sharing, unordered, score_threshold, order)
     suppress(plan, iou_threshold, indices, counts)
 
 
@@ -103,7 +105,7 @@ def nms(
     _select(
         indices, kept, Matrices(boxes, 0, *boxes.stride()), Matrix(scores, 0, *scores.stride()),
         None if idxs is None else Matrix(idxs, 0, *idxs.stride()),
-        1, count, limit, 1, iou_threshold, score_threshold, corners,
+        1, count, limit, 1, iou_threshold, score_threshold, corners, None,
     )  # fmt: skip
     return indices.resize_(int(kept))
 
@@ -122,27 +124,29 @@ def nms_padded(
     idxs: Tensor | None,
     score_threshold: float | None,
     corners: str = "plain",
+    order: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`scores` may have several consecutive rows for each image of `boxes`; the results have a row for each."""
+    """`scores` may have several consecutive rows for each image of `boxes`; the results have a row for each.
+
+    A caller that has the rows' `descending_order` passes it.
+    """
     rows, count = scores.shape
     indices, counts = empty_results(scores, rows, max_output)
     if rows * count * max_output == 0:
         return indices.fill_(-1), counts.zero_()
     sharing, step = rows // boxes.shape[0], max(min(MAX_IMAGES, MAX_CANDIDATES // count), 1)
-
-    def select(indices: Tensor, counts: Tensor, boxes: Tensor, scores: Tensor, idxs: Tensor | None) -> None:
+    if rows <= step:
         _select(
             indices, counts, Matrices(boxes, *boxes.stride()), Matrix(scores, *scores.stride()),
             None if idxs is None else Matrix(idxs, *idxs.stride()),
-            scores.shape[0], count, max_output, sharing, iou_threshold, score_threshold, corners,
+            rows, count, max_output, sharing, iou_threshold, score_threshold, corners, order,
         )  # fmt: skip
-
-    if rows <= step:
-        select(indices, counts, boxes, scores, idxs)
         return indices, counts
     for part in _rounds(rows, sharing, step):
-        labels = None if idxs is None else idxs[part]
-        select(indices[part], counts[part], boxes[part.start // sharing :], scores[part], labels)
+        indices[part], counts[part] = nms_padded(
+            boxes[part.start // sharing : (part.stop - 1) // sharing + 1], scores[part], iou_threshold, max_output,
+            None if idxs is None else idxs[part], score_threshold, corners, None if order is None else order[part],
+        )  # fmt: skip
     return indices, counts
 
 

@@ -1,6 +1,7 @@
 """MXNet's RPN layer. Every anchor is decoded before the top-k, because a box that is too small changes its score."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,12 +10,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._candidates import sorted_candidates
 from tritonops.kernels._gather import gather_kept, store_decoded
-from tritonops.kernels._greedy import suppress
+from tritonops.kernels._greedy import empty_results, make_plan, suppress
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import all_finite, divide, exp, maximum, minimum, rounded
+from tritonops.kernels._ranking import empty_keys, order_of_keys, score_keys, worth_counting
+from tritonops.kernels._sorting import sort_candidates
 from tritonops.kernels.boxes import load_four
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.views import Maps, Matrices, Matrix
 
 BLOCK = tl.constexpr(256)
 
@@ -40,18 +44,15 @@ def _decode_axis(cell, stride, size, extent, first, second, IOU_LOSS: tl.constex
     return maximum(minimum(low, extent - 1), 0.0), maximum(minimum(high, extent - 1), 0.0)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("rows", "columns", "feature_stride", "info_image", "info_column"),
-        *("score_image", "score_channel", "score_row", "score_column"),
-        *("delta_image", "delta_channel", "delta_row", "delta_column"),
-    ],
-    do_not_specialize_on_alignment=["cls_prob", "bbox_pred", "im_info"],
-)
+@triton.jit
+def _cell_of(maps, image, channel, y, x) -> tl.tensor:
+    return maps.data + image * maps.image_stride + channel * maps.channel_stride + y * maps.y_stride + x * maps.x_stride
+
+
+@kernel()
 def _proposal_kernel(
-    cls_prob, bbox_pred, im_info, decoded, widths, heights, rows, columns, feature_stride, min_size: tl.float64,
-    score_image, score_channel, score_row, score_column, delta_image, delta_channel, delta_row, delta_column,
-    info_image, info_column, IOU_LOSS: tl.constexpr,
+    decoded, keys, cls_prob, bbox_pred, im_info, widths, heights, rows, columns, feature_stride, min_size: tl.float64,
+    IOU_LOSS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Decodes and scores candidate (y * columns + x) * anchors + anchor. Lanes run along x, as the maps do."""
     DTYPE: tl.constexpr = decoded.dtype.element_ty
@@ -63,12 +64,11 @@ def _proposal_kernel(
     anchor, cell = (position // cells).to(tl.int64), position % cells
     y, x = (cell // columns).to(tl.int64), (cell % columns).to(tl.int64)
 
-    cls_prob += image * score_image + (anchor + ANCHORS) * score_channel + y * score_row + x * score_column
-    bbox_pred += image * delta_image + 4 * anchor * delta_channel + y * delta_row + x * delta_column
-    score, deltas = tl.load(cls_prob, present).to(DTYPE), load_four(bbox_pred, delta_channel, present, DTYPE)
-    im_info += image * info_image
-    height, width = tl.load(im_info).to(DTYPE), tl.load(im_info + info_column).to(DTYPE)
-    least = rounded(min_size, score.dtype) * tl.load(im_info + 2 * info_column.to(tl.int64)).to(DTYPE)
+    score = tl.load(_cell_of(cls_prob, image, anchor + ANCHORS, y, x), present).to(DTYPE)
+    deltas = load_four(_cell_of(bbox_pred, image, 4 * anchor, y, x), bbox_pred.channel_stride, present, DTYPE)
+    info, step = im_info.data + image * im_info.row_stride, im_info.column_stride.to(tl.int64)
+    height, width = tl.load(info).to(DTYPE), tl.load(info + step).to(DTYPE)
+    least = rounded(min_size, score.dtype) * tl.load(info + 2 * step).to(DTYPE)
 
     stride = feature_stride.to(DTYPE)
     x1, x2 = _decode_axis(x, stride, _pick(widths, anchor).to(DTYPE), width, deltas[0], deltas[2], IOU_LOSS)
@@ -79,7 +79,10 @@ def _proposal_kernel(
     corners = (x1 - growth, y1 - growth, x2 + growth, y2 + growth)
     sound = all_finite((score,)) & all_finite(deltas) & all_finite(corners)
     score = tl.where(sound, tl.where(outside | small, -1, score), float("-inf"))
-    store_decoded(decoded, (image * cells + cell) * ANCHORS + anchor, corners, score, present)
+    candidate = (image * cells + cell) * ANCHORS + anchor
+    store_decoded(decoded, candidate, corners, score, present)
+    if keys is not None:
+        tl.store(keys + candidate, score_keys(score), present)
 
 
 @functools.lru_cache(64)
@@ -112,9 +115,16 @@ def multi_proposal(
     decoded = cls_prob.new_empty(images, count, 5, dtype=compute_dtype(cls_prob, bbox_pred))
     if images == 0:
         return decoded.new_empty(0, 5), decoded.new_empty(0, 1)
-    _proposal_kernel[list_grid(images, count, BLOCK.value)](
-        cls_prob, bbox_pred, im_info, decoded, widths, heights, rows, columns, feature_stride, min_size,
-        *cls_prob.stride(), *bbox_pred.stride(), *im_info.stride(), iou_loss, enable_fp_fusion=False,
+    keys = None if worth_counting(images, count) else empty_keys(decoded, images, count, decoded.dtype)
+    _proposal_kernel.launch(
+        list_grid(images, count, BLOCK.value), decoded, keys, Maps(cls_prob, *cls_prob.stride()),
+        Maps(bbox_pred, *bbox_pred.stride()), Matrix(im_info, *im_info.stride()), widths, heights, rows, columns,
+        feature_stride, min_size, iou_loss,
     )  # fmt: skip
-    candidates = sorted_candidates(decoded[..., :4], decoded[..., 4], None, float("-inf"), "inclusive", pre_nms_top_n)
-    return gather_kept(decoded, *suppress(candidates, threshold, post_nms_top_n), as_rois=True)
+    order = None if keys is None else order_of_keys(keys)
+    plan = make_plan(decoded, images, min(count, pre_nms_top_n), post_nms_top_n, False, "inclusive")
+    boxes, scores = Matrices(decoded, 5 * count, 5, 1), Matrix(decoded.select(2, 4), 5 * count, 5)
+    sort_candidates(plan, boxes, scores, None, count, 1, False, -math.inf, order)
+    kept, counts = empty_results(decoded, images, post_nms_top_n)
+    suppress(plan, threshold, kept, counts)
+    return gather_kept(decoded, kept, counts, as_rois=True)

@@ -14,14 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._candidates import empty_candidates, pad_candidates, store_candidates
+from tritonops.kernels._candidates import pad_candidates, slots_of, store_candidates
 from tritonops.kernels._gather import gather_kept, store_decoded
-from tritonops.kernels._greedy import suppress
+from tritonops.kernels._greedy import empty_results, make_plan, suppress
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import all_finite, exp, maximum, minimum, next_power_of_2, rounded
-from tritonops.kernels._pyramid import packed, unpacked
-from tritonops.kernels._ranking import descending_order
+from tritonops.kernels._ranking import descending_order, load_scores
 from tritonops.kernels.boxes import load_four
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.views import Matrices, Matrix
 
 BLOCK = tl.constexpr(512)
 MAX_LOG_GROWTH = tl.constexpr(math.log(1000 / 16))
@@ -34,11 +35,11 @@ def _sorted_anchors(order, borders, count, image, first) -> tuple[tl.tensor, tl.
     anchor = tl.load(order + image * count + rank, rank < count, -1)
     level = tl.full((BLOCK,), -1, tl.int32)
     for i in tl.static_range(len(borders)):
-        level = tl.where(anchor >= unpacked(borders[i]), i, level)
+        level = tl.where(anchor >= borders[i], i, level)
     return anchor, level
 
 
-@triton.jit(do_not_specialize=["count"])
+@kernel()
 def _tally_kernel(order, tallies, borders, count, LEVELS: tl.constexpr) -> None:
     """How many anchors of each level a block of `order` holds."""
     image, first = list_and_start(count, BLOCK)
@@ -56,23 +57,17 @@ def _decode_axis(low, high, shift, log_growth, extent) -> tuple[tl.tensor, tl.te
     return minimum(maximum(centre - half, 0.0), extent), minimum(maximum(centre + half, 0.0), extent)
 
 
-@triton.jit(
-    do_not_specialize=[
-        *("count", "length", "top", "logit_image", "logit_row", "delta_image", "delta_row", "delta_column"),
-        *("anchor_row", "anchor_column", "size_image", "size_column"),
-    ],
-    do_not_specialize_on_alignment=["objectness", "deltas", "anchors", "image_sizes"],
-)
+@kernel(threads=256)
 def _rpn_kernel(
-    objectness, deltas, anchors, image_sizes, order, tallies, decoded, buffers, borders, count, length, top,
-    score_threshold: tl.float64, min_size: tl.float64, logit_image, logit_row, delta_image, delta_row, delta_column,
-    anchor_row, anchor_column, size_image, size_column, LEVELS: tl.constexpr,
+    workspace, decoded, order, tallies, objectness, deltas, anchors, image_sizes, borders, count, length, top,
+    score_threshold: tl.float64, min_size: tl.float64, LEVELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Decodes the anchors in a block of `order` that are among their level's best `top`."""
     DTYPE: tl.constexpr = decoded.dtype.element_ty
     image, first = list_and_start(count, BLOCK)
+    slots = slots_of(workspace, image, length)
     if first == 0:
-        pad_candidates(buffers, image, length)
+        pad_candidates(slots, length)
     levels = tl.arange(0, LEVELS)
     tallies += image * tl.cdiv(count, BLOCK) * LEVELS
     before = tl.zeros((LEVELS,), tl.int32)
@@ -90,18 +85,19 @@ def _rpn_kernel(
     rank = tl.sum(tl.minimum(before, top)) + tl.cumsum(chosen, 0) - 1
     wanted = chosen != 0
 
-    logit = tl.load(objectness + image * logit_image + anchor * logit_row, wanted).to(tl.float64)
-    delta = load_four(deltas + image * delta_image + anchor * delta_row, delta_column, wanted, DTYPE)
-    box = load_four(anchors + anchor * anchor_row, anchor_column, wanted, DTYPE)
-    image_sizes += image * size_image
-    x1, x2 = _decode_axis(box[0], box[2], delta[0], delta[2], tl.load(image_sizes + size_column).to(DTYPE))
-    y1, y2 = _decode_axis(box[1], box[3], delta[1], delta[3], tl.load(image_sizes).to(DTYPE))
+    logit = load_scores(objectness, image, anchor, wanted).to(tl.float64)
+    at = deltas.data + image * deltas.batch_stride + anchor * deltas.row_stride
+    delta = load_four(at, deltas.column_stride, wanted, DTYPE)
+    box = load_four(anchors.data + anchor * anchors.row_stride, anchors.column_stride, wanted, DTYPE)
+    size = image_sizes.data + image * image_sizes.row_stride
+    x1, x2 = _decode_axis(box[0], box[2], delta[0], delta[2], tl.load(size + image_sizes.column_stride).to(DTYPE))
+    y1, y2 = _decode_axis(box[1], box[3], delta[1], delta[3], tl.load(size).to(DTYPE))
     corners, score = (x1, y1, x2, y2), (1 / (1 + exp(-logit))).to(DTYPE)
     large = (x2 - x1 >= rounded(min_size, x1.dtype)) & (y2 - y1 >= rounded(min_size, x1.dtype))
     sound = all_finite((logit,)) & all_finite(delta) & all_finite(corners)
     source = tl.where(sound & large & (score >= rounded(score_threshold, score.dtype)), rank, -1)
     store_decoded(decoded, image * length + rank, corners, score, wanted)
-    store_candidates(buffers, image, length, rank, source, level, corners, wanted, False)
+    store_candidates(slots, rank, source, level, corners, wanted)
 
 
 def rpn_proposals(
@@ -124,16 +120,18 @@ def rpn_proposals(
         shape = (images, post_nms_top_n)
         return decoded.new_zeros(*shape, 4), decoded.new_zeros(shape), decoded.new_zeros(images, dtype=torch.int64)
 
-    borders = packed(*itertools.accumulate(anchors_per_level[:-1], initial=0))
+    borders = tuple(itertools.accumulate(anchors_per_level[:-1], initial=0))
     levels, grid = next_power_of_2(len(borders)), list_grid(images, count, BLOCK.value)
-    order = descending_order(objectness, non_finite_last=True)
+    logits = Matrix(objectness, *objectness.stride())
+    order = descending_order(logits, images, count, non_finite_last=True)
     tallies = objectness.new_empty(grid[0], levels, dtype=torch.int32)
-    _tally_kernel[grid](order, tallies, borders, count, levels)
-    candidates = empty_candidates(decoded, images, length, torch.int64)
-    _rpn_kernel[grid](
-        objectness, deltas, anchors, image_sizes, order, tallies, decoded, candidates.buffers, borders, count, length,
-        top, score_threshold, min_size, *objectness.stride(), *deltas.stride(), *anchors.stride(),
-        *image_sizes.stride(), levels, num_warps=8, enable_fp_fusion=False,
+    _tally_kernel.launch(grid, order, tallies, borders, count, levels)
+    plan = make_plan(decoded, images, length, post_nms_top_n, True)
+    _rpn_kernel.launch(
+        grid, plan.workspace, decoded, order, tallies, logits, Matrices(deltas, *deltas.stride()),
+        Matrix(anchors, *anchors.stride()), Matrix(image_sizes, *image_sizes.stride()), borders, count, length, top,
+        score_threshold, min_size, levels,
     )  # fmt: skip
-    kept, counts = suppress(candidates, nms_threshold, post_nms_top_n)
+    kept, counts = empty_results(decoded, images, post_nms_top_n)
+    suppress(plan, nms_threshold, kept, counts)
     return *gather_kept(decoded, kept, counts, as_rois=False), counts

@@ -1,4 +1,10 @@
-"""Soft-NMS. Each selection changes the scores that decide the next, so one program makes them all, in one launch."""
+"""Soft-NMS. Each selection changes the scores that decide the next, so one program makes all those of a list.
+
+Many labelled boxes make a list for each bucket of labels. Selected scores never rise and ties go by index, so ranking
+the scores that boxes were selected with merges the buckets into the order that a single list would have.
+"""
+
+import math
 
 import torch
 import triton
@@ -6,12 +12,30 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._math import all_finite, divide, exp, rounded, triton_dtype
-from tritonops.kernels._ranking import score_keys
-from tritonops.kernels._suppression import side
+from tritonops.kernels._candidates import record_size, slots_of, store_slots
+from tritonops.kernels._labels import BUCKETS, label_codes, list_bucket
+from tritonops.kernels._math import all_finite, divide, exp_in_own_type, rounded
+from tritonops.kernels._ranking import descending_order, score_keys
+from tritonops.kernels._suppression import load_entries, side
 from tritonops.kernels.boxes import load_corners
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Matrix, Vector
 
-BLOCK = tl.constexpr(512)
+THREADS = 512
+
+
+@triton.jit
+def _entries(corners, INCLUSIVE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The corners and the area, which is NaN if the box isn't finite."""
+    x1, y1, x2, y2 = corners
+    return (
+        x1,
+        y1,
+        x2,
+        y2,
+        tl.where(all_finite(corners), side(x1, x2, INCLUSIVE) * side(y1, y2, INCLUSIVE), float("nan")),
+    )
 
 
 @triton.jit
@@ -19,73 +43,96 @@ def _iou(a, b, INCLUSIVE: tl.constexpr) -> tl.tensor:
     """NaN where the union is empty or a box isn't finite."""
     width = tl.maximum(side(tl.maximum(a[0], b[0]), tl.minimum(a[2], b[2]), INCLUSIVE), 0)
     height = tl.maximum(side(tl.maximum(a[1], b[1]), tl.minimum(a[3], b[3]), INCLUSIVE), 0)
-    a_area = side(a[0], a[2], INCLUSIVE) * side(a[1], a[3], INCLUSIVE)
-    b_area = side(b[0], b[2], INCLUSIVE) * side(b[1], b[3], INCLUSIVE)
-    iou = divide(width * height, a_area + b_area - width * height)
-    return tl.where(all_finite(a), tl.where(all_finite(b), iou, float("nan")), float("nan"))
+    return divide(width * height, a[4] + b[4] - width * height)
 
 
 @triton.jit
-def _weight(iou, iou_threshold, sigma, METHOD: tl.constexpr) -> tl.tensor:
-    """1 where `iou` is NaN."""
+def _weight(iou, parameter, METHOD: tl.constexpr) -> tl.tensor:
+    """1 where `iou` is NaN. The `parameter` is the IoU threshold, or for the Gaussian 1 / sqrt(sigma)."""
     if METHOD == "gaussian":
-        wide = iou.to(tl.float64)
-        return tl.where(iou > 0, exp(-(wide * wide) / rounded(sigma, wide.dtype)), 1)
+        scaled = iou * parameter
+        return tl.where(iou > 0, exp_in_own_type(-(scaled * scaled)), 1)
     elif METHOD == "linear":
-        return tl.where(iou >= rounded(iou_threshold, iou.dtype), 1 - iou, 1)
+        return tl.where(iou >= parameter, 1 - iou, 1)
     else:
-        return tl.where(iou >= rounded(iou_threshold, iou.dtype), 0.0, 1.0)
+        return tl.where(iou >= parameter, 0.0, 1.0)
 
 
-@triton.jit(
-    do_not_specialize=["count", "limit", "tensorflow", "box_row", "box_column", "score_row", "label_row"],
-    do_not_specialize_on_alignment=["boxes", "scores", "idxs", "current", "remaining"],
-)
+@triton.jit
+def _better(best, score, slot, alive) -> tuple[tl.tensor, tl.tensor]:
+    """Each lane's best key so far, and its first slot with that key."""
+    keys = score_keys(score)
+    better = alive & (keys > best[0])
+    return tl.where(better, keys, best[0]), tl.where(better, slot, best[1])
+
+
+@triton.jit
+def _choose(best, no_keys, stop) -> tl.tensor:
+    """The slot of the best score, or `stop` if there is none."""
+    return tl.min(tl.where((best[0] == tl.max(best[0])) & (best[0] != no_keys), best[1], stop))
+
+
+@kernel(threads=THREADS)
 def _soft_nms_kernel(
-    boxes, scores, idxs, current, remaining, out_indices, out_scores, out_count, count, limit, tensorflow,
-    iou_threshold: tl.float64, sigma: tl.float64, min_score: tl.float64, box_row, box_column, score_row, label_row,
-    METHOD: tl.constexpr, INCLUSIVE: tl.constexpr, DTYPE: tl.constexpr,
+    workspace, current, out_indices, out_scores, out_counts, boxes, scores, idxs, count, limit, tensorflow,
+    parameter: tl.float64, min_score: tl.float64, METHOD: tl.constexpr, INCLUSIVE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One pass over the boxes applies the last selection and finds the next. The first pass only finds."""
-    lanes = tl.arange(0, BLOCK)
-    no_keys = score_keys(tl.full((BLOCK,), float("-inf"), current.dtype.element_ty)) - 1
-    selections, chosen, going = 0, 0, True
-    while going:
-        winner = load_corners(boxes + tl.cast(chosen, tl.int64) * box_row, box_column, None, tensorflow, DTYPE)
-        best_keys, best_indices = no_keys, lanes
-        start = 0
-        while start < count:
-            index = start + lanes
-            wide, present = index.to(tl.int64), index < count
-            if selections == 0:
-                score, alive = tl.load(scores + wide * score_row, present).to(current.dtype.element_ty), present
-            else:
-                score, alive = tl.load(current + index, present), tl.load(remaining + index, present, 0) != 0
-                tl.store(out_scores + selections - 1 + 0 * lanes, score, index == chosen)
-                box = load_corners(boxes + wide * box_row, box_column, present, tensorflow, DTYPE)
-                weight = _weight(_iou(winner, box, INCLUSIVE), iou_threshold, sigma, METHOD).to(score.dtype)
-                if idxs is not None:
-                    label = tl.load(idxs + tl.cast(chosen, tl.int64) * label_row)
-                    weight = tl.where(tl.load(idxs + wide * label_row, present) == label, weight, 1)
-                score = tl.where(score > 0, tl.where(weight == 0, 0, score * weight), score)
-                alive &= (index != chosen) & ~(score < rounded(min_score, score.dtype))
-            if tensorflow != 0:
-                alive &= score > rounded(min_score, score.dtype)
-            tl.debug_barrier()  # with 64-wide warps, two threads have loaded each score
-            tl.store(current + index, score, present)
-            tl.store(remaining + index, alive.to(tl.int8), present)
-            keys = score_keys(score)
-            better = alive & (keys > best_keys)
-            best_keys, best_indices = tl.where(better, keys, best_keys), tl.where(better, index, best_indices)
-            start += BLOCK
+    """Without `out_indices` a program takes a bucket, and `out_scores` are by box, with -inf for the unselected."""
+    DTYPE: tl.constexpr = workspace.dtype.element_ty
+    slots, lanes = slots_of(workspace, 0, count), tl.arange(0, BLOCK)
+    floor = rounded(min_score, current.dtype.element_ty)
+    no_keys = score_keys(tl.full((BLOCK,), float("-inf"), floor.dtype)) - 1
+    if out_indices is None:
+        start, stop = list_bucket(idxs.data, idxs.stride, count, tl.program_id(0), slots.suppressed)
+    else:
+        start, stop = 0, count
 
-        best = tl.max(best_keys)
-        chosen = tl.min(tl.where((best_keys == best) & (best_keys != no_keys), best_indices, count))
-        going = (chosen < count) & (selections < limit)
-        tl.store(out_indices + selections, chosen, going)
-        selections += going.to(tl.int32)
+    best, first = (no_keys, lanes), start
+    while first < stop:
+        slot, present = first + lanes, first + lanes < stop
+        index = (tl.load(slots.suppressed + slot, present, 0) if out_indices is None else slot).to(tl.int64)
+        corners = load_corners(boxes.data + index * boxes.row_stride, boxes.column_stride, present, tensorflow, DTYPE)
+        label = 0 if idxs is None else label_codes(tl.load(idxs.data + index * idxs.stride, present, 0), index)
+        score = tl.load(scores.data + index * scores.stride, present, 0).to(floor.dtype)
+        alive = present & ((tensorflow == 0) | (score > floor))
         tl.debug_barrier()
-    tl.store(out_count, selections)
+        store_slots(slots, slot, tl.where(alive, index, -1), label, _entries(corners, INCLUSIVE), present)
+        tl.store(current + slot, score, present)
+        if out_indices is None:
+            tl.store(out_scores + index, float("-inf"), present)
+        best = _better(best, score, slot, alive)
+        first += BLOCK
+
+    # One pass over the boxes applies a selection and finds the next.
+    selections, passing, chosen = 0, 0, _choose(best, no_keys, stop)
+    while chosen < stop and selections < limit:
+        tl.debug_barrier()
+        winner, winner_label = load_entries(slots.table + chosen, slots.pitch), tl.load(slots.labels + chosen)
+        winner_index, winner_score = tl.load(slots.sources + chosen), tl.load(current + chosen)
+        if out_indices is None:
+            tl.store(out_scores + winner_index, winner_score)
+        else:
+            tl.store(out_indices + selections, winner_index)
+            tl.store(out_scores + selections, winner_score)
+        selections += 1
+        passing += (~(winner_score < floor)).to(tl.int32)  # MMCV's first needn't be
+        tl.debug_barrier()
+        best, first = (no_keys, lanes), start
+        while first < stop:
+            slot, present = first + lanes, first + lanes < stop
+            score, alive = tl.load(current + slot, present, 0), tl.load(slots.sources + slot, present, -1) >= 0
+            box = load_entries(slots.table + tl.minimum(slot, stop - 1), slots.pitch)
+            weight = _weight(_iou(winner, box, INCLUSIVE), rounded(parameter, DTYPE), METHOD).to(score.dtype)
+            if idxs is not None:
+                weight = tl.where(tl.load(slots.labels + slot, present) == winner_label, weight, 1)
+            score = tl.where(score > 0, tl.where(weight == 0, 0, score * weight), score)
+            stays = (slot != chosen) & tl.where(tensorflow != 0, score > floor, ~(score < floor))
+            tl.store(current + slot, score, alive)
+            tl.store(slots.sources + slot, -1, alive & ~stays)
+            best = _better(best, score, slot, alive & stays)
+            first += BLOCK
+        chosen = _choose(best, no_keys, stop)
+    tl.store(out_counts + tl.program_id(0), passing)
 
 
 def soft_nms(
@@ -100,18 +147,25 @@ def soft_nms(
     inclusive: bool,
     tensorflow: bool,
 ) -> tuple[Tensor, Tensor]:
-    count = len(boxes)
+    count, tuned = boxes.shape[0], tuning()
     limit = count if max_output is None else min(count, max_output)
-    indices, decayed = boxes.new_empty(limit, dtype=torch.int64), boxes.new_empty(limit, dtype=compute_dtype(scores))
+    decayed = boxes.new_empty(count, dtype=compute_dtype(scores))
     if limit == 0:
-        return indices, decayed
-    found = boxes.new_empty((), dtype=torch.int32)
-    _soft_nms_kernel[(1,)](
-        boxes, scores, idxs, decayed.new_empty(count), boxes.new_empty(count, dtype=torch.int8), indices, decayed,
-        found, count, limit, int(tensorflow), iou_threshold, sigma, min_score,
-        *boxes.stride(), scores.stride(0), 0 if idxs is None else idxs.stride(0),
-        method, inclusive, triton_dtype(boxes),
-        num_warps=16, enable_fp_fusion=False,
+        return boxes.new_empty(0, dtype=torch.int64), decayed[:0]
+    in_buckets = idxs is not None and count >= tuned.soft_nms_bucketed_boxes
+    programs, dtype = BUCKETS.value if in_buckets else 1, compute_dtype(boxes)
+    indices = None if in_buckets else boxes.new_empty(limit, dtype=torch.int64)
+    counts = boxes.new_empty(programs, dtype=torch.int32)
+    _soft_nms_kernel.launch(
+        (programs,), boxes.new_empty(record_size(count, dtype.itemsize), dtype=dtype), torch.empty_like(decayed),
+        indices, decayed, counts, Matrix(boxes, *boxes.stride()), Vector(scores, *scores.stride()),
+        None if idxs is None else Vector(idxs, *idxs.stride()), count, limit, int(tensorflow),
+        1 / math.sqrt(sigma) if method == "gaussian" else iou_threshold, min_score,
+        method, inclusive, tuned.soft_nms_block,
     )  # fmt: skip
-    selections = int(found)
-    return indices[:selections], decayed[:selections]
+    if indices is None:
+        indices = descending_order(Matrix(decayed, 0, 1), 1, count).resize_(count)
+        decayed = decayed[indices]
+    # If no score passes, MMCV still returns the best.
+    selections = min(max(sum(counts.tolist()), 0 if tensorflow else 1), limit)
+    return indices.resize_(selections), decayed.resize_(selections)

@@ -1,5 +1,6 @@
 """Non-maximum suppression."""
 
+from collections.abc import Collection
 from typing import Literal
 
 import torch
@@ -81,10 +82,18 @@ def nms_padded(
     return _nms_padded(boxes, scores, iou_threshold, max_output, idxs, score_threshold)
 
 
-def check_candidates(boxes: Tensor, scores: Tensor, *leading: str, name: str = "boxes", numbers: int = 4) -> None:
+def check_candidates(
+    boxes: Tensor,
+    scores: Tensor,
+    *leading: str,
+    name: str = "boxes",
+    numbers: int = 4,
+    score_types: Collection[torch.dtype] = FLOATS + INTEGERS,
+) -> None:
     check_tensor(name, boxes, *leading, "N", numbers)
-    check_tensor("scores", scores, *boxes.shape[:-1])
-    check_candidate_count(name, boxes.shape[-2])
+    *sizes, _ = boxes.shape
+    check_tensor("scores", scores, *sizes, dtypes=score_types)
+    check_candidate_count(name, sizes[-1])
 
 
 def check_candidate_count(name: str, count: int) -> None:

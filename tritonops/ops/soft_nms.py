@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int
+from tritonops._checks import checked_float, checked_int
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator, unknown_size
 from tritonops.ops.nms import MAX_BOXES, check_candidates, greedy_nms
@@ -33,8 +33,7 @@ def non_max_suppression_with_scores(
     Returns:
         int32 indices `[M]` in the order of selection, and the scores `[M]` that they had then, without a gradient.
     """
-    check_candidates(boxes, scores)
-    check_tensor("scores", scores, "N", dtypes=FLOATS)
+    check_candidates(boxes, scores, score_types=FLOATS)
     limit = min(checked_int("max_output_size", max_output_size), MAX_BOXES)
     iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
     floor, sigma = checked_float("score_threshold", score_threshold), checked_float("soft_nms_sigma", soft_nms_sigma, 0)

@@ -147,8 +147,7 @@ def _detections(
     """Runs `select`, which gives indices and scores, and returns them as MMCV does. A box has that many `numbers`."""
     wants_arrays = isinstance(boxes, np.ndarray)
     boxes, scores = _as_tensor("boxes", boxes), _as_tensor("scores", scores)
-    check_candidates(boxes, scores, numbers=numbers)
-    check_tensor("scores", scores, "N", dtypes=FLOATS)
+    check_candidates(boxes, scores, numbers=numbers, score_types=FLOATS)
     max_num = checked_int("max_num", max_num, None)
     indices, selected = select(boxes, scores, idxs, min(max_num, MAX_BOXES) if max_num > 0 else None, *args, **options)
     dtype = compute_dtype(boxes, scores)

@@ -36,6 +36,8 @@ class Tuning(BoxTuning, RoiTuning):
     nms_window_tiles: int = setting(10, 1, 4, 6, 8, 12, 16)  # one program reads a window's whole triangle
     nms_swept_pairs: int = setting(2**21 + 2**20, 0, 2**20, 2**23)  # the most that a small limit leaves to one program
     nms_segmented_tiles: int = setting(9, 1, 5, 17, 33)  # from this many on, classes are resolved side by side
+    soft_nms_block: int = setting(1024, 512, 2048)
+    soft_nms_bucketed_boxes: int = setting(128, 1, 64, 256, 1024)  # from this many on, classes decay side by side
 
     @classmethod
     def of_device(cls, lanes: int, processors: int) -> "Tuning":
