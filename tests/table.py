@@ -11,7 +11,12 @@ def entries(where=lambda entry: True):
 
 
 def samples(where=lambda entry, sample: True):
-    rows = [pytest.param(e, s, id=f"{e.name}-{s.name}") for e in TABLE for s in e.samples if where(e, s)]
+    rows = [
+        pytest.param(e, s, id=f"{e.name}-{s.name}", marks=[pytest.mark.compiled_only] * s.large)
+        for e in TABLE
+        for s in e.samples
+        if where(e, s)
+    ]
     return pytest.mark.parametrize(("entry", "sample"), rows)
 
 

@@ -43,7 +43,7 @@ def watched_library(name):
 @entries(lambda entry: entry.has_kernel)
 def test_both_doors_pass_on_the_same_arguments_and_results(entry):
     """So what the other tests show of a kernel behind one door holds behind the other."""
-    for sample in entry.samples:
+    for sample in (sample for sample in entry.samples if not sample.large):
         with contextlib.ExitStack() as stack, arrivals() as eager_calls:
             for operator in OPERATORS.values():
                 stack.enter_context(mock.patch.object(operator, "overload", side_effect=AssertionError("not eager")))

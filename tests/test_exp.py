@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels import _math
-from tritonops_reference._exp import exp
+from tritonops_reference._exp import exp, exp_in_own_type
 
 EDGES = [
     0,
@@ -45,3 +45,21 @@ def test_within_two_ulps_and_alike_on_both_routes(kernel, dtype):
     values = torch.tensor(inputs, device=kernel.device)
     exponentiate[(1,)](values, len(values), num_warps=16, enable_fp_fusion=False)
     np.testing.assert_array_equal(values.cpu().numpy(), exp(inputs))
+
+
+@triton.jit
+def exponentiate_narrowly(values, COUNT: tl.constexpr):
+    tl.store(values + tl.arange(0, COUNT), _math.exp_in_own_type(tl.load(values + tl.arange(0, COUNT))))
+
+
+def test_float32_alone_is_within_two_ulps_and_alike_on_both_routes(kernel):
+    inputs = -np.abs(np.concatenate([INPUTS, np.linspace(0, 111, len(INPUTS))])).astype(np.float32)
+    result, limits = exp_in_own_type(inputs), np.finfo(np.float32)
+    assert result.dtype == np.float32
+    assert np.nanmax(result) == 1
+    np.testing.assert_allclose(
+        result, np.exp(inputs, dtype=np.float64), rtol=limits.eps, atol=limits.smallest_subnormal
+    )
+    values = torch.tensor(inputs, device=kernel.device)
+    exponentiate_narrowly[(1,)](values, len(values), num_warps=16, enable_fp_fusion=False)
+    np.testing.assert_array_equal(values.cpu().numpy(), result)

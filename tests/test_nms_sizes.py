@@ -14,6 +14,8 @@ from tests import compiler, routes
 from tests.routes import compiled_only, reference
 from tritonops import batched_nms, nms, nms_padded
 from tritonops.kernels import _greedy, _ranking
+from tritonops.kernels._triangle import mask_words
+from tritonops.kernels.common.tuning import Tuning, overridden
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes, distinct_scores, grid_boxes, labels
 from tritonops.testing.tensors import moved
@@ -84,7 +86,7 @@ def test_reference_with_more_kept_boxes_than_a_block():
 
 def test_many_windows(kernel):
     boxes, scores, classes = clustered_boxes(1100, per_object=2), distinct_scores(1100), labels(1100, 3)
-    with mock.patch.object(_greedy, "MAX_WINDOW_TILES", 1), routes.recorded_launches() as launches:
+    with overridden(nms_window_tiles=1), routes.recorded_launches() as launches:
         result = kernel(batched_nms, boxes, scores, classes, 0.5)
     assert len(launches) == 1 + 2 * 3
     assert len(result) > 512 + 76  # more than a window of kept boxes, so the mask programs loop over them
@@ -96,7 +98,7 @@ def test_sorting_agrees_with_counting(kernel, dtype):
     values = torch.tensor([0.0, -0.0, 2, -2, 1] + [torch.nan, -torch.nan, torch.inf] * dtype.is_floating_point)
     scores = values[labels(120, len(values))].to(dtype).view(60, 2).t()
     arguments = (grid_boxes(120, cells=30).view(2, 60, 4), scores, 0.45, 60)
-    with mock.patch.object(_ranking, "MAX_COUNTED_PAIRS", 0), routes.recorded_launches() as launches:
+    with overridden(nms_counted_pairs=0, nms_one_launch_boxes=0), routes.recorded_launches() as launches:
         result = kernel(nms_padded, *arguments)
     assert launches[0].kernel is _ranking._keys_kernel
     assert torch.equal(result[0], reference(nms_padded, *arguments)[0])
@@ -107,16 +109,16 @@ def test_more_images_than_fit_the_mask(kernel):
     options = {"idxs": labels(100, 2).view(5, 20), "score_threshold": 0.5}
     with mock.patch("tritonops.kernels.nms.MAX_IMAGES", 2), routes.recorded_launches() as launches:
         result = kernel(nms_padded, *arguments, **options)
-    assert len(launches) == 3 * 3
+    assert len(launches) == 3
     assert_same(result, reference(nms_padded, *arguments, **options))
 
 
 @given(st.integers(1, _greedy.MAX_IMAGES), st.integers(1, 3000), st.integers(1, 10**6))
 def test_windows_cover_the_candidates_in_bounded_memory(images, tiles, limit):
-    windows = list(_greedy._windows(images, tiles, limit))
+    windows = list(_greedy._split(images, tiles, limit, Tuning()))
     assert [tile for first, size in windows for tile in range(first, first + size)] == list(range(tiles))
     widest = max(size for _, size in windows)
-    assert images * (widest * 512) ** 2 // 8 <= 2**28
+    assert 4 * images * mask_words(widest) <= 2**28
 
 
 def test_fifty_counts_compile_each_kernel_once(kernel):
@@ -129,7 +131,7 @@ def test_fifty_counts_compile_each_kernel_once(kernel):
             nms_padded(boxes[None], scores[None], count / 20_000, count // 2 + 1)
     binaries = compiler.compile_for("sm_90", compiler.described(launches))
     # Sorting has one variant that counts and one that gathers.
-    assert sorted(binaries.values()) == [1, 1, 1, 2]
+    assert sorted(binaries.values()) == [1, 1, 1, 1, 2]
 
 
 @compiled_only

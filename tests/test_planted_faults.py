@@ -10,7 +10,7 @@ from tests.fresh_process import ROOT, run_python
 # The entry whose kernel is spoiled, the operator that shows it, the file, the right code and the wrong.
 FAULTS = {
     ">= for >": ("nms", "nms", "_suppression", "- intersection) > threshold", "- intersection) >= threshold"),
-    "shifted channel": ("proposal", "multi_proposal", "proposal", "(anchor + ANCHORS)", "(anchor + ANCHORS - 1)"),
+    "shifted channel": ("proposal", "multi_proposal", "proposal", "anchor + ANCHORS,", "anchor + ANCHORS - 1,"),
     "inclusive scan": (
         *("marching_cubes", "marching_cubes", "_cells"),
         *("tl.where((edge & 3) > axis, place + 1, place)", "tl.where((edge & 3) >= axis, place + 1, place)"),

@@ -1,7 +1,6 @@
 """NMS of rotated boxes: by hand, against its definition and MMCV, and across the core's tiles and windows."""
 
 import math
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from tests import golden
 from tests.polygons import exact_overlap, hard_pairs
 from tests.routes import compiled_only, reference
 from tritonops.compat.mmcv import batched_nms, box_iou_rotated, nms_rotated
-from tritonops.kernels import _greedy, _ranking
+from tritonops.kernels.common.tuning import overridden
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rotated import rotated_boxes, rotated_grid_boxes
 from tritonops.testing.inputs import distinct_scores, labels, spoiled
@@ -117,7 +116,7 @@ def test_sizes_around_block_edges(route, count, classes):
 def test_ties_and_odd_boxes_across_windows(route, dtype, threshold):
     boxes, scores = spoiled(rotated_grid_boxes(1300, cells=60), 0.01).to(dtype), labels(1300, 9).float()
     expected = by_definition(reference(box_iou_rotated, boxes, boxes), scores, threshold)
-    with mock.patch.object(_greedy, "MAX_WINDOW_TILES", 1), mock.patch.object(_ranking, "MAX_COUNTED_PAIRS", 0):
+    with overridden(nms_window_tiles=1, nms_counted_pairs=0):
         assert route(nms_rotated, boxes, scores, threshold)[1].tolist() == expected
 
 

@@ -101,3 +101,21 @@ def test_no_config_only_sorts():
 def test_gaussian_needs_a_width():
     with pytest.raises(ValueError, match="sigma must be positive"):
         mmcv.soft_nms(BOXES, SCORES, sigma=0, method="gaussian")
+
+
+@compiled_only
+@pytest.mark.parametrize("method", ["naive", "linear", "gaussian"])
+@pytest.mark.parametrize(("min_score", "max_num"), [(0.5, -1), (-inf, -1), (-inf, 50), (2, 7), (99, -1)])
+def test_classes_side_by_side_give_the_order_of_one_list(kernel, method, min_score, max_num):
+    values = torch.tensor([0.0, -0.0, -inf, -1, 1, 2, 3, 5] + [nan, inf] * (min_score < 99))
+    classes = (labels(2500, 400, seed=1) - 200).clamp(min=0)  # one class is longer than a block
+    config = {"type": "soft_nms", "method": method, "min_score": min_score, "max_num": max_num}
+    arguments = (clustered_boxes(2500, per_object=100), values[labels(2500, len(values))], classes, config)
+    result, expected = kernel(mmcv.batched_nms, *arguments), reference(mmcv.batched_nms, *arguments)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("sigma", "decayed"), [(1e-300, 0), (1e-50, 0), (1e300, 0.75), (inf, 0.75)])
+def test_gaussian_of_any_width(route, sigma, decayed):
+    dets, indices = route(mmcv.soft_nms, BOXES, SCORES, sigma=sigma, min_score=0, method="gaussian")
+    assert dets[indices.argsort(), 4].tolist() == [1, decayed, 0.5]

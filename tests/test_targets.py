@@ -28,8 +28,10 @@ def all_kernels():
     return {name for name in KERNELS if name.startswith("tritonops.")}
 
 
-def launches_of(entry, arguments):
-    with routes.recorded_launches() as launches:
+def launches_of(entry, sample, dtype=None):
+    arguments = sample.make() if dtype is None else entry.cast(sample.make(), dtype)
+    # Only a launcher that reads something back needs its kernels to run.
+    with routes.recorded_launches(run=entry.syncs > 0) as launches:
         for mode in entry.deterministic_modes:
             with deterministic_algorithms(mode):
                 run(routes.kernel, entry, arguments, launches=False)
@@ -39,10 +41,11 @@ def launches_of(entry, arguments):
 @pytest.fixture(scope="module")
 def launches(request):
     """Each kernel's first launch, and all its others."""
-    entries, thorough = [entry for entry in TABLE if entry.has_kernel], request.config.getoption("--thorough")
-    calls = [(e, s.make()) for e in entries for s in e.samples if thorough or s is e.samples[0] or s.own_kernels]
+    thorough = request.config.getoption("--thorough")
+    rows = [(e, s) for e in TABLE for s in e.samples if e.has_kernel and not (s.large and e.syncs)]
+    calls = [(e, s) for e, s in rows if s is e.samples[0] or s.own_kernels]
     if thorough:
-        calls += [(e, e.cast(e.samples[0].make(), dtype)) for e in entries for dtype in e.dtypes]
+        calls = rows + [(entry, sample, dtype) for entry, sample in calls for dtype in entry.dtypes]
     distinct, first = dict.fromkeys(launch for call in calls for launch in launches_of(*call)), {}
     for launch in distinct:
         first.setdefault(launch.kernel, launch)

@@ -18,7 +18,7 @@ def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dt
     """In `shape`, a string stands for any size and a leading `...` for any number of dimensions."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.layout != torch.strided:
+    if value.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     if value.dtype not in dtypes:
         wanted = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)

@@ -10,6 +10,6 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 def compute_dtype(*tensors: Tensor) -> torch.dtype:
     """float64 if any tensor has it; float32 for everything else, integers included."""
     for tensor in tensors:
-        if tensor.dtype == torch.float64:
+        if tensor.dtype is torch.float64:
             return torch.float64
     return torch.float32

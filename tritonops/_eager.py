@@ -1,53 +1,56 @@
 """The wrapper's eager door: when a call may skip `torch.library`, and how it then gets its gradient."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad as any_requires_grad
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from tritonops import _backend
 
 if TYPE_CHECKING:
     from tritonops._op import Operator
 
-__all__ = ["any_requires_grad", "are_plain", "differentiable_call", "nothing_watches"]
-
-# Dense memory and nothing else: no subclass's dispatch, wrapper of a transform, lazy negation or missing storage.
-_PLAIN_KEYS = {"ADInplaceOrView"} | {
-    prefix + device for prefix in ("", "Autograd", "Autocast") for device in ("CPU", "CUDA", "HIP", "XPU")
-}
-_plain_key_sets: dict[int, bool] = {}
-
 
 def nothing_watches() -> bool:
     """Whether no mode, transform or tracer needs to see this thread's operators."""
     return not (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
         or forward_ad._current_level >= 0
         or get_eval_frame_callback()  # between two compiled graphs, where Dynamo would trace the launchers
     )
 
 
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether they are ordinary tensors, on one device, with no `__torch_function__` of their own or of a mode."""
-    if torch.overrides.has_torch_function(tensors):
+def is_plain(tensor: Tensor) -> bool:
+    """Whether its memory holds its values, and its type has no say in operators."""
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return False
-    device = tensors[0].device
-    for tensor in tensors:
-        keys = torch._C._dispatch_keys(tensor)
-        plain = _plain_key_sets.get(keys.raw_repr())
-        if plain is None:
-            names = repr(keys).removeprefix("DispatchKeySet(").removesuffix(")").split(", ")
-            plain = _plain_key_sets[keys.raw_repr()] = _PLAIN_KEYS.issuperset(names)
-        if not plain or tensor.device != device:
-            return False
-    return True
+    try:
+        has_memory = tensor.data_ptr() or not (tensor.numel() or tensor.is_meta)
+    except RuntimeError:  # the wrapper of a transform
+        return False
+    return bool(has_memory) and not tensor.is_neg()
+
+
+def tensor_picker(types: list[str]) -> Callable[[Sequence[Any]], Sequence[Tensor | None]]:
+    """For a schema's argument types: a quick function that picks the tensors out of a call's arguments."""
+    places = [place for place, kind in enumerate(types) if "Tensor" in kind]
+    if "List[Tensor]" in types:
+        return lambda args: [t for at in places for t in (args[at] if isinstance(args[at], list) else (args[at],))]
+    return itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
 
 
 def differentiable_call(

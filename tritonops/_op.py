@@ -25,6 +25,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import torch
+from torch._C._autograd import _profiler_enabled
+from torch.compiler import is_compiling
 
 from tritonops import _backend, _bridge, _eager
 from tritonops._checks import check_one_device
@@ -55,8 +57,8 @@ class Operator(Generic[P, R]):
         self._definition.register_autograd(self._refuse_gradient)
         self.overload = getattr(torch.ops.tritonops, self.name).default
         types = [str(argument.type) for argument in self.overload._schema.arguments]
-        self._tensor_places = tuple(place for place, kind in enumerate(types) if "Tensor" in kind)
         self.list_places = tuple(place for place, kind in enumerate(types) if kind == "List[Tensor]")
+        self._tensors_in = _eager.tensor_picker(types)
         self.returns_list = returns == "Tensor[]"
         self._apply = _eager.differentiable_call(self, self._refuse_gradient, lambda *_: None)
         self.differentiable = False
@@ -64,14 +66,17 @@ class Operator(Generic[P, R]):
         OPERATORS[self.name] = self
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not torch.compiler.is_compiling() and _eager.nothing_watches():
-            tensors = [args[place] for place in self._tensor_places if args[place] is not None]
-            if self.list_places:
-                tensors = [tensor for item in tensors for tensor in (item if isinstance(item, list) else (item,))]
-            if _eager.are_plain(tensors):
-                if torch.is_grad_enabled() and _eager.any_requires_grad(*tensors):
+        if not is_compiling() and _eager.nothing_watches():
+            device, needs_gradient = device_of(args), False
+            for tensor in self._tensors_in(args):
+                if tensor is not None:
+                    if not _eager.is_plain(tensor) or tensor.device != device:
+                        break
+                    needs_gradient |= tensor.requires_grad
+            else:
+                if needs_gradient and torch.is_grad_enabled():
                     return self._apply(*args)
-                if torch.autograd._profiler_enabled():
+                if _profiler_enabled():
                     with torch._C._profiler._RecordFunctionFast(f"tritonops::{self.name}"):
                         return self.run(args, _backend.choice.name)
                 return self.run(args, _backend.choice.name)

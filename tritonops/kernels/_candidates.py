@@ -1,12 +1,14 @@
 """The input of the greedy core: each image's boxes in the order of their scores.
 
-A call has one workspace, of the type that it computes in. That begins with a record of `Slots` for each image.
+A call has one workspace, whose offsets count numbers of the type that it computes in. It begins with a record of `Slots` for each image.
 """
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from tritonops.kernels._math import cdiv
 from tritonops.kernels._suppression import FIELDS, load_entries, store_entries, upright_entries
@@ -24,9 +26,19 @@ class Slots(NamedTuple):
     pitch: Any
 
 
-def record_size(length: int, itemsize: int) -> int:
+def record_size(length: int, dtype: tl.dtype) -> int:
     """Of one image's `Slots`, in elements of the workspace."""
-    return cdiv(length, TILE.value) * TILE.value * (FIELDS.value + 16 // itemsize)
+    return cdiv(length, TILE.value) * TILE.value * (FIELDS.value + 128 // dtype.primitive_bitwidth)
+
+
+def empty_workspace(like: Tensor, size: int, dtype: tl.dtype) -> Tensor:
+    """It is allocated in its smallest unit, which is what a race checker then tracks."""
+    return like.new_empty(2 * size if dtype is tl.float64 else size, dtype=torch.int32)
+
+
+@triton.jit
+def numbers_in(workspace, DTYPE: tl.constexpr) -> tl.tensor:
+    return workspace.to(tl.pointer_type(DTYPE), bitcast=True)
 
 
 @triton.jit

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
 from tritonops.kernels import _segments, _windows
-from tritonops.kernels._candidates import TILE, record_size
+from tritonops.kernels._candidates import TILE, empty_workspace, record_size
 from tritonops.kernels._labels import BUCKETS
-from tritonops.kernels._math import cdiv
+from tritonops.kernels._math import cdiv, triton_dtype
 from tritonops.kernels._rotated_suppression import RECTANGLE_FIELDS
 from tritonops.kernels._triangle import GROUP, mask_words
 from tritonops.kernels.common.tuning import Tuning, tuning
@@ -46,26 +46,29 @@ class Plan(NamedTuple):
     images: int
     length: int
     max_output: int
+    dtype: tl.dtype
     labelled: bool
     corners: str
     schedule: Schedule
 
 
 def make_plan(like: Tensor, images: int, length: int, max_output: int, labelled: bool, corners: str = "plain") -> Plan:
-    """For `length` candidates in each image. The workspace has the type that `like` is computed in."""
-    dtype = compute_dtype(like)
+    """For `length` candidates in each image. The table has the type that `like` is computed in."""
+    dtype = triton_dtype(like)
     # Counts change with every call, but rounded they are few.
     tiles, limit = cdiv(length, TILE.value), cdiv(min(max_output, length), 32) * 32
-    schedule = _schedule(images, tiles, limit, labelled, corners in ROTATED, dtype.itemsize, tuning())
-    return Plan(like.new_empty(schedule.size, dtype=dtype), images, length, max_output, labelled, corners, schedule)
+    schedule = _schedule(images, tiles, limit, labelled, corners in ROTATED, dtype, tuning())
+    return Plan(
+        empty_workspace(like, schedule.size, dtype), images, length, max_output, dtype, labelled, corners, schedule
+    )
 
 
 @functools.lru_cache(4096)
 def _schedule(
-    images: int, tiles: int, limit: int, labelled: bool, rotated: bool, itemsize: int, tuned: Tuning
+    images: int, tiles: int, limit: int, labelled: bool, rotated: bool, dtype: tl.dtype, tuned: Tuning
 ) -> Schedule:
-    length = tiles * TILE.value
-    records = images * record_size(length, itemsize)
+    length, itemsize = tiles * TILE.value, dtype.primitive_bitwidth // 8
+    records = images * record_size(length, dtype)
     segments_at = records + rotated * length * RECTANGLE_FIELDS.value * 8 // itemsize
     # With rotated boxes a program lasts as long as its busiest candidate, so it has few.
     program = (32, 32) if rotated else (tuned.nms_columns, tuned.nms_threads)
@@ -105,26 +108,26 @@ def empty_results(like: Tensor, images: int, max_output: int) -> tuple[Tensor, T
 
 def suppress(plan: Plan, iou_threshold: float, indices: Tensor, counts: Tensor) -> None:
     """Writes the sources of each image's first `max_output` kept candidates, padded with -1, and their number."""
-    workspace, images, length, width, labelled, corners, schedule = plan
+    workspace, images, length, width, dtype, labelled, corners, schedule = plan
     windows, sweeps, segments_at, masks_at, _, columns, threads = schedule
     limit = min(width, length)
     for first, tiles in windows:
         window = min(tiles * TILE.value, length - first * TILE.value)
         _windows.mask_kernel.launch(
             (images, cdiv(window, columns), cdiv(window, GROUP.value)),
-            workspace, counts, length, masks_at, first, tiles, limit, iou_threshold, labelled, corners, columns,
-            threads=threads,
+            workspace, counts, length, masks_at, first, tiles, limit, iou_threshold, dtype, labelled, corners,
+            columns, threads=threads,
         )  # fmt: skip
         _windows.scan_kernel.launch(
             (images,), workspace, counts, indices, length, masks_at, first, tiles, limit, width, iou_threshold,
-            labelled, corners if sweeps else None,
+            dtype, labelled, corners if sweeps else None,
         )  # fmt: skip
     if windows:
         return
-    _segments.regroup_kernel.launch((images, BUCKETS.value), workspace, length, segments_at)
+    _segments.regroup_kernel.launch((images, BUCKETS.value), workspace, length, segments_at, dtype)
     _segments.segment_mask_kernel.launch(
         (images, cdiv(length, columns), SEGMENT_SHARES),
-        workspace, length, segments_at, masks_at, iou_threshold, corners, columns, threads=threads,
+        workspace, length, segments_at, masks_at, iou_threshold, dtype, corners, columns, threads=threads,
     )  # fmt: skip
-    _segments.segment_scan_kernel.launch((images, BUCKETS.value), workspace, length, segments_at, masks_at)
-    _segments.collect_kernel.launch((images,), workspace, counts, indices, length, limit, width)
+    _segments.segment_scan_kernel.launch((images, BUCKETS.value), workspace, length, segments_at, masks_at, dtype)
+    _segments.collect_kernel.launch((images,), workspace, counts, indices, length, limit, width, dtype)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels._bits import low_bits, pack
-from tritonops.kernels._candidates import TILE, load_slots, pad_candidates, slots_of, store_slots
+from tritonops.kernels._candidates import TILE, load_slots, numbers_in, pad_candidates, slots_of, store_slots
 from tritonops.kernels._labels import BUCKETS, list_bucket
 from tritonops.kernels._math import rounded
 from tritonops.kernels._resolution import pad_indices, resolve_tile, spared_by_earlier
@@ -27,8 +27,9 @@ def _bounds_of(segments, image, length, bucket) -> tl.tensor:
 
 
 @kernel(threads=TILE.value, aligned=["segments_at"])
-def regroup_kernel(workspace, length, segments_at) -> None:
+def regroup_kernel(workspace, length, segments_at, DTYPE: tl.constexpr) -> None:
     """In the second record a slot's source is its rank in the first, and `suppressed` is where its bucket starts."""
+    workspace = numbers_in(workspace, DTYPE)
     image, bucket = tl.program_id(0).to(tl.int64), tl.program_id(1)
     by_score, by_bucket = slots_of(workspace, image, length), slots_of(workspace + segments_at, image, length)
     start, stop = list_bucket(by_score.labels, 1, length, bucket, by_bucket.sources)
@@ -49,9 +50,11 @@ def regroup_kernel(workspace, length, segments_at) -> None:
 
 @kernel(aligned=["segments_at", "masks_at"])
 def segment_mask_kernel(
-    workspace, length, segments_at, masks_at, threshold: tl.float64, CORNERS: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
+    workspace, length, segments_at, masks_at, threshold: tl.float64, DTYPE: tl.constexpr, CORNERS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
     """The programs along axis 2 share the rows, from the start of the block's first bucket."""
+    workspace = numbers_in(workspace, DTYPE)
     image, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slots, lanes = slots_of(workspace + segments_at, image, length), tl.arange(0, COLUMNS)[None, :]
     columns = block * COLUMNS + lanes
@@ -61,7 +64,7 @@ def segment_mask_kernel(
     source = tl.load(slots.sources + columns)
     mask, _ = mask_of(workspace + masks_at, image, tl.cdiv(length, TILE))
     bits = tile_of_mask(mask, block * COLUMNS // TILE) + block * COLUMNS % TILE
-    iou_threshold = rounded(threshold, workspace.dtype.element_ty)
+    iou_threshold = rounded(threshold, DTYPE)
     while position < (block + 1) * COLUMNS:
         first = tl.multiple_of(position, 32)
         wanted = tl.where(source >= 0, low_bits(columns - first), 0)
@@ -73,8 +76,9 @@ def segment_mask_kernel(
 
 
 @kernel(threads=TILE.value, aligned=["segments_at", "masks_at"])
-def segment_scan_kernel(workspace, length, segments_at, masks_at) -> None:
+def segment_scan_kernel(workspace, length, segments_at, masks_at, DTYPE: tl.constexpr) -> None:
     """Marks in the first record what a bucket suppresses. Words that weren't written meet no kept box of this one."""
+    workspace = numbers_in(workspace, DTYPE)
     image, bucket = tl.program_id(0).to(tl.int64), tl.program_id(1)
     by_score, by_bucket = slots_of(workspace, image, length), slots_of(workspace + segments_at, image, length)
     bounds = _bounds_of(workspace + segments_at, image, length, bucket)
@@ -98,8 +102,9 @@ def segment_scan_kernel(workspace, length, segments_at, masks_at) -> None:
 
 
 @kernel(threads=TILE.value)
-def collect_kernel(workspace, counts, indices, length, limit, width) -> None:
+def collect_kernel(workspace, counts, indices, length, limit, width, DTYPE: tl.constexpr) -> None:
     """Reports the candidates that are left, by score."""
+    workspace = numbers_in(workspace, DTYPE)
     image = tl.program_id(0).to(tl.int64)
     slots = slots_of(workspace, image, length)
     indices += image * width

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops.kernels import _ranking
-from tritonops.kernels._candidates import pad_candidates, rectangles_of, slots_of, store_slots
+from tritonops.kernels._candidates import numbers_in, pad_candidates, rectangles_of, slots_of, store_slots
 from tritonops.kernels._greedy import Plan
 from tritonops.kernels._labels import label_codes
 from tritonops.kernels._lists import list_and_start, list_grid
@@ -46,9 +46,10 @@ def load_candidates(
 @kernel()
 def _sort_kernel(
     workspace, boxes, scores, idxs, order, count, length, sharing, unordered, filtering, score_threshold: tl.float64,
-    CORNERS: tl.constexpr, BLOCK: tl.constexpr,
+    DTYPE: tl.constexpr, CORNERS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Moves the best `length` of `count` boxes to their ranks: gathered by `order`, or without it by counting."""
+    workspace = numbers_in(workspace, DTYPE)
     image, first = list_and_start(count if order is None else length, BLOCK)
     rows = first + tl.arange(0, BLOCK)
     if order is None:
@@ -84,5 +85,5 @@ def sort_candidates(
     moved, block = (count, _ranking.ROWS.value) if order is None else (length, GATHERED)
     _sort_kernel.launch(
         list_grid(images, moved, block), workspace, boxes, scores, idxs, order, count, length, sharing, int(unordered),
-        int(score_threshold is not None), score_threshold or 0.0, plan.corners, block,
+        int(score_threshold is not None), score_threshold or 0.0, plan.dtype, plan.corners, block,
     )  # fmt: skip

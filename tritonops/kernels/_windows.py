@@ -11,7 +11,7 @@ programs in the remaining launches return at once.
 import triton.language as tl
 
 from tritonops.kernels._bits import low_bits, pack
-from tritonops.kernels._candidates import TILE, load_slots, slots_of
+from tritonops.kernels._candidates import TILE, load_slots, numbers_in, slots_of
 from tritonops.kernels._math import rounded
 from tritonops.kernels._resolution import append_kept, pad_indices, resolve_tile, spared_by_earlier, sweep
 from tritonops.kernels._triangle import GROUP, WORDS, mask_of, suppressors, tile_of_mask
@@ -20,10 +20,11 @@ from tritonops.kernels.common.launch import kernel
 
 @kernel(aligned=["masks_at"])
 def mask_kernel(
-    workspace, counts, length, masks_at, first_tile, tiles, limit, threshold: tl.float64,
+    workspace, counts, length, masks_at, first_tile, tiles, limit, threshold: tl.float64, DTYPE: tl.constexpr,
     LABELLED: tl.constexpr, CORNERS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the window's mask, and marks as suppressed what the boxes kept before the window suppress."""
+    workspace = numbers_in(workspace, DTYPE)
     image, block, group = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     start, window = first_tile * TILE, tl.num_programs(2) * GROUP
     kept = tl.load(counts + image, first_tile > 0, 0).to(tl.int32)
@@ -37,7 +38,7 @@ def mask_kernel(
         return
     mask, _ = mask_of(workspace + masks_at, image, tiles)
     bits = tile_of_mask(mask, block * COLUMNS // TILE) + block * COLUMNS % TILE
-    iou_threshold = rounded(threshold, workspace.dtype.element_ty)
+    iou_threshold = rounded(threshold, DTYPE)
 
     # This program takes its group of the window, then the same group of each `window` kept boxes. One loop serves
     # both, with the window at negative positions, so that the comparison is compiled once.
@@ -58,12 +59,13 @@ def mask_kernel(
 @kernel(threads=TILE.value, aligned=["masks_at"])
 def scan_kernel(
     workspace, counts, indices, length, masks_at, first_tile, tiles, limit, width, threshold: tl.float64,
-    LABELLED: tl.constexpr, SWEEP: tl.constexpr,
+    DTYPE: tl.constexpr, LABELLED: tl.constexpr, SWEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Appends the window's survivors to `indices[image]`. After the last window, pads it to `width`.
 
     With SWEEP, the kind of corners, this window is the last: an image that is still short goes on alone.
     """
+    workspace = numbers_in(workspace, DTYPE)
     image = tl.program_id(0).to(tl.int64)
     slots = slots_of(workspace, image, length)
     mask, kept_words = mask_of(workspace + masks_at, image, tiles)
@@ -92,7 +94,7 @@ def scan_kernel(
 
     tl.debug_barrier()
     if SWEEP is not None:
-        iou_threshold = rounded(threshold, workspace.dtype.element_ty)
+        iou_threshold = rounded(threshold, DTYPE)
         kept = sweep(slots, mask, end, kept, indices, limit, iou_threshold, TILE, LABELLED, SWEEP == "inclusive")
     kept = tl.minimum(kept, limit)
     tl.store(counts + image, kept)

@@ -5,10 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
-from tritonops.kernels._candidates import load_slots, pad_candidates, record_size, slots_of, store_slots
+from tritonops.kernels._candidates import (
+    empty_workspace,
+    load_slots,
+    numbers_in,
+    pad_candidates,
+    record_size,
+    slots_of,
+    store_slots,
+)
 from tritonops.kernels._greedy import MAX_IMAGES, ROTATED, empty_results, make_plan, suppress
-from tritonops.kernels._math import rounded
+from tritonops.kernels._math import rounded, triton_dtype
 from tritonops.kernels._ranking import load_scores, score_keys
 from tritonops.kernels._resolution import append_kept, pad_indices, sweep_tile
 from tritonops.kernels._sorting import load_candidates, sort_candidates
@@ -45,9 +52,10 @@ def _ranks_among_few(keys, count, room) -> tl.tensor:
 @kernel(threads=FEW.value)
 def _few_kernel(
     workspace, counts, indices, boxes, scores, idxs, count, width, sharing, unordered, filtering,
-    score_threshold: tl.float64, iou_threshold: tl.float64, CORNERS: tl.constexpr,
+    score_threshold: tl.float64, iou_threshold: tl.float64, DTYPE: tl.constexpr, CORNERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """All of NMS for an image of at most FEW boxes."""
+    workspace = numbers_in(workspace, DTYPE)
     image, index = tl.program_id(0).to(tl.int64), tl.arange(0, FEW)
     slots = slots_of(workspace, image, count)
     room = slots_of(workspace, tl.num_programs(0).to(tl.int64), count).table + image * FEW_MASK
@@ -60,7 +68,7 @@ def _few_kernel(
     pad_candidates(slots, count, FEW)
     tl.debug_barrier()
 
-    bits, threshold = room.to(tl.pointer_type(tl.uint32), bitcast=True), rounded(iou_threshold, entries[0].dtype)
+    bits, threshold = room.to(tl.pointer_type(tl.uint32), bitcast=True), rounded(iou_threshold, DTYPE)
     keep = sweep_tile(slots, bits, 0, 0, threshold, FEW, idxs is not None, CORNERS == "inclusive")
     indices += image * width
     kept = tl.minimum(append_kept(slots, load_slots(slots, index, False), keep, 0, indices, width, False, False), width)
@@ -75,11 +83,11 @@ def _select(
     unordered = corners == "unordered"
     corners = "plain" if unordered else corners
     if count <= tuning().nms_one_launch_boxes and corners not in ROTATED:
-        dtype = compute_dtype(boxes.data)
-        workspace = counts.new_empty(images * (record_size(count, dtype.itemsize) + FEW_MASK.value), dtype=dtype)
+        dtype = triton_dtype(boxes.data)
+        workspace = empty_workspace(counts, images * (record_size(count, dtype) + FEW_MASK.value), dtype)
         _few_kernel.launch(
             (images,), workspace, counts, indices, boxes, scores, idxs, count, width, sharing, int(unordered),
-            int(score_threshold is not None), score_threshold or 0.0, iou_threshold, corners,
+            int(score_threshold is not None), score_threshold or 0.0, iou_threshold, dtype, corners,
         )  # fmt: skip
         return
     plan = make_plan(boxes.data, images, count, width, idxs is not None, corners)
@@ -107,7 +115,7 @@ def nms(
         None if idxs is None else Matrix(idxs, 0, *idxs.stride()),
         1, count, limit, 1, iou_threshold, score_threshold, corners, None,
     )  # fmt: skip
-    return indices.resize_(int(kept))
+    return indices.resize_(kept.item())  # type: ignore[call-overload]
 
 
 def nms_rotated(

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._candidates import pad_candidates, slots_of, store_candidates
+from tritonops.kernels._candidates import numbers_in, pad_candidates, slots_of, store_candidates
 from tritonops.kernels._gather import gather_kept, store_decoded
 from tritonops.kernels._greedy import empty_results, make_plan, suppress
 from tritonops.kernels._lists import list_and_start, list_grid
@@ -65,7 +65,7 @@ def _rpn_kernel(
     """Decodes the anchors in a block of `order` that are among their level's best `top`."""
     DTYPE: tl.constexpr = decoded.dtype.element_ty
     image, first = list_and_start(count, BLOCK)
-    slots = slots_of(workspace, image, length)
+    slots = slots_of(numbers_in(workspace, DTYPE), image, length)
     if first == 0:
         pad_candidates(slots, length)
     levels = tl.arange(0, LEVELS)

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._candidates import record_size, slots_of, store_slots
+from tritonops.kernels._candidates import empty_workspace, numbers_in, record_size, slots_of, store_slots
 from tritonops.kernels._labels import BUCKETS, label_codes, list_bucket
-from tritonops.kernels._math import all_finite, divide, exp_in_own_type, rounded
+from tritonops.kernels._math import all_finite, divide, exp_in_own_type, rounded, triton_dtype
 from tritonops.kernels._ranking import descending_order, score_keys
 from tritonops.kernels._suppression import load_entries, side
 from tritonops.kernels.boxes import load_corners
@@ -75,10 +75,11 @@ def _choose(best, no_keys, stop) -> tl.tensor:
 @kernel(threads=THREADS)
 def _soft_nms_kernel(
     workspace, current, out_indices, out_scores, out_counts, boxes, scores, idxs, count, limit, tensorflow,
-    parameter: tl.float64, min_score: tl.float64, METHOD: tl.constexpr, INCLUSIVE: tl.constexpr, BLOCK: tl.constexpr,
+    parameter: tl.float64, min_score: tl.float64, DTYPE: tl.constexpr, METHOD: tl.constexpr, INCLUSIVE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `out_indices` a program takes a bucket, and `out_scores` are by box, with -inf for the unselected."""
-    DTYPE: tl.constexpr = workspace.dtype.element_ty
+    workspace = numbers_in(workspace, DTYPE)
     slots, lanes = slots_of(workspace, 0, count), tl.arange(0, BLOCK)
     floor = rounded(min_score, current.dtype.element_ty)
     no_keys = score_keys(tl.full((BLOCK,), float("-inf"), floor.dtype)) - 1
@@ -153,15 +154,15 @@ def soft_nms(
     if limit == 0:
         return boxes.new_empty(0, dtype=torch.int64), decayed[:0]
     in_buckets = idxs is not None and count >= tuned.soft_nms_bucketed_boxes
-    programs, dtype = BUCKETS.value if in_buckets else 1, compute_dtype(boxes)
+    programs, dtype = BUCKETS.value if in_buckets else 1, triton_dtype(boxes)
     indices = None if in_buckets else boxes.new_empty(limit, dtype=torch.int64)
     counts = boxes.new_empty(programs, dtype=torch.int32)
     _soft_nms_kernel.launch(
-        (programs,), boxes.new_empty(record_size(count, dtype.itemsize), dtype=dtype), torch.empty_like(decayed),
+        (programs,), empty_workspace(boxes, record_size(count, dtype), dtype), torch.empty_like(decayed),
         indices, decayed, counts, Matrix(boxes, *boxes.stride()), Vector(scores, *scores.stride()),
         None if idxs is None else Vector(idxs, *idxs.stride()), count, limit, int(tensorflow),
         1 / math.sqrt(sigma) if method == "gaussian" else iou_threshold, min_score,
-        method, inclusive, tuned.soft_nms_block,
+        dtype, method, inclusive, tuned.soft_nms_block,
     )  # fmt: skip
     if indices is None:
         indices = descending_order(Matrix(decayed, 0, 1), 1, count).resize_(count)

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._candidates import pad_candidates, slots_of, store_candidates
+from tritonops.kernels._candidates import numbers_in, pad_candidates, slots_of, store_candidates
 from tritonops.kernels._greedy import empty_results, make_plan, suppress
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import rounded
@@ -81,7 +81,7 @@ def _candidates_kernel(prediction, scores, best_classes, order, workspace, count
     rank = first + tl.arange(0, BLOCK)
     source = tl.load(order + image * count + rank, rank < length, 0)
     _, _, label, score, corners = _describe(prediction, scores, best_classes, image, source, count, classes)
-    slots = slots_of(workspace, image, length)
+    slots = slots_of(numbers_in(workspace, score.dtype), image, length)
     store_candidates(slots, rank, tl.where(score > float("-inf"), source, -1), label, corners, rank < length)
     if first == 0:
         pad_candidates(slots, length)

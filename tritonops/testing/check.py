@@ -157,9 +157,12 @@ def _checked(operator: _op.Operator[..., Any], args: list[Any]) -> Any:
 
 
 def _cases(entry: Entry) -> Iterator[tuple[str, dict[str, Any], bool]]:
-    """Every sample, and the first again in the half types, whose support differs most between devices."""
+    """Every sample that can run here, and the first again in the half types, whose support differs most."""
+    import triton
+
     for sample in entry.samples:
-        yield sample.name, sample.make(), sample.launches
+        if not (sample.large and triton.knobs.runtime.interpret):
+            yield sample.name, sample.make(), sample.launches
     first = entry.samples[0]
     for dtype in (dtype for dtype in (torch.float16, torch.bfloat16) if dtype in entry.dtypes):
         yield f"{first.name}, {str(dtype).removeprefix('torch.')}", entry.cast(first.make(), dtype), first.launches

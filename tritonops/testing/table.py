@@ -19,6 +19,7 @@ class Sample:
     peer_agrees: bool = True  # False where the contract differs from the peer on purpose
     launches: bool = True  # False where there is nothing to compute
     own_kernels: bool = False  # True if it reaches a kernel that the first sample doesn't
+    large: bool = False  # True if only compiled kernels can run it in reasonable time
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ class Kernel:
             self.jit[grid](*args)
             return
         x, y, z = (*grid, 1, 1)[:3]
-        if not KNOWN_TRITON or _is_hooked(_runtime.launch_enter_hook) or _is_hooked(_runtime.launch_exit_hook):
+        if not KNOWN_TRITON or _is_profiled():
             self._loaded(args, threads)[x, y, z](*args)
             return
 
@@ -164,9 +164,10 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-def _is_hooked(hook: Any) -> bool:
+def _is_profiled() -> Any:
     """Profilers add to a chain of hooks, or put a function in its place."""
-    return bool(getattr(hook, "calls", hook))
+    before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+    return getattr(before, "calls", before) or getattr(after, "calls", after)
 
 
 @functools.cache

@@ -72,6 +72,19 @@ def _ragged() -> dict[str, Any]:
     return arguments
 
 
+def _few_objects() -> dict[str, Any]:
+    """The last of them scores lowest, so it is found behind the first window."""
+    arguments = _images(12, 5000, 200)
+    arguments["boxes"] = clustered_boxes(5000, per_object=250).expand(12, -1, -1).clone()
+    arguments["boxes"][torch.arange(12), arguments["scores"].argmin(1)] = torch.tensor([-9.0, -9, -1, -1])
+    return arguments
+
+
+def _many_classes() -> dict[str, Any]:
+    """Half of the boxes are of one class, and there are more classes than buckets."""
+    return _images(2, 4500, 4500, idxs=(labels(9000, 600) - 300).clamp(min=0).view(2, 4500), score_threshold=0.01)
+
+
 def _bad_calls(*leading: int) -> tuple[BadCall, ...]:
     return (
         BadCall("boxes", torch.zeros(*leading, 40, 5)),
@@ -89,9 +102,9 @@ _NMS = Entry(
     (
         Sample("ties", partial(tied, 40)),
         Sample("no boxes", partial(clustered, 0), launches=False),
-        *(Sample(f"{count} boxes", partial(clustered, count)) for count in (1, 2, 33, 257, 600)),
+        *(Sample(f"{count} boxes", partial(clustered, count)) for count in (1, 2, 33, 256, 600)),
         *(Sample(f"threshold {value}", partial(tied, 70, value)) for value in (0, 0.25, 1)),
-        Sample("chain", partial(_chain, 140)),
+        *(Sample(f"chain of {count}", partial(_chain, count)) for count in (140, 300)),
         Sample("odd scores", odd_scores),
         Sample("odd boxes", odd_boxes, peer_agrees=False),
         Sample("areas underflow", partial(_scaled, 1e-24)),
@@ -127,7 +140,10 @@ _NMS_PADDED = Entry(
         Sample("one box", partial(_images, 1, 1, 1)),
         Sample("limit reached", partial(_images, 3, 100, 5)),
         Sample("limit past the boxes", partial(_images, 2, 30, 1100)),
-        Sample("two windows", partial(_images, 1, 700, 150)),
+        Sample("limit reached in the first window", partial(_images, 1, 700, 100), own_kernels=True),
+        Sample("limit not reached", _few_objects, own_kernels=True, large=True),
+        Sample("two windows", partial(_images, 1, 5200, 5200), large=True),
+        Sample("classes side by side", _many_classes, own_kernels=True, large=True),
         Sample("ragged", _ragged),
     ),
     (
@@ -160,8 +176,8 @@ _MMCV_NMS = Entry(
 )
 
 
-def _configured(**options: Any) -> dict[str, Any]:
-    arguments = labelled(partial(tied, 40))
+def _configured(count: int = 40, **options: Any) -> dict[str, Any]:
+    arguments = labelled(partial(tied, count))
     arguments["nms_cfg"] = {"iou_threshold": arguments.pop("iou_threshold"), **options}
     return arguments
 
@@ -172,6 +188,7 @@ _MMCV_BATCHED_NMS = Entry(
         Sample("ties", _configured),
         Sample("agnostic", partial(_configured, class_agnostic=True, split_thr=10, max_num=9)),
         Sample("soft", partial(_configured, type="soft_nms", max_num=20)),
+        Sample("soft, classes side by side", partial(_configured, 700, type="soft_nms"), large=True),
         Sample(
             "rotated", lambda: _configured(type="nms_rotated", max_num=20) | {"boxes": rotated_grid_boxes(40, cells=20)}
         ),

@@ -31,7 +31,7 @@ ENTRIES = (
             Sample("no boxes", partial(_flipped, 0, soft_nms_sigma=0.5), launches=False),
             Sample("no output", partial(_flipped, 5, soft_nms_sigma=0.5, max_output_size=0), launches=False),
             Sample("nothing passes", partial(_flipped, 5, soft_nms_sigma=0.5, score_threshold=9)),
-            *(Sample(f"{n} boxes", partial(_flipped, n, soft_nms_sigma=0.1)) for n in (1, 512, 513)),
+            *(Sample(f"{n} boxes", partial(_flipped, n, soft_nms_sigma=0.1)) for n in (1, 1024, 1025)),
             Sample("odd scores", lambda: odd_scores() | {"max_output_size": 60, "soft_nms_sigma": 0.5}),
             Sample("odd boxes", lambda: odd_boxes() | {"max_output_size": 30, "soft_nms_sigma": 0.5}),
             Sample("odd boxes, greedy", lambda: odd_boxes() | {"max_output_size": 120}),
