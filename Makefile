@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-targets test-ptxsim test-oldest lint bench gpu-report figures
+.PHONY: demo test test-thorough test-targets test-ptxsim test-oldest lint bench gpu-report tune figures
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m demo $(ARGS)
@@ -37,9 +37,12 @@ bench: $(VENV)/.dev
 figures: $(VENV)/.dev
 	$(BIN)/python -m bench.figures
 
-# Installs nothing: a GPU machine has its own build of torch, and may have no network.
+# These two install nothing: a GPU machine has its own build of torch, and may have no network.
 gpu-report:
 	PYTHONPATH=reference$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.gpu_report $(ARGS)
+
+tune:
+	PYTHONPATH=reference$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.tune $(ARGS)
 
 # One stamp file for each extra that is installed.
 $(VENV)/.%: pyproject.toml

@@ -58,7 +58,7 @@ class Race:
         assert not self.measured, "a benchmark makes one race: parametrize it instead"
         peers = dict(peer) if isinstance(peer, Mapping) else {peer_name: peer} if peer else {}
         args = map_tensors(lambda tensor: tensor.to(self.device), args)
-        prepare = functools.partial(_prepared, args=args, wrt=wrt)
+        prepare = functools.partial(prepared, args=args, wrt=wrt)
         our_call, answer = self._run_ours(ours, prepare)
         self.measured.update(
             direction="backward" if wrt else "forward",
@@ -145,7 +145,7 @@ def _requiring(function: Function) -> Iterator[None]:
         sys.setprofile(None)
 
 
-def _prepared(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> Call:
+def prepared(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> Call:
     """The call to time: the forward pass, or with `wrt` the backward pass of a forward pass made here."""
     if not wrt:
         return functools.partial(function, *args)

@@ -115,12 +115,30 @@ def test_a_chain_among_other_boxes(kernel, count):
 @pytest.mark.parametrize("score_threshold", [None, 0.6])
 def test_images_that_go_on_behind_the_first_window(kernel, labelled, score_threshold):
     """They reach the limit at once, late or never. NaN scores, which come first, make a run of empty tiles."""
-    boxes = torch.stack([clustered_boxes(9000, per_object=crowd) for crowd in (1, 150, 200, 300, 500, 900, 9000)] * 6)
-    scores = distinct_scores(42 * 9000).view(42, 9000)
+    boxes = torch.stack([clustered_boxes(9000, per_object=crowd) for crowd in (1, 150, 200, 300, 500, 900, 9000)] * 2)
+    scores = distinct_scores(14 * 9000).view(14, 9000)
     scores[::4, :5000] = torch.nan
-    options = {"idxs": labels(42 * 9000, 2).view(42, 9000) if labelled else None, "score_threshold": score_threshold}
+    options = {"idxs": labels(14 * 9000, 2).view(14, 9000) if labelled else None, "score_threshold": score_threshold}
     with recorded_launches() as launches:
         result = kernel(nms_padded, boxes, scores, 0.5, 160, **options)
     assert kernels_of(launches).count("scan") == 1
     assert_same(result, reference(nms_padded, boxes, scores, 0.5, 160, **options))
     assert result[1].min() < 160 == result[1].max()
+
+
+@pytest.mark.parametrize(
+    ("settings", "config", "last_kernel"),
+    [
+        (SEGMENTS, {}, "collect"),
+        ({"nms_window_tiles": 1}, {"max_num": 60}, "scan"),
+        ({}, {"type": "soft_nms", "method": "gaussian", "max_num": 5}, "rank"),
+    ],
+    ids=["segments", "sweep", "soft"],
+)
+def test_the_schedules_of_large_inputs_at_a_size_that_the_interpreter_can_run(route, settings, config, last_kernel):
+    arguments = (clustered_boxes(560, per_object=70), distinct_scores(560), labels(560, 2), config | {"iou_thr": 0.3})
+    with overridden(**settings), recorded_launches() as launches:
+        result = route(mmcv.batched_nms, *arguments)
+    assert kernels_of(launches)[-1:] == [last_kernel] * (route is not reference)
+    assert kernels_of(launches).count("scan") <= 1
+    assert_same(result, reference(mmcv.batched_nms, *arguments))

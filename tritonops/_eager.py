@@ -78,7 +78,7 @@ def differentiable_call(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(f"tritonops::{operator.name}", (torch.autograd.Function,), methods)
     # `Function.apply` itself only looks for what `nothing_watches` has ruled out.
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = super(torch.autograd.Function, function).apply
 
     def apply_to_lists(*args: Any) -> Any:
         output = apply(*args, *(tensor for place in lists for tensor in args[place]))

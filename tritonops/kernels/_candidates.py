@@ -1,6 +1,7 @@
 """The input of the greedy core: each image's boxes in the order of their scores.
 
-A call has one workspace, whose offsets count numbers of the type that it computes in. It begins with a record of `Slots` for each image.
+A call has one workspace, whose offsets count numbers of the type that it computes in. It begins with a
+record of `Slots` for each image.
 """
 
 from typing import Any, NamedTuple

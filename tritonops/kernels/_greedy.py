@@ -75,13 +75,15 @@ def _schedule(
     fits = tiles <= MAX_SEGMENTED_TILES and 4 * images * mask_words(tiles) <= MAX_MASK_BYTES
     if labelled and fits and tiles >= tuned.nms_segmented_tiles and 4 * limit >= length:
         masks_at = segments_at + records + images * _segments.BOUNDS.value
-        return Schedule((), False, segments_at, masks_at, masks_at + images * mask_words(tiles), *program)
+        return Schedule(
+            (), False, segments_at, masks_at, masks_at + images * mask_words(tiles) * 4 // itemsize, *program
+        )
 
     windows = tuple(_split(images, tiles, limit, tuned))
     sweeps = len(windows) > 1 and not rotated and limit * (length - windows[0][1] * TILE.value) <= tuned.nms_swept_pairs
     sweeps &= 3 * limit <= windows[0][1] * TILE.value
     windows = windows[:1] if sweeps else windows
-    masks = cdiv(4 * images * mask_words(max(size for _, size in windows)), itemsize)
+    masks = images * mask_words(max(size for _, size in windows)) * 4 // itemsize
     return Schedule(windows, sweeps, segments_at, segments_at, segments_at + masks, *program)
 
 

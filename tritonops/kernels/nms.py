@@ -115,7 +115,7 @@ def nms(
         None if idxs is None else Matrix(idxs, 0, *idxs.stride()),
         1, count, limit, 1, iou_threshold, score_threshold, corners, None,
     )  # fmt: skip
-    return indices.resize_(kept.item())  # type: ignore[call-overload]
+    return indices.resize_(int(kept.item()))
 
 
 def nms_rotated(

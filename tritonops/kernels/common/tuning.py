@@ -1,6 +1,6 @@
 """Tile sizes, threads and crossovers, for the GPU at hand. No setting changes a discrete result.
 
-The defaults come from a cost model of an H100. `python -m bench.tune` times the alternatives on a real GPU, and prints
+The defaults come from a cost model of an H100. `make tune` times the alternatives on a real GPU, and prints
 a value for the environment variable `TRITONOPS_TUNING`, which is a JSON object of settings to override.
 
 Programs are sized in threads, not warps, so a thread has the same work where a warp has 64 lanes.
