@@ -27,7 +27,7 @@ from tritonops.kernels.common.tuning import Tuning, tuning
 ROTATED = ("clockwise", "counterclockwise")  # the values of `corners` that mean (cx, cy, w, h, radians)
 MAX_MASK_BYTES = 2**28
 MAX_IMAGES = MAX_MASK_BYTES // (4 * mask_words(1))  # with more, windows of one tile would pass MAX_MASK_BYTES
-MAX_SEGMENTED_TILES = 64  # if one class has them all, its program reads their whole triangle
+MAX_SEGMENTED_TILES = 48  # if one class has them all, they take twice as long as in windows, and more beyond
 SEGMENT_SHARES = 32  # the programs that share a block's rows
 
 

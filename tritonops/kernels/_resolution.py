@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels._bits import low_bits, pack
-from tritonops.kernels._candidates import load_slots
+from tritonops.kernels._candidates import load_slots, store_slots
 from tritonops.kernels._suppression import store_entries, suppressor_bits
 
 STEP = tl.constexpr(32)  # words of earlier tiles that are read at once
@@ -85,27 +85,38 @@ def append_kept(slots, candidates, keep, kept, indices, limit, moving, LABELLED:
 
 
 @triton.jit
-def sweep_tile(
-    slots, bits, start, kept, threshold, SIZE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr
+def compare_and_resolve(
+    slots, bits, start, count, alive, threshold, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr
 ) -> tl.tensor:
-    """Which candidates of the tile at `start` are kept. The program compares them itself, with `bits` as room."""
-    lanes = tl.arange(0, SIZE)[None, :]
-    columns = start + lanes
-    alive = tl.load(slots.sources + columns) >= 0
-    # One loop takes the kept boxes, at negative positions, and then the tile, so that the comparison is compiled once.
-    behind = tl.cdiv(kept, 32) * 32
-    position, last = -behind, tl.max(tl.where(alive, lanes, -1))
-    while position < last and last >= 0:
-        first = tl.multiple_of(position + tl.where(position < 0, behind, start), 32)
-        word = suppressor_bits(slots, first, columns, threshold, LABELLED, INCLUSIVE)
-        if position < 0:
-            alive &= word & low_bits(kept - first) == 0
-            last = tl.max(tl.where(alive, lanes, -1))
-        else:
-            tl.store(bits + position // 32 * SIZE + lanes, word & low_bits(columns - first))
-        position += 32
+    """Which of `count` candidates from `start` on are kept. The program compares them itself, with `bits` as room."""
+    lanes = tl.arange(0, alive.numel)[None, :]
+    first = 0
+    while first < count - 1:
+        word = suppressor_bits(slots, tl.multiple_of(start + first, 32), start + lanes, threshold, LABELLED, INCLUSIVE)
+        tl.store(bits + first // 32 * alive.numel + lanes, word & low_bits(lanes - first))
+        first += 32
     tl.debug_barrier()
-    return resolve_tile(bits, tl.reshape(alive, (SIZE,)))
+    return resolve_tile(bits, alive)
+
+
+@triton.jit
+def _gather_spared(
+    slots, start, kept, threshold, SIZE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Moves a tile's candidates that no kept box suppresses up behind the kept boxes. Returns where, and how many."""
+    columns = start + tl.arange(0, SIZE)
+    hits = tl.zeros((1, SIZE), tl.uint32)
+    first = 0
+    while first < kept:
+        word = suppressor_bits(slots, tl.multiple_of(first, 32), columns[None, :], threshold, LABELLED, INCLUSIVE)
+        hits |= word & low_bits(kept - first)
+        first += 32
+    source, label, entries = load_slots(slots, columns, LABELLED)
+    spared = ((source >= 0) & (tl.reshape(hits, (SIZE,)) == 0)).to(tl.int32)
+    tl.debug_barrier()
+    store_slots(slots, first + tl.cumsum(spared, 0) - 1, source, label, entries, spared != 0)
+    tl.debug_barrier()
+    return first, tl.sum(spared)
 
 
 @triton.jit
@@ -114,6 +125,7 @@ def sweep(
     SIZE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Finishes an image from candidate `start` on, with no help from other programs. Returns the number kept."""
+    lanes = tl.arange(0, SIZE)
     while start < slots.pitch and kept < limit:
         # Behind a score threshold most tiles are empty.
         ahead = start + tl.arange(0, 8 * SIZE)
@@ -121,11 +133,13 @@ def sweep(
         skipped = tl.min(tl.where(present, ahead - start, 8 * SIZE)) // SIZE
         start += skipped * SIZE
         if skipped < 8:
-            keep = sweep_tile(slots, bits, start, kept, threshold, SIZE, LABELLED, INCLUSIVE)
-            candidates = load_slots(slots, start + tl.arange(0, SIZE), LABELLED)
-            kept = append_kept(slots, candidates, keep, kept, indices, limit, True, LABELLED)
+            first, count = _gather_spared(slots, start, kept, threshold, SIZE, LABELLED, INCLUSIVE)
+            if count > 0:
+                keep = compare_and_resolve(slots, bits, first, count, lanes < count, threshold, LABELLED, INCLUSIVE)
+                candidates = load_slots(slots, first + lanes, LABELLED)
+                kept = append_kept(slots, candidates, keep, kept, indices, limit, True, LABELLED)
+                tl.debug_barrier()
             start += SIZE
-            tl.debug_barrier()
     return kept
 
 

@@ -17,7 +17,7 @@ from tritonops.kernels._candidates import (
 from tritonops.kernels._greedy import MAX_IMAGES, ROTATED, empty_results, make_plan, suppress
 from tritonops.kernels._math import rounded, triton_dtype
 from tritonops.kernels._ranking import load_scores, score_keys
-from tritonops.kernels._resolution import append_kept, pad_indices, sweep_tile
+from tritonops.kernels._resolution import append_kept, compare_and_resolve, pad_indices
 from tritonops.kernels._sorting import load_candidates, sort_candidates
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.tuning import tuning
@@ -69,9 +69,11 @@ def _few_kernel(
     tl.debug_barrier()
 
     bits, threshold = room.to(tl.pointer_type(tl.uint32), bitcast=True), rounded(iou_threshold, DTYPE)
-    keep = sweep_tile(slots, bits, 0, 0, threshold, FEW, idxs is not None, CORNERS == "inclusive")
+    candidates = load_slots(slots, index, False)
+    alive = candidates[0] >= 0
+    keep = compare_and_resolve(slots, bits, 0, count, alive, threshold, idxs is not None, CORNERS == "inclusive")
     indices += image * width
-    kept = tl.minimum(append_kept(slots, load_slots(slots, index, False), keep, 0, indices, width, False, False), width)
+    kept = tl.minimum(append_kept(slots, candidates, keep, 0, indices, width, False, False), width)
     tl.store(counts + image, kept)
     pad_indices(indices, kept, width, FEW)
 
