@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tritonops
 from tests.routes import reference
 from tests.table import entries, run
-from tritonops import _eager
-from tritonops._op import OPERATORS, Operator, _with_lists
+from tritonops import _eager, _op
+from tritonops._op import Operator, _with_lists
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import clustered_boxes
 from tritonops.testing.tensors import map_tensors, tensors_in
@@ -36,18 +36,18 @@ def arrivals():
         yield seen
 
 
-def watched_library(name):
-    return mock.patch.object(OPERATORS[name], "overload", wraps=OPERATORS[name].overload)
+def watched_library():
+    """That door begins with this check."""
+    return mock.patch.object(_op, "check_one_device")
 
 
 @entries(lambda entry: entry.has_kernel)
 def test_both_doors_pass_on_the_same_arguments_and_results(entry):
     """So what the other tests show of a kernel behind one door holds behind the other."""
     for sample in (sample for sample in entry.samples if not sample.large):
-        with contextlib.ExitStack() as stack, arrivals() as eager_calls:
-            for operator in OPERATORS.values():
-                stack.enter_context(mock.patch.object(operator, "overload", side_effect=AssertionError("not eager")))
+        with watched_library() as library, arrivals() as eager_calls:
             eager = run(reference, entry, sample.make())
+        assert not library.called
         with library_door(), arrivals() as library_calls:
             library = run(reference, entry, sample.make())
         assert eager_calls == library_calls
@@ -94,7 +94,7 @@ class Subclass(torch.Tensor):
 def test_the_door_that_a_call_takes(route, context, prepare, through_library):
     boxes = clustered_boxes(5).to(route.device)
     expected = reference(tritonops.box_iou, boxes, boxes)
-    with route.active(), watched_library("box_overlap") as library, context():
+    with route.active(), watched_library() as library, context():
         result = tritonops.box_iou(boxes, prepare(boxes))
     assert library.called == through_library
     assert_same(result.detach().as_subclass(torch.Tensor).cpu(), expected)

@@ -11,8 +11,12 @@ from torchvision.models.detection import fcos, retinanet, roi_heads, rpn, transf
 
 import tritonops
 from tests.fresh_process import run_python
-from tritonops.compat.torchvision import _install
+from tritonops.compat.torchvision import _aside, _install
 from tritonops.compat.torchvision._fingerprint import fingerprint
+
+
+def is_ours(function):
+    return function.__code__.co_filename == _aside.__file__
 
 
 def everything():
@@ -29,10 +33,11 @@ def test_replaces_everything_and_restores_it():
     try:
         assert (len(patch.replaced), patch.skipped) == (len(_install.FUNCTIONS) + len(_install.ROUTES), {})
         assert "torchvision.ops.nms\n" in str(patch)
-        assert torchvision.ops.nms is torchvision.ops.boxes.nms is tritonops.nms
-        assert torchvision.ops.poolers.roi_align is roi_heads.roi_align is tritonops.roi_align
-        assert retinanet.sigmoid_focal_loss is fcos.sigmoid_focal_loss is tritonops.sigmoid_focal_loss
-        assert transform.paste_masks_in_image.__module__.startswith("tritonops")
+        assert torchvision.ops.nms is torchvision.ops.boxes.nms
+        assert torchvision.ops.poolers.roi_align is roi_heads.roi_align
+        assert retinanet.sigmoid_focal_loss is fcos.sigmoid_focal_loss
+        functions = (torchvision.ops.nms, roi_heads.roi_align, fcos.sigmoid_focal_loss, transform.paste_masks_in_image)
+        assert all(map(is_ours, functions))
     finally:
         patch.undo()
     assert everything() == before
@@ -43,7 +48,7 @@ def test_blocks_nest_and_survive_errors():
     with tritonops.patch_torchvision() as first:
         with pytest.raises(KeyError), tritonops.patch_torchvision() as second:
             raise KeyError
-        assert (torchvision.ops.nms, second.replaced) == (tritonops.nms, first.replaced)
+        assert (is_ours(torchvision.ops.nms), second.replaced) == (True, first.replaced)
     assert torchvision.ops.nms is original
 
 
@@ -69,7 +74,7 @@ def test_parts_that_differ_are_left_alone_with_a_warning(monkeypatch):
     with patch:
         assert [name.rsplit(".", 1)[1] for name in patch.skipped] == ["nms", "forward", "paste_masks_in_image"]
         assert (torchvision.ops.nms, rpn.RegionProposalNetwork.forward) == (other_nms, forward)
-        assert torchvision.ops.roi_align is tritonops.roi_align
+        assert is_ours(torchvision.ops.roi_align)
 
 
 def test_fingerprint_follows_logic_alone():

@@ -93,3 +93,25 @@ def test_routes_agree_at_real_sizes(kernel, options):
     prediction = torch.cat([boxes.mT, (2 * torch.randn(2, 80, 8400, generator=generator()) - 8).sigmoid()], 1)
     result, expected = (route(non_max_suppression, prediction, **options) for route in (kernel, reference))
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
+
+
+def test_an_end_to_end_head_is_only_filtered(route):
+    rows = torch.zeros(2, 300, 6)
+    rows[0, [0, 5, 7, 9]] = torch.tensor([[100, 120, 220, 260, score, label] for score, label in END_TO_END])
+    detections, indices = route(non_max_suppression, rows, return_idxs=True, launches=False)
+    assert [image.tolist() for image in indices] == [[0, 5, 9], []]
+    assert torch.equal(detections[0], rows[0, [0, 5, 9]])
+    assert detections[1].shape == (0, 6)
+    chosen = route(non_max_suppression, rows.half(), classes=[3], max_det=1, launches=False)[0]
+    assert (chosen.tolist(), chosen.dtype) == ([[100, 120, 220, 260, 0.5, 3]], torch.float32)
+
+
+END_TO_END = [(0.9, 1), (0.5, 3), (0.25, 3), (0.95, 3)]
+
+
+def test_end_to_end_rows_with_extra_numbers_and_arguments_by_position():
+    rows = torch.tensor([[[1.0, 2, 3, 4, 0.1, 0, 7], [1, 2, 3, 4, 0.8, 0, 9]]])
+    detections, indices = non_max_suppression(
+        rows, 0.25, 0.45, None, False, False, 300, 0, 0.05, 30000, 7680, *[True] * 3
+    )
+    assert (detections[0].tolist(), indices[0].tolist()) == (rows[0, 1:].tolist(), [1])

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._transforms import refuse_tracing
 
 _SEQUENCES = (list, tuple)
 
@@ -138,6 +140,7 @@ def _scalar(name: str, value: Any) -> Any:
     """torch's own operators take a one-element tensor for a number, at the price of a sync."""
     if not isinstance(value, Tensor) or value.numel() != 1:
         return value
-    if value.requires_grad:
+    refuse_tracing(f"argument {name}")
+    if value.requires_grad or forward_ad.unpack_dual(value).tangent is not None:
         raise TypeError(f"{name} is read as a plain number and gets no gradient, but the tensor given requires one")
     return value.item()

@@ -65,6 +65,8 @@ def differentiable_call(
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.backend, args = _backend.choice.name, args[:count]
         output = operator.run(args, ctx.backend)
+        if isinstance(output, Tensor):
+            ctx.set_materialize_grads(False)  # with no gradient for it, there is nothing to do
         setup_context(ctx, args, output)
         return tuple(output) if returns_list else output
 
@@ -73,7 +75,7 @@ def differentiable_call(
         if not lists:
             return results
         outside = (None if place in lists else result for place, result in enumerate(results[:count]))
-        return (*outside, *(grad for place in lists for grad in results[place]))
+        return (*outside, *(grad for place in lists for grad in results[place] or ()))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(f"tritonops::{operator.name}", (torch.autograd.Function,), methods)

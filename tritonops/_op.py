@@ -28,7 +28,7 @@ import torch
 from torch._C._autograd import _profiler_enabled
 from torch.compiler import is_compiling
 
-from tritonops import _backend, _bridge, _eager
+from tritonops import _backend, _bridge, _eager, _transforms
 from tritonops._checks import check_one_device
 
 P = ParamSpec("P")
@@ -44,18 +44,16 @@ _private_backends: dict[str, Interceptor] = {}
 class Operator(Generic[P, R]):
     """`torch.ops.tritonops.<name>`. It takes the backend as a last argument, so that a traced graph records it."""
 
-    def __init__(self, family: str, declaration: Callable[P, R]) -> None:
+    def __init__(self, family: str, syncs: bool, declaration: Callable[P, R]) -> None:
         self.family, self.name = family, declaration.__name__.lstrip("_")
         self.declaration: Callable[..., R] = declaration
         self.parameters = tuple(inspect.signature(declaration).parameters)
         arguments, returns = torch.library.infer_schema(declaration, mutates_args=()).split(") -> ")
         schema = f"{arguments}, str backend) -> {returns}"
-        self._definition = torch.library.custom_op(
-            f"tritonops::{self.name}", lambda *args: self.run(args[:-1], args[-1]), mutates_args=(), schema=schema
-        )
-        self._definition.register_fake(lambda *args: self.declaration(*args[:-1]))
-        self._definition.register_autograd(self._refuse_gradient)
-        self.overload = getattr(torch.ops.tritonops, self.name).default
+        # A tag belongs to an overload, and the reference route waits for the device in any operator.
+        self._definitions = [self._define(self.name, schema, syncs), self._define(f"{self.name}.on_host", schema, True)]
+        packet = getattr(torch.ops.tritonops, self.name)
+        self.overload, self.host_overload = packet.default, packet.on_host
         types = [str(argument.type) for argument in self.overload._schema.arguments]
         self.list_places = tuple(place for place, kind in enumerate(types) if kind == "List[Tensor]")
         self._tensors_in = _eager.tensor_picker(types)
@@ -64,6 +62,20 @@ class Operator(Generic[P, R]):
         self.differentiable = False
         self._launchers: dict[torch.device, Callable[..., R]] = {}
         OPERATORS[self.name] = self
+
+    def _define(self, name: str, schema: str, syncs: bool) -> Any:
+        definition = torch.library.custom_op(
+            f"tritonops::{name}",
+            lambda *args: self.run(args[:-1], args[-1]),
+            mutates_args=(),
+            schema=schema,
+            tags=[torch.Tag.cudagraph_unsafe] * syncs,
+        )
+        definition.register_fake(lambda *args: self.declaration(*args[:-1]))
+        definition.register_autograd(self._refuse_gradient)
+        definition.register_vmap(_transforms.one_at_a_time(self.name, definition))
+        _transforms.guard_derivatives(self, definition)
+        return definition
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not is_compiling() and _eager.nothing_watches():
@@ -81,7 +93,11 @@ class Operator(Generic[P, R]):
                         return self.run(args, _backend.choice.name)
                 return self.run(args, _backend.choice.name)
         check_one_device(self.parameters, args)
-        return self.overload(*args, _backend.choice.name, **kwargs)
+        _transforms.refuse_tracing(self.name)
+        if torch.onnx.is_in_onnx_export():
+            return _load_onnx_form(self.name)(*args)
+        backend = _backend.choice.name
+        return (self.overload if backend in ("auto", "triton") else self.host_overload)(*args, backend, **kwargs)
 
     def register_autograd(self, backward: Callable[..., Sequence[Any]], setup_context: Callable[..., None]) -> None:
         """As in `torch.library`, but `backward` takes forward's route and may leave out trailing `None`s."""
@@ -91,6 +107,8 @@ class Operator(Generic[P, R]):
             setup_context(ctx, inputs[:-1], output)
 
         def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+            if grads[0] is None and len(grads) == 1:
+                return (None,) * (len(self.parameters) + 1)
             choice = _backend.choice  # set by hand, because a context manager costs microseconds
             previous, choice.name = choice.name, ctx.backend
             try:
@@ -100,7 +118,8 @@ class Operator(Generic[P, R]):
             return results + (None,) * (len(self.parameters) + 1 - len(results))
 
         self.differentiable = True
-        self._definition.register_autograd(differentiate, setup_context=setup)
+        for definition in self._definitions:
+            definition.register_autograd(differentiate, setup_context=setup)
         self._apply = _eager.differentiable_call(self, differentiate, setup_context)
 
     def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> NoReturn:
@@ -137,9 +156,18 @@ class Operator(Generic[P, R]):
         return self._launchers[device]
 
 
-def operator(family: str) -> Callable[[Callable[P, R]], Operator[P, R]]:
-    """Declares an operator. Its first parameter is a tensor or a non-empty list of them; calls are positional."""
-    return functools.partial(Operator, family)
+def operator(family: str, *, syncs: bool = False) -> Callable[[Callable[P, R]], Operator[P, R]]:
+    """Declares an operator. Its first parameter is a tensor or a non-empty list of them; calls are positional.
+
+    One whose launcher `syncs` is kept out of CUDA graphs.
+    """
+    return functools.partial(Operator, family, syncs)
+
+
+def _load_onnx_form(name: str) -> Callable[..., Any]:
+    from tritonops._onnx import form_of
+
+    return form_of(name)
 
 
 def _with_lists(args: Sequence[Any]) -> list[Any]:

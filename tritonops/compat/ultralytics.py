@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int
-from tritonops._dtypes import FLOATS
-from tritonops.ops.nms import check_candidate_count
+from tritonops._dtypes import FLOATS, compute_dtype
+from tritonops._sizes import surely
+from tritonops._transforms import refuse_tracing
+from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 from tritonops.ops.yolo import yolo_detections
 
 __all__ = ["non_max_suppression"]
@@ -23,19 +25,18 @@ def non_max_suppression(
     multi_label: bool = False,
     max_det: int = 300,
     nc: int = 0,
-    *,
-    max_nms: int = 30000,
-    return_idxs: bool = False,
     max_time_img: float | None = None,
+    max_nms: int = 30000,
     max_wh: float | None = None,
     rotated: bool = False,
     end2end: bool = False,
+    return_idxs: bool = False,
 ) -> list[Tensor] | tuple[list[Tensor], list[Tensor]]:
     """Turns a YOLO head's output into detections, with one host sync for the whole batch.
 
     Args:
         prediction: `[B, 4 + nc + extra, N]`: `(cx, cy, w, h)`, class scores, then channels to pass on. Of a list or
-            tuple, the first item is used.
+            tuple, the first item is used. If its last dimension is 6, it is read as with `end2end`.
         conf_thres: in [0, 1]. Only scores above it take part.
         iou_thres: in [0, 1]. A box is suppressed at an IoU above it.
         classes: the class index or indices to keep; all if `None`.
@@ -43,24 +44,29 @@ def non_max_suppression(
         multi_label: make a candidate of every class that passes, not only of each anchor's best.
         max_det: the most detections for an image.
         nc: the number of classes. With 0, every channel after the box is a class.
-        max_nms: how many of an image's best candidates enter NMS.
-        return_idxs: also return each detection's anchor.
         max_time_img: not needed, since no time limit drops images.
+        max_nms: how many of an image's best candidates enter NMS.
         max_wh: not needed, since classes are compared and not shifted apart.
-        rotated: must be false.
-        end2end: must be false.
+        rotated: must be false, unless the head is end-to-end.
+        end2end: `prediction` is `[B, N, 6 + extra]` from a head that needs no NMS, with rows as they are returned.
+            They keep their order, and are only filtered by `conf_thres`, `classes` and `max_det`.
+        return_idxs: also return each detection's anchor.
 
     Returns:
         For each image, `[n, 6 + extra]` as `(x1, y1, x2, y2, score, class, ...)` by falling score, without a gradient.
         With `return_idxs`, a pair of that list and a list of int64 `[n]`.
     """
-    for name, value in (("rotated", rotated), ("end2end", end2end)):
-        if value:
-            raise NotImplementedError(f"{name} must be false: this handles upright boxes from a head that needs NMS")
     checked_flag("return_idxs", return_idxs)
     output: Any = prediction[0] if isinstance(prediction, list | tuple) and prediction else prediction
     check_tensor("prediction", output, "B", "4 + nc + extra", "N", dtypes=FLOATS)
     _, channels, anchors = output.shape
+    conf_thres, iou_thres = checked_float("conf_thres", conf_thres, 0, 1), checked_float("iou_thres", iou_thres, 0, 1)
+    max_det = checked_int("max_det", max_det, 1)
+    if checked_flag("end2end", end2end) or surely(anchors == 6):
+        found = _filtered(output.detach(), conf_thres, classes, max_det)
+        return found if return_idxs else found[0]
+    if rotated:
+        raise NotImplementedError("rotated must be false: this handles upright boxes, or an end-to-end head")
     if channels < 5:
         raise ValueError(f"prediction must have 4 channels for the box and at least one class, got {channels}")
     nc = checked_int("nc", nc) or channels - 4
@@ -73,18 +79,32 @@ def non_max_suppression(
 
     rows, kept_anchors, counts = yolo_detections(
         output.detach(),
-        None if classes is None else _class_mask(classes, nc, output.device),
+        None if classes is None else _is_among(torch.arange(nc, device=output.device), classes),
         nc,
-        checked_float("conf_thres", conf_thres, 0, 1),
-        checked_float("iou_thres", iou_thres, 0, 1),
+        conf_thres,
+        iou_thres,
         checked_flag("agnostic", agnostic),
         multi_label,
         candidates,
-        min(candidates, checked_int("max_det", max_det, 1)),
+        min(candidates, max_det),
     )
     sizes = counts.tolist()
     detections = _unpadded(rows, sizes)
     return (detections, _unpadded(kept_anchors, sizes)) if return_idxs else detections
+
+
+def _filtered(rows: Tensor, threshold: float, classes: Any, limit: int) -> tuple[list[Tensor], list[Tensor]]:
+    """The first `limit` of each image's `rows` that pass, and their indices."""
+    refuse_tracing("non_max_suppression")
+    if rows.shape[2] < 6:
+        raise ValueError(f"prediction must have rows of at least 6 numbers with end2end, got {list(rows.shape)}")
+    rows = rows.to(compute_dtype(rows))
+    passes = rows[..., 4] > threshold
+    if classes is not None:
+        passes &= _is_among(rows[..., 5], classes)
+    indices = (~passes).argsort(dim=1, stable=True)[:, :limit]
+    sizes = passes.sum(1).clamp(max=min(limit, MAX_BOXES)).tolist()
+    return _unpadded(rows.take_along_dim(indices[..., None], 1), sizes), _unpadded(indices, sizes)
 
 
 def _unpadded(padded: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -93,8 +113,8 @@ def _unpadded(padded: Tensor, sizes: list[int]) -> list[Tensor]:
     return [rows[image * width : image * width + size] for image, size in enumerate(sizes)]
 
 
-def _class_mask(classes: Any, count: int, device: torch.device) -> Tensor:
-    wanted = checked_host_values("classes", classes, torch.float32, device)
-    if wanted.device != device:
-        raise ValueError(f"classes must be on the CPU or on {device} like prediction, got {wanted.device}")
-    return (torch.arange(count, device=device)[:, None] == wanted.flatten()).any(1)
+def _is_among(labels: Tensor, classes: Any) -> Tensor:
+    wanted = checked_host_values("classes", classes, torch.float32, labels.device)
+    if wanted.device != labels.device:
+        raise ValueError(f"classes must be on the CPU or on {labels.device} like prediction, got {wanted.device}")
+    return (labels[..., None] == wanted.flatten()).any(-1)

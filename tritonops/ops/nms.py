@@ -126,14 +126,14 @@ def rotated_nms(
     return _nms_rotated(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs, fmt)
 
 
-@operator("nms")
+@operator("nms", syncs=True)
 def _nms_rotated(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
 ) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-@operator("nms")
+@operator("nms", syncs=True)
 def _nms(
     boxes: Tensor,
     scores: Tensor,

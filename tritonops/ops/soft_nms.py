@@ -46,7 +46,7 @@ def non_max_suppression_with_scores(
     return indices.int(), selected
 
 
-@operator("soft_nms")
+@operator("soft_nms", syncs=True)
 def soft_nms(
     boxes: Tensor,
     scores: Tensor,

@@ -90,7 +90,7 @@ def _clipped(boxes: Tensor, image_shapes: Sizes) -> Tensor:
 
 
 def _suppress(self: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
-    limit = min(self.detections_per_img, scores.shape[1])
+    limit = scores.shape[1] if self.detections_per_img is None else min(self.detections_per_img, scores.shape[1])
     kept, counts = nms_padded(boxes, scores, self.nms_thresh, limit, idxs=labels, score_threshold=self.score_thresh)
     kept = kept.clamp(min=0)
     padded = {"boxes": _take(boxes, kept), "scores": scores.gather(1, kept), "labels": labels.gather(1, kept)}

@@ -10,13 +10,16 @@ import torchvision.models.detection
 
 import tritonops
 from tritonops.compat.torchvision import _detections, _training
+from tritonops.compat.torchvision._aside import Function, stand_in, twice_differentiable
 from tritonops.compat.torchvision._fingerprint import fingerprint
 
-Function = Callable[..., Any]
-FUNCTIONS = (
-    *("nms", "batched_nms", "box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"),
-    *("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d", "masks_to_boxes"),
+PLAIN_TORCH = (
+    *("box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou"),
     *("sigmoid_focal_loss", "generalized_box_iou_loss", "distance_box_iou_loss", "complete_box_iou_loss"),
+)
+FUNCTIONS = (
+    *("nms", "batched_nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d", "masks_to_boxes"),
+    *PLAIN_TORCH,
 )
 _DETECTION = "models.detection."
 _MATCHER = (f"{_DETECTION}_utils.Matcher.__call__", f"{_DETECTION}_utils.Matcher.set_low_quality_matches_")
@@ -94,9 +97,7 @@ def install() -> tuple[tuple[str, ...], dict[str, str], bool]:
         # Everything is judged before anything is replaced, since one route's code may call another's.
         _objections.update({f"ops.{name}": _objection_to_function(name) for name in FUNCTIONS})
         _objections.update({route.name: _objection_to_route(route) for route in ROUTES})
-        for name in FUNCTIONS:
-            if not _objections[f"ops.{name}"]:
-                _undo.append(_rebind(getattr(torchvision.ops, name), getattr(tritonops, name)))
+        _undo.extend(_install_function(name) for name in FUNCTIONS if not _objections[f"ops.{name}"])
         _undo.extend(_install_route(route) for route in ROUTES if not _objections[route.name])
     replaced = tuple(f"torchvision.{name}" for name, objection in _objections.items() if not objection)
     return replaced, {f"torchvision.{name}": why for name, why in _objections.items() if why}, was_patched
@@ -131,15 +132,20 @@ def _objection_to_route(route: Route) -> str | None:
     return None if found == route.fingerprint else "its code differs from that of torchvision 0.26 and 0.29"
 
 
+def _install_function(name: str) -> Callable[[], None]:
+    original, ours = getattr(torchvision.ops, name), getattr(tritonops, name)
+    either = stand_in(original, twice_differentiable(original, ours) if name in PLAIN_TORCH else ours)
+    if name == "box_iou":
+        either.__module__ = "torchvision.ops"  # where pickle will find it: `_rebind` spares its home
+    return _rebind(original, either)
+
+
 def _install_route(route: Route) -> Callable[[], None]:
     path, _, attribute = route.name.rpartition(".")
-    owner, original, applies = find(path), find(route.name), route.applies
+    owner, original = find(path), find(route.name)
+    either = stand_in(original, route.replacement, route.applies)
     if not inspect.isclass(owner):
-        return _rebind(original, route.replacement)
-
-    def either(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (route.replacement if applies is None or applies(self) else original)(self, *args, **kwargs)
-
+        return _rebind(original, either)
     setattr(owner, attribute, either)
     return functools.partial(setattr, owner, attribute, original)
 
