@@ -1,19 +1,26 @@
 """`python -m tritonops check`, and the worker processes that it runs in."""
 
+import contextlib
+import dataclasses
 import json
 import os
+import signal
+import sys
 import time
 from unittest import mock
 
 import pytest
 import torch
 
+import tritonops
 from tests import routes
 from tests.faults import spoiled_kernel
 from tests.fresh_process import run_python
 from tritonops.__main__ import main
 from tritonops._op import OPERATORS
 from tritonops.testing import check, machine
+from tritonops.testing.runner import Runner
+from tritonops.testing.tensors import moved
 from tritonops.testing.worker import Worker, WorkerError
 
 
@@ -135,3 +142,50 @@ def test_a_worker_outlives_errors_crashes_and_hangs():
         os._exit(worker.call(os.getpid) == pid)
     assert os.waitpid(child, 0)[1] == 0, "a forked process used its parent's worker"
     worker.close()
+
+
+def test_a_busy_worker_ends_with_its_parent():
+    script = (
+        "import os, signal, threading, time\n"
+        "from tritonops.testing.worker import Worker\n"
+        "worker = Worker(False)\n"
+        "print(worker.call(os.getpid), flush=True)\n"
+        "threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()\n"
+        "worker.call(time.sleep, 60)"
+    )
+    started = time.monotonic()
+    done = run_python("-c", script)  # it returns when the worker, too, has closed the error stream
+    assert (done.returncode, done.stdout.strip().isdigit()) == (-signal.SIGTERM, True)
+    assert time.monotonic() - started < 55
+
+
+def test_missing_build_tools_are_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    monkeypatch.setattr(machine.sysconfig, "get_path", lambda _: tmp_path)
+    failing = [{"name": "triton launch", "passed": False}]
+    monkeypatch.setattr(check, "_workers", lambda *_, **__: contextlib.nullcontext(lambda *_: failing))
+    verdict = check.check(Runner(torch.device("cpu"), interprets=False), [], 1, print)["verdict"]
+    assert "install gcc" in verdict
+    assert "Python.h is missing" in verdict
+    (tmp_path / "Python.h").touch()
+    monkeypatch.setenv("CC", sys.executable)
+    assert machine.missing_build_tools() == ""
+
+
+def test_reduced_precision_in_matrix_products_is_not_blamed_on_a_kernel(run_check, kernel, monkeypatch):
+    libraries, seen = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul), set()
+    multiply = OPERATORS["deform_conv2d"].on_kernel
+
+    def noting(args):
+        seen.update(library.fp32_precision for library in libraries)
+        return multiply(args)
+
+    monkeypatch.setattr(OPERATORS["deform_conv2d"], "on_kernel", noting)
+    for library in libraries:
+        monkeypatch.setattr(library, "fp32_precision", "tf32")
+    entry = check.ENTRIES["deform_conv2d"]
+    monkeypatch.setitem(check.ENTRIES, "deform_conv2d", dataclasses.replace(entry, samples=entry.samples[:1]))
+    assert run_check("deform_conv2d")[0] == 0
+    with tritonops.backend("triton"), tritonops.verify():
+        tritonops.deform_conv2d(**moved(entry.samples[0].make(), kernel.device))
+    assert (seen, [library.fp32_precision for library in libraries]) == ({"ieee"}, ["tf32"] * 2)

@@ -1,6 +1,7 @@
 """Saved mismatches, and `python -m tritonops replay`."""
 
 import json
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ from tritonops._op import OPERATORS
 from tritonops.testing import machine, mismatch_file, runs
 from tritonops.testing.calls import Call
 from tritonops.testing.inputs import clustered_boxes
+from tritonops.testing.shapes import check_shapes
 from tritonops.testing.tensors import tensors_in
 
 FORMATS = Path(__file__).with_name("formats")
@@ -111,6 +113,30 @@ def rewritten(path, arrays=(), **changes):
     np.savez(path, **{name: value for name, value in contents.items() if value is not None})
 
 
+def with_cut_header(path):
+    with zipfile.ZipFile(VERSION_1) as source, zipfile.ZipFile(path, "w") as target:
+        for name in source.namelist():
+            data = source.read(name)
+            target.writestr(name, data.replace(b"5), }", b"5    ") if "rois" in name else data)
+
+
+def test_a_call_whose_tensors_dont_fit_each_other_is_damaged(tmp_path, replay):
+    call = Call.of(OPERATORS["nms"], [clustered_boxes(40), torch.ones(2), 0.5, None, None, None, "plain"])
+    mismatch = mismatch_file.Mismatch(call, [], [], "", machine.describe(torch.device("cpu")), False)
+    status, text = replay(mismatch_file.save(mismatch, tmp_path))
+    assert (status, "is damaged: ValueError: scores has shape [2]" in text) == (2, True)
+
+
+@entries(lambda entry: entry.has_kernel)
+def test_every_sample_fits_its_shapes_and_no_tensor_may_have_any(entry):
+    for sample in (sample for sample in entry.samples if not sample.large):
+        for call, _ in runs.on_reference(entry.function, runs.Arguments.of(entry.function, (), sample.make())).calls:
+            check_shapes(call)
+    last = next(name for name in reversed(call.arguments) if tensors_in(call.arguments[name]))
+    with pytest.raises(ValueError, match=f"{last} has shape"):
+        check_shapes(Call(call.name, call.arguments | {last: torch.ones([7] * 7)}))
+
+
 def with_flipped_bit(path):
     data = bytearray(VERSION_1.read_bytes())
     data[data.index(np.float32([0, 1, 1, 5, 5]).tobytes())] ^= 1
@@ -131,6 +157,7 @@ def with_flipped_bit(path):
         (with_flipped_bit, "is damaged"),
         (lambda path: rewritten(path, {"arguments.rois": None}), "is damaged"),
         (lambda path: rewritten(path, {"arguments.rois": np.ones((1, 2), "f4")}), "is damaged"),
+        (with_cut_header, "is damaged"),
         (lambda path: rewritten(path, arguments={}), "is damaged"),
         (lambda path: rewritten(path, machine=None), "is damaged"),
         (lambda path: rewritten(path, format_version=2), "has format version 2"),

@@ -1,6 +1,7 @@
 """Routing, and what the wrapper does for every operator."""
 
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ import torch
 import tritonops
 from tests import routes
 from tests.fresh_process import run_python
-from tritonops import _backend, _bridge
+from tritonops import _backend, _bridge, _op
+from tritonops._checks import checked_host_values
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import chain, clustered_boxes
 from tritonops.testing.tensors import moved
@@ -139,3 +141,17 @@ def test_reference_package_needs_no_torch():
     )
     assert done.returncode == 0, done.stderr
     assert "tritonops_reference.nms" in done.stdout.split()
+
+
+def test_a_gpu_without_float64_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: mock.Mock(has_fp64=False))
+    with pytest.raises(RuntimeError, match="need float64 arithmetic, which xpu:0"):
+        _op.OPERATORS["nms"]._find_launcher(torch.device("xpu:0"))
+
+
+def test_host_values_reach_a_gpu_through_pinned_memory_of_their_own():
+    sizes, staged = torch.tensor([[8.0, 9]]), mock.Mock()
+    with mock.patch.object(torch, "empty_like", return_value=staged) as allocate:
+        checked_host_values("sizes", sizes, torch.float32, torch.device("cuda"))
+    assert allocate.call_args.kwargs == {"pin_memory": True}
+    staged.copy_.return_value.to.assert_called_once_with(torch.device("cuda"), non_blocking=True)

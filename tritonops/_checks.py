@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tritonops._backend import GPU_TYPES
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops._transforms import refuse_tracing
 
@@ -123,8 +124,11 @@ def checked_host_values(name: str, value: Any, dtype: torch.dtype, device: torch
             raise TypeError(f"{name} must be a tensor, an array or a list of numbers ({error})") from None
     check_tensor(name, value, ...)
     value = value.detach()
-    # The clone is unpinned, so it is staged before `to` returns: no wait for the device, and no race with the caller.
-    return value.clone().to(device, non_blocking=True) if value.is_cpu and device.type != "cpu" else value
+    if not value.is_cpu or device.type == "cpu":
+        return value
+    # A copy from unpinned memory may wait for the device. torch holds on to the pinned block until it has been read.
+    pinned = device.type in GPU_TYPES and not torch.compiler.is_compiling()
+    return torch.empty_like(value, pin_memory=pinned).copy_(value).to(device, non_blocking=True)
 
 
 def _stacked(value: Any, dtype: torch.dtype) -> Tensor:

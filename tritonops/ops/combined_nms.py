@@ -28,6 +28,7 @@ def combined_non_max_suppression(
     score_threshold: float = -math.inf,
     pad_per_class: bool = False,
     clip_boxes: bool = True,
+    name: str | None = None,
 ) -> CombinedNonMaxSuppression:
     """`tf.image.combined_non_max_suppression`: NMS in each class, then each image's best survivors. No host sync.
 
@@ -42,6 +43,7 @@ def combined_non_max_suppression(
         score_threshold: only scores above it take part.
         pad_per_class: shorten `T` to at most `max_output_size_per_class * C`.
         clip_boxes: clamp the returned corners to [0, 1], after NMS.
+        name: TensorFlow's name for the node; not used.
 
     Returns:
         `nmsed_boxes` `[B, T, 4]` as they were given, `nmsed_scores` `[B, T]` and float32 `nmsed_classes` `[B, T]`, by

@@ -18,6 +18,7 @@ def non_max_suppression_with_scores(
     iou_threshold: float = 0.5,
     score_threshold: float = -math.inf,
     soft_nms_sigma: float = 0.0,
+    name: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`tf.image.non_max_suppression_with_scores`: greedy NMS, or Gaussian soft-NMS. It makes one host sync.
 
@@ -29,6 +30,7 @@ def non_max_suppression_with_scores(
         score_threshold: boxes whose score isn't, or is no longer, above it are dropped.
         soft_nms_sigma: if positive, each selection multiplies the other positive scores by
             `exp(-iou ** 2 / (2 * soft_nms_sigma))`.
+        name: TensorFlow's name for the node; not used.
 
     Returns:
         int32 indices `[M]` in the order of selection, and the scores `[M]` that they had then, without a gradient.

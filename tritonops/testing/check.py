@@ -19,6 +19,7 @@ from tritonops.testing.cases import TABLE
 from tritonops.testing.determinism import deterministic_algorithms
 from tritonops.testing.gradients import evaluate
 from tritonops.testing.launches import recorded_launches
+from tritonops.testing.precision import on_kernel_at_full_precision
 from tritonops.testing.primitives import PRIMITIVES, check_primitive
 from tritonops.testing.runner import NO_TRITON, Runner
 from tritonops.testing.table import Entry
@@ -51,6 +52,7 @@ def check(runner: Runner | None, names: Sequence[str], jobs: int, progress: Call
     lost_gpu = machine.unusable_gpu()
     if not sound:
         verdict = "FAILED: torch or Triton doesn't work here even without tritonops. Suspect the driver or the install."
+        verdict += machine.missing_build_tools() if runner and not runner.interprets else ""
         verdict += " If the GPU is full or in exclusive mode, try --jobs 1." if device.type != "cpu" else ""
     elif not runner:
         verdict = f"NOT CHECKED: {NO_TRITON}, so no kernel can run. The reference needs none."
@@ -150,7 +152,7 @@ def _operator_row(name: str, device: torch.device) -> Row:
 def _checked(operator: _op.Operator[..., Any], args: list[Any]) -> Any:
     """Each kernel call on its own, which allows a closer comparison than the whole function's results do."""
     call = Call.of(operator, args).copy()
-    result = operator.on_kernel(args)
+    result = on_kernel_at_full_precision(operator, args)
     if fault := call.fault(result):
         raise AssertionError(fault)
     return result

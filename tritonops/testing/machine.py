@@ -3,6 +3,8 @@
 import importlib
 import os
 import platform
+import shutil
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +65,14 @@ def _version(package: str) -> str | None:
         return None
     except Exception as error:  # such as a torchvision that was built for another torch
         return f"(fails to import: {type(error).__name__})"
+
+
+def missing_build_tools() -> str:
+    """Sentences that say what Triton lacks to build its launcher, which it does at its first launch on a GPU."""
+    advice = ""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        advice += " Triton needs a C compiler, and finds none: install gcc (`apt install gcc`), or point CC at one."
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        package = f"python{sysconfig.get_python_version()}-dev"
+        advice += f" Triton needs Python's headers, and Python.h is missing: install them (`apt install {package}`)."
+    return advice

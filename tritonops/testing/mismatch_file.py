@@ -4,8 +4,6 @@ import datetime
 import json
 import os
 import uuid
-import zipfile
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from tritonops._bridge import to_numpy
 from tritonops._op import OPERATORS
 from tritonops.testing import machine
 from tritonops.testing.calls import Call
+from tritonops.testing.shapes import check_shapes
 from tritonops.testing.tensors import ALIGNMENT, span
 
 FORMAT, FORMAT_VERSION = "tritonops-mismatch", 1
@@ -74,7 +73,7 @@ def load(path: Path) -> Mismatch:
                 meta = _meta(archive)
                 if meta and meta["format_version"] == FORMAT_VERSION and meta["operator"] in OPERATORS:
                     return _mismatch(meta, archive)
-        except _DAMAGE as error:
+        except Exception as error:  # NumPy, zipfile and torch have no common type for damage
             raise ValueError(f"{path} is damaged: {type(error).__name__}: {error}") from None
     if not meta:
         raise ValueError(f"{path} is not a tritonops mismatch file: it has no `meta` entry of format {FORMAT!r}")
@@ -83,12 +82,6 @@ def load(path: Path) -> Mismatch:
     else:
         found = f"holds a call of {meta['operator']!r}, which this release doesn't have"
     raise ValueError(f"{path} {found}: upgrade tritonops")
-
-
-_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, MemoryError),
-    *(LookupError, ValueError, TypeError, AttributeError, RuntimeError),
-)
 
 
 def _meta(archive: Any) -> dict[str, Any] | None:
@@ -103,6 +96,7 @@ def _mismatch(meta: dict[str, Any], archive: Any) -> Mismatch:
     arguments = {name: _decode(meta["arguments"][name], archive) for name in OPERATORS[meta["operator"]].parameters}
     kernel, reference = _decode(meta["kernel"], archive), _decode(meta["reference"], archive)
     call = Call(meta["operator"], arguments)
+    check_shapes(call)
     machine.summary(meta["machine"])  # so that damage there shows here
     return Mismatch(call, kernel, reference, meta["message"], meta["machine"], bool(meta["deterministic"]))
 

@@ -11,6 +11,7 @@ from tritonops import _backend, _op
 from tritonops.testing import machine
 from tritonops.testing.calls import Call
 from tritonops.testing.determinism import deterministic_algorithms
+from tritonops.testing.precision import on_kernel_at_full_precision
 from tritonops.testing.tensors import moved
 from tritonops.testing.worker import Worker
 
@@ -61,4 +62,4 @@ def shared_worker() -> Worker:
 @torch.no_grad()
 def _launch(name: str, args: list[Any], deterministic: bool) -> Any:
     with deterministic_algorithms(deterministic):
-        return _op.OPERATORS[name].on_kernel(args)
+        return on_kernel_at_full_precision(_op.OPERATORS[name], args)

@@ -18,6 +18,7 @@ from tritonops import _op
 from tritonops._checks import check_choice, checked_float
 from tritonops.testing import machine, mismatch_file
 from tritonops.testing.calls import Call
+from tritonops.testing.precision import on_kernel_at_full_precision
 from tritonops.testing.tensors import moved, tensors_in
 
 Tensors = list[torch.Tensor]
@@ -64,7 +65,7 @@ class Verification:
         _op.require_triton(device.type)
         call = Call.of(operator, args).copy()  # taken first, in case the kernel tramples them
         try:
-            result = operator.on_kernel(args)
+            result = on_kernel_at_full_precision(operator, args)
             actual = moved(tensors_in(result), "cpu")
         except Exception as error:
             if not isinstance(error, torch.OutOfMemoryError):

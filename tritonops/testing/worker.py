@@ -20,12 +20,18 @@ from typing import Any, TypeVar
 from tritonops.testing.interpreter import prepare_once_a_launch
 
 R = TypeVar("R")
-# Replies get a descriptor of their own before anything is imported that might print.
+# Replies get a descriptor of their own before anything is imported that might print. A parent that is killed can't
+# close its worker, so a thread watches for that.
 _START = """
-import os, sys
+import os, sys, threading, time
 replies = os.dup(1)
 os.dup2(2, 1)
-sys.path[:] = sys.argv[1:]
+def follow_parent():
+    while os.name != "posix" or os.getppid() == int(sys.argv[1]):
+        time.sleep(0.2)
+    os._exit(1)
+threading.Thread(target=follow_parent, daemon=True).start()
+sys.path[:] = sys.argv[2:]
 from tritonops.testing.worker import serve
 serve(replies)
 """
@@ -86,7 +92,7 @@ class Worker:
     def _start(self) -> subprocess.Popen[bytes]:
         variables = {name: value for name, value in os.environ.items() if not name.startswith("TRITONOPS_")}
         variables["TRITON_INTERPRET"] = str(int(self._interprets))
-        command = [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)]
+        command = [sys.executable, "-c", _START, str(os.getpid()), *map(os.path.abspath, sys.path)]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
 
 
