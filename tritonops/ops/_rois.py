@@ -14,22 +14,40 @@ from tritonops._dtypes import FLOATS, compute_dtype
 MAX_SAMPLES = 64  # along a side of a bin: its time, and a reference's memory, grow with the square
 
 
+def _is_dense_float(value: Any) -> bool:
+    """Passes the usual tensor sooner than `check_tensor`, which judges all others."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and value.dtype in FLOATS
+
+
 def check_features(name: str, value: Any) -> None:
     check_tensor(name, value, "N", "C", "H", "W", dtypes=FLOATS)
 
 
-def check_pooled_features(name: str, value: Any) -> None:
+def is_pooled_map(value: Any) -> bool:
     """For the operators that count cells in float32, which is exact up to 2^24."""
-    check_features(name, value)
-    if value.shape[2] > 2**24 or value.shape[3] > 2**24:
+    if not _is_dense_float(value):
+        return False
+    shape = value.shape
+    return len(shape) == 4 and shape[2] <= 2**24 and shape[3] <= 2**24
+
+
+def check_pooled_features(name: str, value: Any) -> None:
+    if not is_pooled_map(value):
+        check_features(name, value)
         raise ValueError(f"{name} must be at most {2**24} cells high and wide, got shape {list(value.shape)}")
+
+
+def checked_rows(name: str, rois: Any, numbers: int) -> Tensor:
+    """[K, numbers], cut off from autograd."""
+    if not (_is_dense_float(rois) and rois.ndim == 2 and rois.shape[1] == numbers):
+        check_tensor(name, rois, "K", numbers)
+    return rois.detach() if rois.requires_grad else rois
 
 
 def checked_rois(name: str, boxes: Any, images: int) -> Tensor:
     """[K, 5] rows of (image index, x1, y1, x2, y2), from such a tensor or from one [L, 4] tensor per image."""
     if isinstance(boxes, Tensor):
-        check_tensor(name, boxes, "K", 5)
-        return boxes.detach()
+        return checked_rows(name, boxes, 5)
     if not isinstance(boxes, list | tuple):
         raise TypeError(f"{name} must be a [K, 5] tensor or a list of [L, 4] tensors, got {type(boxes).__name__}")
     if not boxes:
@@ -47,6 +65,10 @@ def checked_rois(name: str, boxes: Any, images: int) -> Tensor:
 
 def checked_output_size(output_size: Any) -> tuple[int, int]:
     """(height, width), from that pair or from one number for both."""
+    if type(output_size) is int and output_size > 0:
+        return output_size, output_size
+    if type(output_size) is tuple and len(output_size) == 2:  # as modules keep it
+        return checked_int("output_size", output_size[0], 1), checked_int("output_size", output_size[1], 1)
     several = isinstance(output_size, list | tuple) or (
         isinstance(output_size, Tensor | np.ndarray) and output_size.ndim
     )
@@ -58,6 +80,8 @@ def checked_output_size(output_size: Any) -> tuple[int, int]:
 
 def checked_sampling_ratio(value: Any) -> int:
     """Samples along a side of a bin, with 0 for adaptive sampling."""
+    if type(value) is int and value <= MAX_SAMPLES:
+        return value if value > 0 else 0
     return max(checked_int("sampling_ratio", value, None, MAX_SAMPLES), 0)
 
 
@@ -68,10 +92,12 @@ def checked_scale(name: str, value: Any) -> float:
 
 def is_channels_last(features: Tensor) -> bool:
     """Whether neighbouring channels lie closer in memory than neighbouring columns, as they do in slices too."""
-    return features.shape[1] > 1 and features.stride(1) < features.stride(3)
+    _, channel_stride, _, x_stride = features.stride()
+    return channel_stride < x_stride and features.shape[1] > 1
 
 
 def empty_features(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     """An uninitialised [N, C, H, W] map with the type and device of `like`, to hold a gradient."""
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return torch.empty(tuple(shape), dtype=like.dtype, device=like.device, memory_format=layout)
+    if channels_last:
+        return torch.empty(*shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
+    return like.new_empty(*shape)

@@ -8,10 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritonops._checks import check_one_device, checked_float, checked_int, checked_items
-from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rois, checked_scale
+from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rois, checked_scale, is_pooled_map
 from tritonops.ops.roi_align import checked_sampling, pyramid_roi_align
 
 MAX_LEVELS = 16
+SEQUENCES = (list, tuple)
 
 
 def multiscale_roi_align(
@@ -45,12 +46,8 @@ def multiscale_roi_align(
     """
     _check_pyramid("features", features)
     rois = checked_rois("rois", rois, features[0].shape[0])
-    check_one_device(("features", "rois"), (features, rois))
-    factors = [checked_scale("scales", scale) for scale in checked_items("scales", scales)]
-    if len(factors) != len(features):
-        raise ValueError(f"scales must have one number for each of the {len(features)} maps, got {len(factors)}")
-    if factors[0] == 0 or any(factor * 2**level != factors[0] for level, factor in enumerate(factors)):
-        raise ValueError(f"scales must be positive, each half the one before, got {factors}")
+    _check_devices(("features", "rois"), features, rois)
+    factors = _checked_scales(scales, len(features))
     split_area = _split_area(factors[0], canonical_scale, canonical_level)
     bins, sampling = checked_output_size(output_size), checked_sampling(sampling_ratio, aligned)
     return pyramid_roi_align(list(features), rois, *bins, factors, split_area, *sampling)
@@ -96,7 +93,7 @@ class MultiScaleRoIAlign(nn.Module):
             raise ValueError(f"x must have a map named in featmap_names {self.featmap_names}, got {list(x)}")
         _check_pyramid("x", features)
         rois = checked_rois("boxes", boxes, features[0].shape[0])
-        check_one_device(("x", "boxes"), (features, rois))
+        _check_devices(("x", "boxes"), features, rois)
         if self.scales is None:
             self.scales = _inferred_scales(features, image_shapes)
         if len(self.scales) != len(features):
@@ -119,17 +116,42 @@ def _check_names(names: Any) -> None:
 
 
 def _check_pyramid(name: str, features: Any) -> None:
-    if not isinstance(features, list | tuple):
+    if not isinstance(features, SEQUENCES):
         raise TypeError(f"{name} must be a list of [N, C, H, W] tensors, got {type(features).__name__}")
     if not 1 <= len(features) <= MAX_LEVELS:
         raise ValueError(f"{name} must hold 1 to {MAX_LEVELS} maps, got {len(features)}")
+    images = channels = 0
     for index, level in enumerate(features):
-        check_pooled_features(f"{name}[{index}]", level)
-        if level.shape[:2] != features[0].shape[:2]:
+        if not is_pooled_map(level):
+            check_pooled_features(f"{name}[{index}]", level)
+        shape = level.shape
+        if index == 0:
+            images, channels, _, _ = shape
+        elif shape[0] != images or shape[1] != channels:
             raise ValueError(
                 f"the maps in {name} must agree in images and channels, "
                 f"got shapes {list(features[0].shape)} and {list(level.shape)}"
             )
+
+
+def _check_devices(names: tuple[str, str], features: Sequence[Tensor], rois: Tensor) -> None:
+    device = rois.device
+    for level in features:
+        if level.device != device:
+            check_one_device(names, (features, rois))
+
+
+def _checked_scales(scales: Any, levels: int) -> list[float]:
+    factors = list(scales) if isinstance(scales, SEQUENCES) else checked_items("scales", scales)
+    halve = True
+    for level, scale in enumerate(factors):
+        factors[level] = factor = checked_scale("scales", scale)
+        halve = halve and factor * 2**level == factors[0]
+    if len(factors) != levels:
+        raise ValueError(f"scales must have one number for each of the {levels} maps, got {len(factors)}")
+    if factors[0] == 0 or not halve:
+        raise ValueError(f"scales must be positive, each half the one before, got {factors}")
+    return factors
 
 
 def _level_of(scale: float) -> int:

@@ -48,7 +48,8 @@ def roi_align(
     """
     check_pooled_features("input", input)
     rois = checked_rois("boxes", boxes, input.shape[0])
-    check_one_device(("input", "boxes"), (input, rois))
+    if rois.device != input.device:
+        check_one_device(("input", "boxes"), (input, rois))
     scale = checked_scale("spatial_scale", spatial_scale)
     return _roi_align(input, rois, *checked_output_size(output_size), scale, *checked_sampling(sampling_ratio, aligned))
 
@@ -111,15 +112,21 @@ def _roi_align_backward(
     ]
 
 
+def _template(level: Tensor) -> Tensor:
+    images, _, height, width = level.shape
+    return level.new_empty(images, 0, height, width)
+
+
 def _save_pyramid(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
     features, rois = inputs[:2]
-    ctx.save_for_backward(rois, *(level.new_empty(level.shape[0], 0, *level.shape[2:]) for level in features))
+    ctx.save_for_backward(rois, *map(_template, features))
     ctx.options = ([bool(is_channels_last(level)) for level in features], *inputs[4:])
 
 
-def _save_map(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    input, rois, bins_y, bins_x, scale, *sampling = inputs
-    _save_pyramid(ctx, ([input], rois, bins_y, bins_x, [scale], 0.0, *sampling), output)
+def _save_map(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
+    input, rois, _, _, scale, sampling_ratio, aligned = inputs
+    ctx.save_for_backward(rois, _template(input))
+    ctx.options = [bool(is_channels_last(input))], [scale], 0.0, sampling_ratio, aligned
 
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor]:

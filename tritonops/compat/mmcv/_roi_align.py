@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag
+from tritonops._checks import check_choice, check_one_device, checked_flag
 from tritonops.ops import roi_align as upright
 from tritonops.ops import roi_align_rotated as rotated
-from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_scale
+from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rows, checked_scale
 
 
 def roi_align(
@@ -23,7 +23,7 @@ def roi_align(
 ) -> Tensor:
     """`mmcv.ops.roi_align`: `tritonops.roi_align` of `rois` `[K, 5]`, aligned by default. Only `"avg"` pools."""
     _check_pool_mode(pool_mode)
-    _check_map_and_rois(input, rois, 5)
+    rois = _checked_rois(input, rois, 5)
     return upright.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
 
 
@@ -54,10 +54,9 @@ def roi_align_rotated(
     Returns:
         `[K, C, height, width]` with the type of `input`. Differentiable in `input`.
     """
-    _check_map_and_rois(input, rois, 6)
     return rotated.roi_align_rotated(
         input,
-        rois.detach(),
+        _checked_rois(input, rois, 6),
         checked_output_size(output_size),
         checked_scale("spatial_scale", spatial_scale),
         *upright.checked_sampling(sampling_ratio, aligned),
@@ -143,7 +142,9 @@ def _check_pool_mode(pool_mode: str) -> None:
         raise NotImplementedError("pool_mode 'max' is not implemented; only 'avg' is")
 
 
-def _check_map_and_rois(input: Tensor, rois: Tensor, numbers: int) -> None:
+def _checked_rois(input: Tensor, rois: Tensor, numbers: int) -> Tensor:
     check_pooled_features("input", input)
-    check_tensor("rois", rois, "K", numbers)
-    check_one_device(("input", "rois"), (input, rois))
+    rois = checked_rows("rois", rois, numbers)
+    if rois.device != input.device:
+        check_one_device(("input", "rois"), (input, rois))
+    return rois
