@@ -12,7 +12,6 @@ from tests import compiler
 from tests.gradients import with_gradient
 from tests.routes import RUNNER, compiled_only, large_memory, recorded_launches, reference
 from tritonops import roi_align
-from tritonops.kernels import _roi_align_backward
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases._rois import feature_map, hostile_rois, ramp, seeded_rois
 
@@ -45,13 +44,13 @@ def test_last_image_of_a_map_past_2_to_the_31(route, monkeypatch):
 
 @pytest.fixture
 def last_program_only(monkeypatch):
-    """Has the interpreter run just the last program of a long grid. A GPU runs them all."""
+    """Has the interpreter run just the last program of a long grid, and those that plan for it. A GPU runs them all."""
     if RUNNER == "ptxsim":
         pytest.skip("the simulator would run millions of programs")
     builder, bind_grid, skipped = interpreter.interpreter_builder, KernelInterface.__getitem__, [0]
 
     def shortened(kernel, grid):
-        skipped[0] = grid[0] - 1 if grid[0] > 100 else 0
+        skipped[0] = grid[0] - (3 if "plan" in kernel.fn.__name__ else 1) if grid[0] > 100 else 0
         return bind_grid(kernel, (grid[0] - skipped[0], *grid[1:]))
 
     if RUNNER == "interpreter":
@@ -107,15 +106,6 @@ def test_many_rois_tiles_and_channels(kernel, count, channels, bins, sampling_ra
     assert_same(kernel(with_gradient, roi_align, *call), reference(with_gradient, roi_align, *call))
 
 
-def test_backward_in_rounds_keeps_float32_sums(kernel, monkeypatch):
-    monkeypatch.setattr(_roi_align_backward, "WORK_BYTES", 1)
-    x, rois = torch.zeros(1, 1, 1, 1, dtype=torch.bfloat16), torch.tensor([[0.0, 0, 0, 1, 1]] * 5)
-    upstream = torch.tensor([256.0, 1, 1, 1, 1]).view(5, 1, 1, 1)  # in bfloat16, 256 + 1 is 256
-    with recorded_launches() as launches:
-        gradient = kernel(with_gradient, roi_align, x, rois, 1, upstream=upstream)[1]
-    assert (gradient.item(), gradient.dtype, len(launches)) == (260, torch.bfloat16, 1 + 3 * 5)
-
-
 def test_reference_memory_does_not_grow_with_the_rois():
     def peak_beside_results(count):
         x, rois = feature_map(1, 16, 40, 40), seeded_rois(20, 1, 40, 40).repeat(count // 20, 1)
@@ -142,4 +132,4 @@ def test_sizes_do_not_recompile(kernel, layout, channel_counts):
             rois = torch.empty(count, 5, device=kernel.device)
             out = tritonops.multiscale_roi_align(maps, rois, bins, [1 / images, 0.5 / images], ratio, count == 1)
             torch.autograd.grad(out, maps, torch.empty_like(out))
-    assert list(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1] * 4
+    assert list(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1] * 3

@@ -144,7 +144,7 @@ def test_gradient_has_the_layout_of_the_map(route, pool):
 
 @every_pool
 def test_no_rois(route, pool):
-    out, gradient = route(with_gradient, pool, ramp().repeat(1, 4, 1, 1), torch.empty(0, 5), 2)
+    out, gradient = route(with_gradient, pool, ramp().repeat(1, 4, 1, 1), torch.empty(0, 5), 2, launches=False)
     assert out.shape == (0, 4 if pool is roi_pool else 1, 2, 2)
     assert_equal(gradient, torch.zeros(1, 4, 4, 4))
 
@@ -277,8 +277,8 @@ def test_sizes_do_not_recompile(kernel):
             for pool in roi_pool, deformable:
                 with_gradient(pool, *moved((features, seeded_rois(count, 1, 9, 9)), kernel.device), size)
     binaries = compiler.compile_for("sm_90", compiler.described(launches))
-    # Position-sensitive backward has a tile for few channels and one for many.
-    assert sorted(binaries.values()) == [1, 1, 1, 2]
+    # Position-sensitive backward and its plan have a tile for few channels and one for many.
+    assert sorted(binaries.values()) == [1, 1, 1, 1, 2, 2]
 
 
 @compiled_only

@@ -1,4 +1,4 @@
-"""What the pooling kernels share: bins made of whole cells, and the search for the RoIs that reach a tile."""
+"""What the pooling kernels share: bins made of whole cells."""
 
 import triton
 import triton.language as tl
@@ -19,9 +19,3 @@ def cell_range(start, bin_size, index, limit) -> tuple[tl.tensor, ...]:
     end = tl.ceil((index + 1).to(start.dtype) * bin_size) + start
     limit = limit.to(start.dtype)
     return tl.minimum(tl.maximum(first, 0), limit).to(tl.int32), tl.minimum(tl.maximum(end, 0), limit).to(tl.int32)
-
-
-@triton.jit
-def any_in_image(rows, image, DTYPE: tl.constexpr) -> tl.tensor:
-    """Whether a block of RoIs names `image` at all. Most blocks of a large batch don't, and cost only this."""
-    return tl.max((tl.floor(tl.load(rows).to(DTYPE)) == image.to(DTYPE)).to(tl.int32)) > 0

@@ -3,6 +3,31 @@
 import triton
 import triton.language as tl
 
+VECTOR = 8  # channels that are loaded at once, if they are adjacent and aligned
+
+
+def vector_of(channels: int, strides: tuple[int, ...]) -> int:
+    """How many of a map's channels can be loaded at once: 0 if they aren't adjacent."""
+    image_stride, channel_stride, y_stride, x_stride = strides
+    if channel_stride != 1 or x_stride <= 1 or channels == 1:
+        return 0
+    return 1 if (channels | image_stride | y_stride | x_stride) % VECTOR else VECTOR
+
+
+@triton.jit
+def in_vectors(number, VECTOR: tl.constexpr) -> tl.tensor:
+    """A multiple of what `vector_of` gave, unchanged but known to be one."""
+    if VECTOR > 1:
+        number = number // VECTOR * VECTOR
+    return number
+
+
+@triton.jit
+def add_neighbours(sums) -> tl.tensor:
+    """Halves the last axis of a 3-D block. Unlike a reduction, this leaves no sum repeated across threads."""
+    even, odd = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1], sums.shape[2] // 2, 2)))
+    return even + odd
+
 
 @triton.jit
 def last_axis_first(pointers, offsets) -> tl.tensor:

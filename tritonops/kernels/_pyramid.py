@@ -1,41 +1,38 @@
-"""Hands all levels of a feature pyramid to one launch, and finds a RoI's level.
+"""Hands all levels of a feature pyramid to one launch, as tuples with an item for each, and finds a RoI's level."""
 
-A launch takes a tuple of maps and a tuple of rows of integers, one of each for every level.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import TypeVar
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._math import rounded
 from tritonops.kernels._rois import load_roi
-from tritonops.ops._rois import is_channels_last
 
-
-def packed(*numbers: int) -> tuple[int, ...]:
-    """Triton specialises on a tuple's ones and multiples of 16 whatever it is told, so these are odd and negative."""
-    return tuple(-2 * number - 1 for number in numbers)
-
-
-@triton.jit
-def unpacked(number) -> tl.tensor:
-    return -number >> 1
+Level = TypeVar("Level")
+Layout = TypeVar("Layout")
 
 
 def relative_scales(scales: Sequence[float]) -> tuple[float, ...]:
     """Floats in a tuple arrive as float32, which holds these powers of two exactly."""
-    return (1.0, *(scale / scales[0] for scale in scales[1:]))
+    return (1.0,) if len(scales) == 1 else (1.0, *[scale / scales[0] for scale in scales[1:]])
 
 
-def alike_levels(maps: Sequence[Tensor]) -> Iterator[tuple[tuple[Tensor, ...], int]]:
-    """For each type and layout, of which there is usually one: the maps to launch with, and a bit for each real one."""
-    kinds = [(level.dtype, is_channels_last(level)) for level in maps]
+def alike_levels(
+    levels: tuple[Level, ...], maps: Sequence[Tensor], layouts: Sequence[Layout]
+) -> list[tuple[Layout, tuple[Level, ...], int]]:
+    """For each type and layout, usually one: the layout, the levels to launch with, and a bit for each real one."""
+    if len(levels) == 1:
+        return [(layouts[0], levels, 1)]
+    kinds = [(maps[level].dtype, layout) for level, layout in enumerate(layouts)]
+    if kinds.count(kinds[0]) == len(kinds):
+        return [(layouts[0], levels, (1 << len(kinds)) - 1)]
+    launches = []
     for kind in dict.fromkeys(kinds):
-        stand_in = maps[kinds.index(kind)]
-        chosen = tuple(level if own == kind else stand_in for level, own in zip(maps, kinds, strict=True))
-        yield chosen, sum(1 << level for level, own in enumerate(kinds) if own == kind)
+        stand_in = levels[kinds.index(kind)]
+        chosen = tuple(level if own == kind else stand_in for level, own in zip(levels, kinds, strict=True))
+        launches.append((kind[1], chosen, sum(1 << level for level, own in enumerate(kinds) if own == kind)))
+    return launches
 
 
 @triton.jit
@@ -47,25 +44,24 @@ def pick(values, level) -> tl.tensor:
 
 
 @triton.jit
-def unpack(rows, level, COLUMN: tl.constexpr) -> tl.tensor:
-    """One of the numbers that were `packed` into the row of `level`."""
-    value = rows[0][COLUMN]
+def pick_field(rows, level, FIELD: tl.constexpr) -> tl.tensor:
+    value = rows[0][FIELD]
     for other in tl.static_range(1, len(rows)):
-        value = tl.where(level == other, rows[other][COLUMN], value)
-    return unpacked(value)
+        value = tl.where(level == other, rows[other][FIELD], value)
+    return value
 
 
 @triton.jit
-def load_roi_on_level(row, stride, images, scale, scales, split_area, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A RoI's level, followed by what `load_roi` gives at that level's scale."""
-    level = tl.zeros((), tl.int32)
+def load_roi_on_level(rois, roi, images, scale, scales, split_area) -> tuple[tl.tensor, ...]:
+    """A RoI's level, followed by what `load_roi` gives at that level's scale, in the type of the first level's."""
+    DTYPE: tl.constexpr = scale.dtype
+    row, stride = rois.data + roi * rois.row_stride, rois.column_stride.to(tl.int64)
+    level = tl.zeros_like(roi).to(tl.int32)
     if len(scales) > 1:
         width = tl.load(row + 3 * stride).to(DTYPE) - tl.load(row + stride).to(DTYPE)
         height = tl.load(row + 4 * stride).to(DTYPE) - tl.load(row + 2 * stride).to(DTYPE)
-        threshold = rounded(split_area, DTYPE)
         for _ in tl.static_range(1, len(scales)):
-            level += (width * height >= threshold).to(tl.int32)
-            threshold *= 4
-    level_scale = rounded(scale, DTYPE) * pick(scales, level)
-    image, x1, y1, x2, y2, valid, fill = load_roi(row, stride, images, level_scale, DTYPE)
+            level += (width * height >= split_area).to(tl.int32)
+            split_area *= 4
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, images, scale * pick(scales, level), DTYPE)
     return level, image, x1, y1, x2, y2, valid, fill

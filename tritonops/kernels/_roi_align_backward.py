@@ -1,13 +1,13 @@
 """RoIAlign's backward pass as a gather: no atomics, no zero fill, and sums in the order of the RoIs.
 
-The maps of all levels and images are cut into tiles, numbered in one sequence. Three launches:
+The maps of all levels and images are cut into tiles, numbered in one sequence. Two launches:
 
-1. `roi_weights_kernel` tabulates, for each RoI and axis, the weight of every cell in every bin. Channels share them.
-2. `tile_hits_kernel` sets a bit for each RoI that reaches a tile.
-3. `roi_align_backward_kernel` owns a tile for a block of channels, adds up those RoIs in registers and stores once.
+1. `roi_align_plan_kernel` makes the plan of `_tile_plan`. Its other programs tabulate, for each RoI and axis, the
+   weight of every cell in every bin. Channels share them.
+2. `roi_align_backward_kernel` owns a tile for a block of channels, adds up its RoIs in registers and stores once.
 """
 
-import itertools
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -15,57 +15,102 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
 from tritonops.kernels._layout import last_axis_first
-from tritonops.kernels._math import cdiv
-from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, packed, pick, relative_scales, unpack
-from tritonops.kernels._sampling import sample_taps, samples_between, split_axis
-from tritonops.ops._rois import empty_features, is_channels_last
+from tritonops.kernels._math import cdiv, rounded, triton_dtype
+from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, pick, pick_field, relative_scales
+from tritonops.kernels._sampling import Sampling, sample_taps, samples_between, split_axis
+from tritonops.kernels._tile_plan import (
+    NO_HIT,
+    WORDS,
+    Round,
+    between_rounds,
+    join_parts,
+    locate_tile,
+    own_hits,
+    plan_rounds,
+    take_first_hit,
+    take_job,
+    tiles_of_group,
+    write_plan,
+)
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Maps, Matrix
+from tritonops.ops._rois import empty_features
 
-ROWS, COLUMNS, CHANNELS = tl.constexpr(4), tl.constexpr(16), tl.constexpr(32)
-CELLS = tl.constexpr(32)  # are tabulated at once: a whole number of tiles along either axis
+TILE_HEIGHT, TILE_WIDTH = 4, 16
+TABLE_CELLS = 32  # are tabulated at once: a whole number of tiles along either axis
+ROWS, COLUMNS, CELLS = tl.constexpr(TILE_HEIGHT), tl.constexpr(TILE_WIDTH), tl.constexpr(TABLE_CELLS)
 BINS = tl.constexpr(8)  # are tabulated at once
-WORDS = tl.constexpr(32)  # of 32 hit bits, are read at once
-TILES = tl.constexpr(4)  # get their hit bits from one program
-NO_HIT = tl.constexpr(32 * WORDS.value)
-WORK_BYTES = 256 << 20  # more RoIs than fit are taken in several rounds
+Rows = tuple[tuple[int, ...], ...]
 
 
-@triton.jit(
-    do_not_specialize=[
-        "roi_stride", "coordinate_stride", "roi_count", "images",
-        "bins_y", "bins_x", "sampling_ratio", "aligned",
-    ],
-    do_not_specialize_on_alignment=["rois"],
-)  # fmt: skip
-def roi_weights_kernel(
-    rois, roi_stride, coordinate_stride, layouts, weights, bin_ranges, bounds, roi_count, images, cells_y, cells_x,
-    bins_y, bins_x, sampling_ratio, aligned, scale: tl.float64, scales, split_area: tl.float64,
+@kernel(aligned=["cells_y", "cells_x"])
+def roi_align_plan_kernel(
+    work, plan, rois, levels, images, cells_y, cells_x, sampling, scale: tl.float64, scales, split_area: tl.float64,
+    DTYPE: tl.constexpr, PART_LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fills in, for one axis of one RoI and only near it:
+    """`levels` has (height, width, first tile) for each. The tables cover `cells_y` rows and `cells_x` columns."""
+    pyramid = plan.first_roi, rois, levels, images, sampling, rounded(scale, DTYPE), scales, rounded(split_area, DTYPE)
+    program = tl.program_id(0)
+    if program < plan.groups:
+        level, image, top, left = _locate_tile(levels, tiles_of_group(plan, program))
+        bins = sampling.bins_y.to(tl.float32) * sampling.bins_x
+        corners = level * images + image, top, left
+        write_plan(work, plan, program, corners, pyramid, bins, _reach, ROWS, COLUMNS, PART_LOAD, True)
+    else:
+        roi, along_x = ((program - plan.groups) // 2).to(tl.int64), (program - plan.groups) % 2
+        weights, bin_ranges = _tables(work, roi, cells_y, cells_x, sampling.bins_y, sampling.bins_x, DTYPE)
+        _tabulate(weights, bin_ranges, roi, along_x, pyramid, cells_y, cells_x)
 
-    - `weights` [RoI, bins_y * cells_y + bins_x * cells_x];
-    - `bin_ranges` [RoI, 2, cells_y + cells_x]: the first bin that reads a cell, and the one after the last;
-    - `bounds` [5, RoI]: level * images + image or else -1, then the first and last row and column.
+
+@triton.jit
+def _tables(work, roi, cells_y, cells_x, bins_y, bins_x, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A RoI's two tables, which are filled in only near it:
+
+    - weights [bins_y * cells_y + bins_x * cells_x];
+    - bin ranges [2, cells_y + cells_x]: the first bin that reads a cell, and the one after the last.
     """
-    DTYPE: tl.constexpr = weights.dtype.element_ty
-    roi, along_x = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    level, image, x1, y1, x2, y2, valid, _fill = load_roi_on_level(
-        rois + roi * roi_stride, coordinate_stride, images, scale, scales, split_area, DTYPE
-    )
-    is_x = along_x == 1
-    size = tl.where(is_x, unpack(layouts, level, 1), unpack(layouts, level, 0)).to(tl.int32)
-    bins, cells = tl.where(is_x, bins_x, bins_y), tl.where(is_x, cells_x, cells_y)
-    axis = split_axis(tl.where(is_x, x1, y1), tl.where(is_x, x2, y2), bins, size, sampling_ratio, aligned)
-    weights += _table_start(roi, along_x, bins_y, cells_y, bins_x, cells_x)
-    bin_ranges += roi * 2 * (cells_y + cells_x) + along_x * cells_y
+    weights = bins_y.to(tl.int64) * cells_y + bins_x.to(tl.int64) * cells_x
+    bin_ranges = work + roi * (2 * (cells_y + cells_x) + weights * (DTYPE.primitive_bitwidth // 32))
+    return (bin_ranges + 2 * (cells_y + cells_x)).to(tl.pointer_type(DTYPE)), bin_ranges
 
+
+@triton.jit
+def _cells_read(axis, bins, size) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the last."""
     start, end = axis[0], axis[0] + axis[1] * bins
     low = tl.minimum(tl.maximum(tl.minimum(start, end), 0), tl.maximum(size - 1, 0)).to(tl.int32)
-    high = tl.minimum(tl.maximum(tl.maximum(start, end), 0) + 1, size - 1).to(tl.int32)
-    tl.store(bounds + roi, tl.where(valid, level * images + image, -1), along_x == 0)
-    tl.store(bounds + (1 + 2 * along_x) * roi_count + roi, low)
-    tl.store(bounds + (2 + 2 * along_x) * roi_count + roi, high)
+    return low, tl.minimum(tl.maximum(tl.maximum(start, end), 0) + 1, size - 1).to(tl.int32)
+
+
+@triton.jit
+def _reach(roi, pyramid) -> tuple[tl.tensor, ...]:
+    first_roi, rois, levels, images, sampling, scale, scales, split_area = pyramid
+    bins_y, bins_x, ratio, aligned = sampling
+    level, image, x1, y1, x2, y2, valid, _fill = load_roi_on_level(
+        rois, first_roi + roi, images, scale, scales, split_area
+    )
+    height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
+    top, bottom = _cells_read(split_axis(y1, y2, bins_y, height, ratio, aligned), bins_y, height)
+    left, right = _cells_read(split_axis(x1, x2, bins_x, width, ratio, aligned), bins_x, width)
+    return tl.where(valid, level * images + image, -1), top, bottom + 1, left, right + 1
+
+
+@triton.jit
+def _tabulate(weights, bin_ranges, roi, along_x, pyramid, cells_y, cells_x) -> None:
+    DTYPE: tl.constexpr = weights.dtype.element_ty
+    first_roi, rois, levels, images, sampling, scale, scales, split_area = pyramid
+    level, _image, x1, y1, x2, y2, _valid, _fill = load_roi_on_level(
+        rois, first_roi + roi, images, scale, scales, split_area
+    )
+    is_x = along_x == 1
+    size = tl.where(is_x, pick_field(levels, level, 1), pick_field(levels, level, 0))
+    bins, cells = tl.where(is_x, sampling.bins_x, sampling.bins_y), tl.where(is_x, cells_x, cells_y)
+    axis = split_axis(tl.where(is_x, x1, y1), tl.where(is_x, x2, y2), bins, size, sampling.ratio, sampling.aligned)
+    weights += along_x * sampling.bins_y.to(tl.int64) * cells_y
+    bin_ranges += along_x * cells_y
+    low, high = _cells_read(axis, bins, size)
 
     first_cell = low // CELLS * CELLS
     while first_cell <= high:
@@ -91,64 +136,39 @@ def roi_weights_kernel(
         first_cell += CELLS
 
 
-@triton.jit(do_not_specialize=["roi_count", "images", "tiles", "words"])
-def tile_hits_kernel(bounds, layouts, hits, roi_count, images, tiles, words) -> None:
-    """Fills in `hits` [tiles, words]."""
-    tile = tl.program_id(0) * TILES + tl.arange(0, TILES)[:, None, None]
-    level, image, top, left = _locate_tile(layouts, tile)
-    bit = tl.arange(0, 32)[None, None, :]
-    word = tl.program_id(1) * WORDS + tl.arange(0, WORDS)[None, :, None]
-    bounds, exists = bounds + word * 32 + bit, word * 32 + bit < roi_count
-    first_row, last_row = tl.load(bounds + roi_count, exists), tl.load(bounds + 2 * roi_count, exists)
-    first_column, last_column = tl.load(bounds + 3 * roi_count, exists), tl.load(bounds + 4 * roi_count, exists)
-    hit = tl.load(bounds, exists, other=-1) == level * images + image
-    hit &= (first_row < top + ROWS) & (last_row >= top) & (first_column < left + COLUMNS) & (last_column >= left)
-    bits = tl.sum(hit.to(tl.int32) << bit, 2, keep_dims=True)
-    tl.store(hits + tile.to(tl.int64) * words + word, bits, (tile < tiles) & (word < words))
-
-
-@triton.jit(
-    do_not_specialize=[
-        "own_levels", "roi_stride", "channel_stride", "bin_y_stride", "bin_x_stride", "tiles", "words", "channels",
-        "bins_y", "bins_x",
-    ],
-    do_not_specialize_on_alignment=["grad"],
-)  # fmt: skip
+@kernel(threads=32, fusion=True, aligned=["maps", "cells_y", "cells_x"])
 def roi_align_backward_kernel(
-    maps, layouts, own_levels, grad, roi_stride, channel_stride, bin_y_stride, bin_x_stride,
-    weights, bin_ranges, hits, tiles, words, channels, cells_y, cells_x, bins_y, bins_x,
-    CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr,
+    work, plan, maps, levels, own_levels, grad, channels, cells_y, cells_x, bins_y, bins_x,
+    DTYPE: tl.constexpr, CHANNELS: tl.constexpr, CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread holds one column of the tile. For each row of bins it gathers the few bins that read that column,
-    and spreads their sum over the tile's rows."""
-    DTYPE: tl.constexpr = weights.dtype.element_ty
-    channel_block, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    level, image, top, left = _locate_tile(layouts, tile)
-    if (own_levels >> level) & 1 == 0:
+    and spreads their sum over the tile's rows. `maps` are dense."""
+    job = take_job(work, plan)
+    level, image, top, left = _locate_tile(levels, job.tile)
+    if (job.tile < 0) | ((own_levels >> level) & 1 == 0):
         return
     row = top + tl.arange(0, ROWS)
     column = left + tl.arange(0, COLUMNS)
-    channel = channel_block * CHANNELS + tl.arange(0, CHANNELS)
-    grad += tl.minimum(channel, channels - 1).to(tl.int64)[None, :, None] * channel_stride
+    channel = job.block * CHANNELS + tl.arange(0, CHANNELS)
+    planes = grad.data + plan.first_roi.to(tl.int64) * grad.image_stride
+    planes += tl.minimum(channel, channels - 1).to(tl.int64)[None, :, None] * grad.channel_stride
 
     sums = tl.zeros((ROWS, CHANNELS, COLUMNS), DTYPE)
     first_word = 0
-    while first_word < words:
-        word = tl.arange(0, WORDS)
-        pending = tl.load(hits + tile.to(tl.int64) * words + first_word + word, first_word + word < words, other=0)
-        hit, pending = _take_first_bit(pending)
+    while first_word * 32 < plan.rois:
+        hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
         while hit < NO_HIT:
             roi = (first_word * 32 + hit).to(tl.int64)
-            first_bins = bin_ranges + roi * 2 * (cells_y + cells_x)
+            weights, first_bins = _tables(work, roi, cells_y, cells_x, bins_y, bins_x, DTYPE)
             stop_bins = first_bins + cells_y + cells_x
             bin_y, stop_y = tl.min(tl.load(first_bins + row)), tl.max(tl.load(stop_bins + row))
             first_x, stop_x = tl.load(first_bins + cells_y + column), tl.load(stop_bins + cells_y + column)
             taps = tl.max(stop_x - first_x)
-            weights_y = weights + _table_start(roi, 0, bins_y, cells_y, bins_x, cells_x) + bin_y.to(tl.int64) * cells_y
-            weights_x = weights + _table_start(roi, 1, bins_y, cells_y, bins_x, cells_x) + column
-            weights_x += first_x.to(tl.int64) * cells_x
-            bin_row = roi * roi_stride + bin_y.to(tl.int64) * bin_y_stride + first_x.to(tl.int64) * bin_x_stride
-            hit, pending = _take_first_bit(pending)
+            weights_y = weights + bin_y.to(tl.int64) * cells_y
+            weights_x = weights + bins_y.to(tl.int64) * cells_y + column + first_x.to(tl.int64) * cells_x
+            bin_row = roi * grad.image_stride + bin_y.to(tl.int64) * grad.y_stride
+            bin_row += first_x.to(tl.int64) * grad.x_stride
+            hit, pending = take_first_hit(pending)
             while bin_y < stop_y:
                 weight_y = tl.load(weights_y + row)[:, None, None]
                 spread = tl.full((1, CHANNELS, COLUMNS), 0, DTYPE)
@@ -157,17 +177,22 @@ def roi_align_backward_kernel(
                     for _ in tl.static_range(2):
                         reads = tap < stop_x - first_x
                         weight_x = tl.load(tap_weights, reads, other=0)[None, None, :]
-                        bins = last_axis_first(grad, offset[None, None, :])
+                        bins = last_axis_first(planes, offset[None, None, :])
                         upstream = tl.load(bins, reads[None, None, :], other=0).to(DTYPE)
                         spread = tl.fma(upstream, tl.broadcast_to(weight_x, spread.shape), spread)
-                        tap, tap_weights, offset = tap + 1, tap_weights + cells_x, offset + bin_x_stride
+                        tap, tap_weights = tap + 1, tap_weights + cells_x
+                        # With a fixed step the compiler keeps a running pointer for each channel and tap.
+                        offset += tl.where(reads, grad.x_stride, 0)
                 # Not a product with 0, which would carry an infinite gradient to rows outside the bin.
                 added = tl.fma(tl.broadcast_to(weight_y, sums.shape), tl.broadcast_to(spread, sums.shape), sums)
                 sums = tl.where(weight_y > 0, added, sums)
-                bin_y, weights_y, bin_row = bin_y + 1, weights_y + cells_y, bin_row + bin_y_stride
+                bin_y, weights_y, bin_row = bin_y + 1, weights_y + cells_y, bin_row + grad.y_stride
         first_word += WORDS
 
-    height, width = unpack(layouts, level, 0), unpack(layouts, level, 1)
+    sums, complete = join_parts(work, plan, job, sums)
+    if not complete:
+        return
+    height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
     y, c, x = row[:, None, None].to(tl.int64), channel[None, :, None].to(tl.int64), column[None, None, :]
     out = pick(maps, level) + image.to(tl.int64) * channels * height * width
     if CHANNELS_LAST:
@@ -181,72 +206,63 @@ def roi_align_backward_kernel(
 
 
 @triton.jit
-def _table_start(roi, along_x, bins_y, cells_y, bins_x, cells_x) -> tl.tensor:
-    y_table = bins_y.to(tl.int64) * cells_y
-    return roi * (y_table + bins_x.to(tl.int64) * cells_x) + y_table * along_x
-
-
-@triton.jit
-def _locate_tile(layouts, tile) -> tuple[tl.tensor, ...]:
+def _locate_tile(levels, tile) -> tuple[tl.tensor, ...]:
     """A tile's level, image, first row and first column."""
     level = tl.zeros_like(tile)
-    for other in tl.static_range(1, len(layouts)):
-        level += (tile >= unpack(layouts, other, 2)).to(tl.int32)
-    tiles_y = tl.maximum(tl.cdiv(unpack(layouts, level, 0), ROWS), 1)
-    tiles_x = tl.maximum(tl.cdiv(unpack(layouts, level, 1), COLUMNS), 1)
-    within = tile - unpack(layouts, level, 2)
-    return level, within // tiles_x // tiles_y, within // tiles_x % tiles_y * ROWS, within % tiles_x * COLUMNS
-
-
-@triton.jit
-def _take_first_bit(words) -> tuple[tl.tensor, tl.tensor]:
-    """The position of the first set bit or else `NO_HIT`, and the words without it."""
-    lowest = words & -words
-    exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
-    position = tl.where(words != 0, tl.arange(0, WORDS) * 32 + exponent - 127, NO_HIT)
-    first = tl.min(position)
-    return first, tl.where(position == first, words ^ lowest, words)
+    for other in tl.static_range(1, len(levels)):
+        level += (tile >= levels[other][2]).to(tl.int32)
+    height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
+    image, top, left = locate_tile(tile - pick_field(levels, level, 2), height, width, ROWS, COLUMNS)
+    return level, image, top, left
 
 
 def roi_align_backward(
     grad: Tensor, rois: Tensor, templates: Sequence[Tensor], channels_last: Sequence[bool],
     scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
 ) -> list[Tensor]:  # fmt: skip
-    images, (channels, bins_y, bins_x) = templates[0].shape[0], grad.shape[1:]
-    sizes = [template.shape[2:] for template in templates]
-    tile_counts = [images * cdiv(h, ROWS.value) * cdiv(w, COLUMNS.value) for h, w in sizes]
-    *first_tiles, tiles = itertools.accumulate(tile_counts, initial=0)
-    layouts = tuple(packed(*size, first) for size, first in zip(sizes, first_tiles, strict=True))
-    cells_y, cells_x = (cdiv(max(lengths), CELLS.value) * CELLS.value for lengths in zip(*sizes, strict=True))
-    dtype, table_size = compute_dtype(rois, *templates), bins_y * cells_y + bins_x * cells_x
-    bytes_per_roi = table_size * dtype.itemsize + 8 * (cells_y + cells_x) + 20 + tiles // 8
-    round_size = max(WORK_BYTES // bytes_per_roi, 1)
+    shape, dtype, settings = grad.shape, triton_dtype(rois, *templates), tuning()
+    _, channels, bins_y, bins_x = shape
+    block, part_load = settings.roi_align_backward_channels, settings.roi_align_backward_part_load
+    rounds, shapes, levels, cells_y, cells_x = _tiling(
+        dtype.primitive_bitwidth // 32, block, part_load, shape, *map(Tensor.size, templates)
+    )
+    likes = map(between_rounds, templates) if len(rounds) > 1 else templates
+    results = tuple(map(empty_features, likes, shapes, channels_last))
+    if not rounds:
+        return [result.zero_() for result in results]
 
-    # Sums that pass through memory between rounds must not be rounded to a half type.
-    likes = templates if len(rois) <= round_size else [template.to(dtype) for template in templates]
-    results = [
-        empty_features(like, (images, channels, *size), last)
-        for like, size, last in zip(likes, sizes, channels_last, strict=True)
-    ]
-    if not (tiles and grad.numel()):
-        return [result.zero_().to(template.dtype) for result, template in zip(results, templates, strict=True)]
-    for start in range(0, len(rois), round_size):
-        some_rois, some_grad = rois[start : start + round_size], grad[start : start + round_size]
-        count, words = len(some_rois), cdiv(len(some_rois), 32)
-        weights = grad.new_empty(count, table_size, dtype=dtype)
-        bin_ranges = grad.new_empty(count, 2, cells_y + cells_x, dtype=torch.int32)
-        bounds, hits = bin_ranges.new_empty(5, count), bin_ranges.new_empty(tiles, words)
-        roi_weights_kernel[(count, 2)](
-            some_rois, *rois.stride(), layouts, weights, bin_ranges, bounds, count, images, cells_y, cells_x,
-            bins_y, bins_x, sampling_ratio, int(aligned), scales[0], relative_scales(scales), split_area,
-            num_warps=2, enable_fp_fusion=False,
+    work = grad.new_empty(rounds[0].words, dtype=torch.int32)
+    for plan, _, grid in rounds:
+        roi_align_plan_kernel.launch(
+            (plan.groups + 2 * plan.rois,), work, plan, Matrix(rois, *rois.stride()), levels, shapes[0][0],
+            cells_y, cells_x, Sampling(bins_y, bins_x, sampling_ratio, int(aligned)),
+            scales[0], relative_scales(scales), split_area, dtype, part_load,
         )  # fmt: skip
-        tile_hits_kernel[(cdiv(tiles, TILES.value), cdiv(words, WORDS.value))](
-            bounds, layouts, hits, count, images, tiles, words
-        )
-        for maps, own_levels in alike_levels(results):
-            roi_align_backward_kernel[(tiles * cdiv(channels, CHANNELS.value),)](
-                maps, layouts, own_levels, some_grad, *grad.stride(), weights, bin_ranges, hits, tiles, words,
-                channels, cells_y, cells_x, bins_y, bins_x, is_channels_last(maps[0]), start > 0, num_warps=1,
+        for last, maps, own_levels in alike_levels(results, results, channels_last):
+            roi_align_backward_kernel.launch(
+                grid, work, plan, maps, levels, own_levels, Maps(grad, *grad.stride()), channels, cells_y, cells_x,
+                bins_y, bins_x, dtype, block, last, plan.first_roi > 0,
             )  # fmt: skip
+    if len(rounds) == 1:
+        return list(results)
     return [result.to(template.dtype) for result, template in zip(results, templates, strict=True)]
+
+
+@functools.lru_cache(256)
+def _tiling(
+    item_words: int, block: int, part_load: int, grad: torch.Size, *templates: torch.Size
+) -> tuple[tuple[Round, ...], Rows, Rows, int, int]:
+    """The rounds, the maps' shapes, the kernels' `levels`, and the rows and columns that the tables cover."""
+    count, channels, bins_y, bins_x = grad
+    shapes = tuple((images, channels, height, width) for images, _, height, width in templates)
+    levels, tiles = [], 0
+    for images, _, height, width in shapes:
+        levels.append((height, width, tiles))
+        tiles += images * cdiv(height, TILE_HEIGHT) * cdiv(width, TILE_WIDTH)
+    if not (tiles and count and channels):
+        return (), shapes, (), 0, 0
+    cells_y, cells_x = (cdiv(max(shape[axis] for shape in shapes), TABLE_CELLS) * TABLE_CELLS for axis in (2, 3))
+    sum_words = TILE_HEIGHT * TILE_WIDTH * block * item_words
+    table_words = (bins_y * cells_y + bins_x * cells_x) * item_words + 2 * (cells_y + cells_x)
+    rounds = plan_rounds(count, tiles, cdiv(channels, block), sum_words, bins_y * bins_x, part_load, table_words, True)
+    return rounds, shapes, tuple(levels), cells_y, cells_x

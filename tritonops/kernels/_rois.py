@@ -7,13 +7,14 @@ from tritonops.kernels._math import all_finite
 
 
 @triton.jit
-def load_roi(row, column_stride, images, scale, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The RoI at the pointer `row`, or a block of them, as `image, x1, y1, x2, y2, valid, fill`.
+def load_roi(rois, roi, images, scale, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Row `roi` of the matrix `rois`, or a block of rows, as `image, x1, y1, x2, y2, valid, fill`.
 
     `image` is int64, and the corners are in `DTYPE`, times `scale`. All five are 0 unless the RoI is `valid`, and the
     operator must then output `fill` and add no gradient. `fill` is 0 for padding, a RoI with a negative image index.
     It is NaN if the index is NaN or past the batch, or if the scaled width or height is not finite.
     """
+    row, column_stride = rois.data + roi * rois.row_stride, rois.column_stride
     index = tl.load(row).to(DTYPE)
     row += column_stride
     x1 = tl.load(row).to(DTYPE) * scale

@@ -4,12 +4,21 @@ An `axis` is the tuple `(start, bin_size, samples, size)`: the RoI's first edge,
 samples in a bin and the map's length. All are floats: a RoI may have more samples than an integer can count.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
 from tritonops.kernels._math import divide
 
 FEW_SAMPLES = tl.constexpr(8)
+
+
+class Sampling(NamedTuple):
+    bins_y: Any
+    bins_x: Any
+    ratio: Any  # 0 for adaptive sampling
+    aligned: Any
 
 
 @triton.jit

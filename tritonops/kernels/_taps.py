@@ -5,6 +5,8 @@ it has `points` points, each weighing `share`. Under the rules of whole cells, t
 each is one tap. Under the others they are samples `skipped`, `skipped + 1`, ... of `grid`, and each has two taps.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -13,25 +15,35 @@ from tritonops.kernels._math import all_finite, divide
 from tritonops.kernels._rois import load_roi
 
 
+class Sizes(NamedTuple):
+    images: Any
+    height: Any
+    width: Any
+    rows: Any  # of bins
+    columns: Any
+    group_rows: Any
+    group_columns: Any
+    classes: Any  # of offsets
+    class_depth: Any  # output channels of each
+    parts: Any  # along a side, each with an offset
+    samples: Any
+
+
 @triton.jit
-def load_bin(
-    roi, offset_class, row, column, rois, roi_stride, coordinate_stride, trans, trans_strides, parts, sizes,
-    factor, samples, std, RULE: tl.constexpr, DTYPE: tl.constexpr,
-) -> tuple[tl.tensor, ...]:  # fmt: skip
+def load_bin(roi, offset_class, row, column, rois, trans, sizes, factor, std, RULE: tl.constexpr) -> tuple:
     """A bin, or a block of them, as `image, y_axis, x_axis, fill, y_reach, x_reach`.
 
     A bin that must output `fill` has no points. A reach is how far the bin moves for an offset of 1.
     """
-    images, height, width, rows, columns = sizes
+    DTYPE: tl.constexpr = factor.dtype
     SCALES_FIRST: tl.constexpr = RULE == "ps_roi_pool" or RULE == "ps_roi_align"
-    image, x1, y1, x2, y2, valid, fill = load_roi(
-        rois + roi * roi_stride, coordinate_stride, images, factor if SCALES_FIRST else 1, DTYPE
-    )
+    height, width, rows, columns, samples = sizes.height, sizes.width, sizes.rows, sizes.columns, sizes.samples
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, sizes.images, factor if SCALES_FIRST else 1, DTYPE)
     if trans is not None:
-        offsets = trans + roi * trans_strides[0] + 2 * offset_class * trans_strides[1]
-        offsets += row.to(tl.int64) * parts // rows * trans_strides[2]
-        offsets += column.to(tl.int64) * parts // columns * trans_strides[3]
-        x_shift, y_shift = tl.load(offsets).to(DTYPE) * std, tl.load(offsets + trans_strides[1]).to(DTYPE) * std
+        offsets = trans.data + roi * trans.image_stride + 2 * offset_class * trans.channel_stride
+        offsets += row.to(tl.int64) * sizes.parts // rows * trans.y_stride
+        offsets += column.to(tl.int64) * sizes.parts // columns * trans.x_stride
+        x_shift, y_shift = tl.load(offsets).to(DTYPE) * std, tl.load(offsets + trans.channel_stride).to(DTYPE) * std
         finite = all_finite((x_shift, y_shift))
         fill = tl.where(finite, fill, tl.where(valid, float("nan"), fill))
         valid = tl.where(valid, finite.to(tl.int32), 0) > 0

@@ -49,7 +49,7 @@ def _torchvision_samples() -> tuple[Sample, ...]:
         Sample("several_blocks", _torchvision((1, 33, 12, 20), _rois(2, 1, 8, 13), 1)),
         Sample("awkward", _torchvision((1, 2, 6, 7), partial(awkward_rois, 6, 7), (2, 1)), peer_agrees=False),
         Sample("hostile", _torchvision((2, 2, 4, 5), partial(hostile_rois, 2, 4, 5), (1, 2)), peer_agrees=False),
-        Sample("no_rois", _torchvision((1, 4, 4, 4), _rois(0), 2)),
+        Sample("no_rois", _torchvision((1, 4, 4, 4), _rois(0), 2), launches=False),
         Sample("no_channels", _torchvision((1, 0, 4, 4), _rois(2), 2), launches=False),
         Sample("no_cells", _torchvision((1, 4, 0, 4), _rois(2, 1, 1, 4), 2), peer_agrees=False),
         Sample("no_images", _torchvision((0, 4, 4, 4), _rois(2), 2), peer_agrees=False),
@@ -91,7 +91,10 @@ ENTRIES = (
     Entry(
         deformable_psroi_pooling,
         (
-            *(Sample(name, partial(_deformable, make)) for name, make in _MXNET_CALLS.items()),
+            *(
+                Sample(name, partial(_deformable, make), launches=name != "no_rois")
+                for name, make in _MXNET_CALLS.items()
+            ),
             Sample("classes_and_parts", partial(_deformable, _mxnet((1, 18, 5, 6), _rois(1), 3, 1), 2, 2, 3)),
             Sample("unused_parts", partial(_deformable, _MXNET_CALLS["ordinary"], 1, 6)),
             Sample("odd_offsets", _odd_offsets),
@@ -114,7 +117,7 @@ ENTRIES = (
     ),
     Entry(
         psroi_pooling,
-        tuple(Sample(name, make) for name, make in _MXNET_CALLS.items()),
+        tuple(Sample(name, make, launches=name != "no_rois") for name, make in _MXNET_CALLS.items()),
         _BAD_MXNET_CALLS,
         differentiable=("data",),
         stays_float32=("rois",),

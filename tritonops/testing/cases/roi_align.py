@@ -99,6 +99,7 @@ ENTRIES = (
             Sample("channels_last", _channels_last),
             Sample("many_bins", _single(lambda: _few()[:1], output_size=(9, 14), spatial_scale=0.5, sampling_ratio=1)),
             Sample("several_tiles", _single(lambda: seeded_rois(2, 1, 6, 35), (1, 34, 6, 35), sampling_ratio=3)),
+            Sample("split_tile", _single(lambda: seeded_rois(4, 1, 4, 9), (1, 2, 4, 9), output_size=14)),
             Sample("awkward", _single(_awkward)),
             Sample("awkward_aligned", _single(_awkward, sampling_ratio=2, aligned=True), peer_agrees=False),
             Sample("hostile", _single(_hostile, sampling_ratio=2, aligned=True), peer_agrees=False),

@@ -57,7 +57,7 @@ ENTRIES = (
             Sample("awkward", _call((1, 2, 4, 5), _awkward, 1, sampling_ratio=2)),
             Sample("hostile", _call((1, 2, 3, 4), _hostile, 1)),
             Sample("several_blocks", _call((1, 70, 5, 3), _seeded(1, 1, 5, 3), (1, 9), sampling_ratio=1)),
-            Sample("no_rois", _call((1, 2, 4, 4), lambda: torch.empty(0, 6), 2)),
+            Sample("no_rois", _call((1, 2, 4, 4), lambda: torch.empty(0, 6), 2), launches=False),
             Sample("no_channels", _call((1, 0, 4, 4), _seeded(2, 1, 4, 4), 2), launches=False),
             Sample("no_cells", _call((1, 2, 0, 4), _seeded(2, 1, 4, 4), 2)),
             Sample("no_images", _call((0, 2, 4, 4), _seeded(2, 1, 4, 4), 2)),

@@ -36,7 +36,7 @@ ENTRIES = (
             Sample("awkward", _call((1, 2, 6, 7), lambda: awkward_rois(6, 7), 2)),
             Sample("hostile", _call((2, 2, 4, 5), lambda: hostile_rois(2, 4, 5), 2), peer_agrees=False),
             Sample("several_blocks", _call((1, 130, 3, 9), lambda: seeded_rois(1, 1, 3, 9, seed=1), (2, 9))),
-            Sample("no_rois", _call((1, 2, 4, 4), lambda: torch.empty(0, 5), 2)),
+            Sample("no_rois", _call((1, 2, 4, 4), lambda: torch.empty(0, 5), 2), launches=False),
             Sample("no_channels", _call((1, 0, 4, 4), lambda: seeded_rois(2, 1, 4, 4), 2), launches=False),
             Sample("no_cells", _call((1, 2, 0, 4), lambda: seeded_rois(2, 1, 4, 4), 2), peer_agrees=False),
             Sample("no_images", _call((0, 2, 4, 4), lambda: seeded_rois(2, 1, 4, 4), 2), peer_agrees=False),
