@@ -155,11 +155,12 @@ def roi_align_rotated_kernel(
     along_v = (tl.abs(frame.v[1] * frame.cos) < tl.abs(frame.u[1] * frame.sin)) | CHANNELS_LAST
 
     line, tap = tl.arange(0, LINES)[None, :, None], tl.arange(0, RUN * SAMPLES * 4)[None, None, :]
+    place = tap // 4 if RUN * SAMPLES > 1 else tl.zeros((1, 1, 1), tl.int32)  # a thread's taps share one position
     # `a` is the axis along the lines and `b` the other.
     a_axis, b_axis = _either(along_v, frame.v, frame.u), _either(along_v, frame.u, frame.v)
     first_a, first_b = tl.where(along_v, first_row, first_column), tl.where(along_v, first_column, first_row)
     a_bins, b_bins = tl.where(along_v, rows, columns), tl.where(along_v, columns, rows)
-    a_bin, b_bin, origin = first_a + tap // (SAMPLES * 4), first_b + line, tl.zeros_like(width)
+    a_bin, b_bin, origin = first_a + place // SAMPLES, first_b + line, tl.zeros_like(width)
     u_low, u_high, v_low, v_high = _shadow(frame, origin, origin, width, height)
     a_low, a_high, b_low, b_high = _either(along_v, (v_low, v_high, u_low, u_high), (u_low, u_high, v_low, v_high))
     a_sample, a_count = samples_between(a_axis, a_bin, a_low, a_high)
@@ -184,7 +185,7 @@ def roi_align_rotated_kernel(
             b = sample_position(b_axis, b_bin, b_sample + m)
             n = 0
             while n < a_steps:
-                sample = n + tap // 4 % SAMPLES
+                sample = n + place % SAMPLES
                 a = sample_position(a_axis, a_bin, a_sample + sample)
                 x, y, counts = _on_map(frame, tl.where(along_v, b, a), tl.where(along_v, a, b))
                 cell_x, cell_y = x.to(tl.int32) + tap % 2, y.to(tl.int32) + tap // 2 % 2
