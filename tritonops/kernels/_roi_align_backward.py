@@ -1,4 +1,4 @@
-"""RoIAlign's backward pass as a gather: no atomics, no zero fill, and sums in the order of the RoIs.
+"""RoIAlign's backward pass as a gather: no float atomics, no zero fill, and sums in a fixed order.
 
 The maps of all levels and images are cut into tiles, numbered in one sequence. Two launches:
 

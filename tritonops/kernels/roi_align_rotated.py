@@ -1,4 +1,4 @@
-"""RoIAlign of rotated boxes. Backward owns tiles of the map and gathers from the bins that reach them: no atomics.
+"""RoIAlign of rotated boxes. Backward owns tiles of the map and gathers from the bins that reach them.
 
 In a RoI's own frame, with u along its width and v along its height, the samples are those of an upright RoI, so each
 direction is an `axis` of `_sampling`. Only the last step, from (u, v) to the map, mixes the two.
