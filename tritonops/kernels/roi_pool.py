@@ -194,13 +194,13 @@ def _bins_near(low, high, bins, first_cell, end_cell) -> tuple[tl.tensor, ...]:
 
 def roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float) -> tuple[Tensor, Tensor]:
     out, argmax = empty_outputs(input, boxes, rows, columns)
-    count, channels, _, _ = out.shape
+    (images, channels, height, width), count = input.shape, boxes.shape[0]
     if count and channels:
         block, cells = (128, 1) if is_channels_last(input) else (32, 4)
         roi_pool_kernel.launch(
             (count * cdiv(channels, block),), out, argmax, Maps(input, *input.stride()), Matrix(boxes, *boxes.stride()),
-            count, Sizes(*input.shape, rows, columns), scale, triton_dtype(input, boxes), block, 8, cells,
-            threads=tuning().roi_pool_threads,
+            count, Sizes(images, channels, height, width, rows, columns), scale, triton_dtype(input, boxes),
+            block, 8, cells, threads=tuning().roi_pool_threads,
         )  # fmt: skip
     return out, argmax
 
