@@ -169,3 +169,61 @@ def test_the_reference_route_takes_the_overload_that_waits():
     with reference.active(), OperatorCalls() as seen:
         tritonops.degenerate_boxes(torch.ones(1, 4))
     assert [overload for overload, _ in seen.calls] == [OPERATORS["degenerate_boxes"].host_overload]
+
+
+# The arguments with a row for each box, mask or image, if they aren't all of the tensors.
+ROWS = {
+    "box_iou": ["boxes1", "bboxes1"],
+    "match_boxes": ["gt_boxes"],
+    "bbox_overlaps": ["bboxes1"],
+    "roi": ["boxes", "rois", "trans"],
+    "deform_conv2d": ["input", "offset", "mask"],
+    "ms_deform_attn": ["value", "sampling_locations", "attention_weights"],
+    "rpn_proposals": ["objectness", "deltas", "image_sizes"],
+    "mmcv.sigmoid_focal_loss": ["input", "target"],
+}
+
+
+# The first takes exactly one image, and the others return a list as long as their batch.
+FIXED_BATCH = ("proposal", "marching_cubes", "compat.ultralytics.non_max_suppression")
+
+
+def with_rows_chosen_by_data(entry):
+    """The entry as a function of a mask over its rows. Each tensor gets a size of its own from it."""
+    arguments = entry.samples[0].make()
+    names = next(
+        (names for part, names in ROWS.items() if part in entry.name and "box_iou_loss" not in entry.name), arguments
+    )
+    names = [name for name in names if torch.is_tensor(arguments.get(name))]
+
+    def function(mask):
+        return tuple(tensors_in(entry.function(**arguments | {name: arguments[name][mask > 0] for name in names})))
+
+    return function, len(arguments[names[0]])
+
+
+@entries(lambda entry: entry.compiles and entry.name not in FIXED_BATCH)
+@pytest.mark.parametrize("transform", ["export", "compile"])
+@pytest.mark.slow
+def test_sizes_that_depend_on_the_data(entry, transform):
+    function, rows = with_rows_chosen_by_data(entry)
+    torch.compiler.reset()
+    if transform == "export":
+        graph = torch.export.export(Calling(function), ([torch.ones(rows)],)).module()
+    else:
+        graph = torch.compile(Calling(function), fullgraph=True, backend="aot_eager")
+    for mask in torch.ones(rows), torch.arange(rows) % 2.0, torch.zeros(rows):
+        assert_same(graph([mask]), function(mask))
+
+
+def test_a_limit_holds_in_an_exported_program():
+    free = [[{2: Dim("height")}, None]]
+    program = torch.export.export(
+        Calling(lambda *x: tritonops.roi_align(*x, 1)), ([torch.ones(1, 1, 3, 1), ROI],), dynamic_shapes=free
+    )
+    assert program.module()([torch.ones(1, 1, 900, 1), ROI]).item() == 1
+    with pytest.raises(RuntimeError, match="a map over 2..24 cells high"):
+        program.module()([torch.ones(1).expand(1, 1, 2**24 + 1, 1), ROI])
+
+
+ROI = torch.tensor([[0.0, 0, 0, 1, 1]])

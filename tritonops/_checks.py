@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 
 from tritonops._backend import GPU_TYPES
 from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._sizes import differ, unusual
 from tritonops._transforms import refuse_tracing
 
 _SEQUENCES = (list, tuple)
@@ -35,8 +38,9 @@ def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
     place = len(sizes) - len(shape)
     if place < -1 or (place and not (shape and shape[0] is ...)):
         return False
+    unequal = differ if is_compiling() else operator.ne
     for wanted in shape:
-        if type(wanted) is not str and wanted is not ... and sizes[place] != wanted:
+        if type(wanted) is not str and wanted is not ... and unequal(sizes[place], wanted):
             return False
         place += 1  # `enumerate` and `zip` are slower, and every call passes here several times
     return True
@@ -44,13 +48,15 @@ def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
 
 def no_boxes_as(boxes: Any, numbers: int) -> Any:
     """A tensor without rows, such as `torch.tensor([])`, as [0, numbers]. Peers let those through."""
-    return boxes.reshape(0, numbers) if isinstance(boxes, Tensor) and boxes.dim() and boxes.shape[0] == 0 else boxes
+    if not isinstance(boxes, Tensor) or not boxes.dim() or boxes.shape[1:] == (numbers,):
+        return boxes
+    return boxes.reshape(0, numbers) if unusual(boxes.shape[0] == 0, "an empty tensor of another shape") else boxes
 
 
 def check_broadcast(name1: str, first: Tensor, name2: str, second: Tensor, trailing: int) -> None:
     """All but the last `trailing` dimensions of the two must broadcast."""
     for size1, size2 in zip(first.shape[:-trailing][::-1], second.shape[:-trailing][::-1], strict=False):
-        if size1 != size2 and size1 != 1 and size2 != 1:
+        if unusual((size1 != size2) & (size1 != 1) & (size2 != 1), "leading dimensions that don't broadcast"):
             raise ValueError(
                 f"the leading dimensions of {name1} and {name2} must broadcast, "
                 f"got shapes {list(first.shape)} and {list(second.shape)}"
@@ -101,6 +107,9 @@ def checked_int(name: str, value: Any, low: int | None = 0, high: int | None = N
         if isinstance(value, bool) or not isinstance(value, int | numbers.Integral | torch.SymInt):
             raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
         number = value if isinstance(value, torch.SymInt) else int(value)
+    if is_compiling():
+        low = low if low is not None and unusual(number < low, f"{name} below {low}") else None
+        high = high if high is not None and unusual(number > high, f"{name} above {high}") else None
     if low is not None and number < low:
         raise ValueError(f"{name} must be at least {low}, got {number}")
     if high is not None and number > high:
@@ -127,7 +136,7 @@ def checked_host_values(name: str, value: Any, dtype: torch.dtype, device: torch
     if not value.is_cpu or device.type == "cpu":
         return value
     # A copy from unpinned memory may wait for the device. torch holds on to the pinned block until it has been read.
-    pinned = device.type in GPU_TYPES and not torch.compiler.is_compiling()
+    pinned = device.type in GPU_TYPES and not is_compiling()
     return torch.empty_like(value, pin_memory=pinned).copy_(value).to(device, non_blocking=True)
 
 

@@ -77,8 +77,10 @@ def differentiable_call(
         outside = (None if place in lists else result for place, result in enumerate(results[:count]))
         return (*outside, *(grad for place in lists for grad in results[place] or ()))
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    gradients = differentiate if lists or returns_list else backward
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
     function: Any = type(f"tritonops::{operator.name}", (torch.autograd.Function,), methods)
+    function._backward_cls.apply = gradients  # torch's own looks this up anew in every backward pass
     # `Function.apply` itself only looks for what `nothing_watches` has ruled out.
     apply = super(torch.autograd.Function, function).apply
 

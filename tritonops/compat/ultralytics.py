@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int
 from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._sizes import surely
+from tritonops._sizes import unusual
 from tritonops._transforms import refuse_tracing
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 from tritonops.ops.yolo import yolo_detections
@@ -62,7 +62,7 @@ def non_max_suppression(
     _, channels, anchors = output.shape
     conf_thres, iou_thres = checked_float("conf_thres", conf_thres, 0, 1), checked_float("iou_thres", iou_thres, 0, 1)
     max_det = checked_int("max_det", max_det, 1)
-    if checked_flag("end2end", end2end) or surely(anchors == 6):
+    if checked_flag("end2end", end2end) or unusual(anchors == 6, "a prediction whose last dimension is 6"):
         found = _filtered(output.detach(), conf_thres, classes, max_det)
         return found if return_idxs else found[0]
     if rotated:

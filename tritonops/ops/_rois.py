@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tritonops._checks import check_tensor, checked_float, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
+from tritonops._sizes import unusual
 
 MAX_SAMPLES = 64  # along a side of a bin: its time, and a reference's memory, grow with the square
 
@@ -28,7 +29,9 @@ def is_pooled_map(value: Any) -> bool:
     if not _is_dense_float(value):
         return False
     shape = value.shape
-    return len(shape) == 4 and shape[2] <= 2**24 and shape[3] <= 2**24
+    return len(shape) == 4 and not unusual(
+        (shape[2] > 2**24) | (shape[3] > 2**24), "a map over 2**24 cells high or wide"
+    )
 
 
 def check_pooled_features(name: str, value: Any) -> None:
@@ -52,7 +55,7 @@ def checked_rois(name: str, boxes: Any, images: int) -> Tensor:
         raise TypeError(f"{name} must be a [K, 5] tensor or a list of [L, 4] tensors, got {type(boxes).__name__}")
     if not boxes:
         raise ValueError(f"{name} must hold one [L, 4] tensor per image, got an empty list")
-    if len(boxes) > images:
+    if unusual(len(boxes) > images, "more lists of boxes than images"):
         raise ValueError(f"{name} must hold one [L, 4] tensor per image, got {len(boxes)} for a batch of {images}")
     for image, item in enumerate(boxes):
         check_tensor(f"{name}[{image}]", item, "L", 4)

@@ -9,6 +9,7 @@ from torch import Tensor
 from tritonops._checks import check_tensor, checked_float, checked_int, no_boxes_as
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops._op import operator, unknown_size
+from tritonops._sizes import unusual
 
 MAX_BOXES = 2**30  # the kernels number an image's boxes in 32 bits
 LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool)
@@ -97,7 +98,7 @@ def check_candidates(
 
 
 def check_candidate_count(name: str, count: int) -> None:
-    if count > MAX_BOXES:
+    if unusual(count > MAX_BOXES, "more than 2**30 candidates"):
         raise ValueError(f"{name} must hold at most 2**30 candidates for an image, got {count}")
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
+from tritonops._sizes import differ, unusual
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 
 MAX_ANCHORS = 256  # their sizes travel as kernel arguments
@@ -123,14 +124,16 @@ def _check_maps(cls_prob: Tensor, bbox_pred: Tensor, anchors: int) -> None:
 def _checked_im_info(im_info: Any, cls_prob: Tensor, bbox_pred: Tensor) -> Tensor:
     info = checked_host_values("im_info", im_info, compute_dtype(cls_prob, bbox_pred), cls_prob.device)
     images = cls_prob.shape[0]
-    if info.shape in ((3,), (1, 3), (3, 1)):
+    if info.shape[1:] == (3,):
+        shared = unusual((info.shape[0] == 1) & (images != 1), "one row of im_info for several images")
+        if shared or not differ(info.shape[0], images):
+            return info.expand(images, 3) if shared else info
+    elif info.shape in ((3,), (3, 1)):
         return info.reshape(1, 3).expand(images, 3)
-    if info.shape != (images, 3):
-        raise ValueError(
-            f"im_info must be (height, width, scale) with shape ({images}, 3), or (3,), (1, 3) or (3, 1) for all "
-            f"images alike; got {tuple(info.shape)}"
-        )
-    return info
+    raise ValueError(
+        f"im_info must be (height, width, scale) with shape ({images}, 3), or (3,), (1, 3) or (3, 1) for all "
+        f"images alike; got {tuple(info.shape)}"
+    )
 
 
 @operator("proposal")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from tritonops._op import operator
+from tritonops._sizes import unusual
 from tritonops.ops._rois import (
     check_pooled_features,
     checked_output_size,
@@ -58,7 +59,8 @@ class RoIPool(nn.Module):
 def empty_outputs(input: Tensor, boxes: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
     """The maxima, and the cell `y * W + x` of each as [K, rows, columns, C], with -1 where there is none."""
     count, (_, channels, height, width) = boxes.shape[0], input.shape
-    index = torch.int32 if height * width < 2**30 else torch.int64  # with room for tiles that overhang the map
+    # With room for tiles that overhang the map.
+    index = torch.int64 if unusual(height * width >= 2**30, "a map of 2**30 cells") else torch.int32
     return input.new_empty(count, channels, rows, columns), input.new_empty(count, rows, columns, channels, dtype=index)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
+from tritonops._sizes import differ
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 
 MAX_LEVELS = 32  # a kernel holds a counter for each in registers
@@ -72,7 +73,7 @@ def _checked_levels(anchors_per_level: Any, count: int) -> list[int]:
     levels = [checked_int("anchors_per_level", size) for size in checked_items("anchors_per_level", anchors_per_level)]
     if not 1 <= len(levels) <= MAX_LEVELS:
         raise ValueError(f"anchors_per_level must have 1 to {MAX_LEVELS} levels, got {len(levels)}")
-    if sum(levels) != count:
+    if differ(sum(levels), count):
         raise ValueError(f"anchors_per_level must add up to the {count} anchors, got {levels}")
     return levels
 
