@@ -2,11 +2,10 @@
 
 It all follows from one bit a voxel, so after the pass that reads the volume a lane handles 32 voxels at once, and
 spends time only on those near the surface. Voxels are packed in flat order, whatever the length of a row, and each
-volume is padded to whole blocks of WORDS words.
+volume is padded to whole blocks of WORDS words. The workspace holds all these words, and then a record for each.
 """
 
 import functools
-import math
 
 import torch
 import triton
@@ -16,13 +15,13 @@ from torch import Tensor
 from tritonops.kernels._bits import low_bits, popcount
 from tritonops.kernels._lists import list_and_start
 from tritonops.kernels._math import cdiv
+from tritonops.kernels.common.launch import kernel
 from tritonops_reference._triangles import EDGES, TRIANGLES
 
 WORDS = tl.constexpr(128)
 FACES = tl.constexpr(256)
 # Five bits for each edge of a cell: its lower corner times 4, plus its axis.
 EDGE_CODES = tl.constexpr(sum((4 * corner + axis) << 5 * i for i, (corner, axis) in enumerate(EDGES)))
-_SIZES = ["words", "width", "area", "voxels"]
 
 
 @functools.cache
@@ -30,6 +29,12 @@ def _table(device: torch.device) -> Tensor:
     """For each case, four bits for each edge of its triangles, and their number from bit 60."""
     cases = [sum(edge << 4 * i for i, edge in enumerate(case)) | len(case) // 3 << 60 for case in TRIANGLES]
     return torch.tensor(cases, dtype=torch.int64, device=device)
+
+
+@triton.jit
+def _records_of(signs, blocks) -> tl.tensor:
+    """`blocks` is that of the whole batch."""
+    return signs + blocks.to(tl.int64) * WORDS
 
 
 @triton.jit
@@ -79,8 +84,8 @@ def _take_lowest(todo, cut, corners, table) -> tuple[tl.tensor, ...]:
     return bit, case, (tl.load(table + case, (cut & bit) != 0, 0) >> 60).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def _count_kernel(signs, table, records, totals, words, width, area, voxels) -> None:
+@kernel(threads=64)
+def _count_kernel(signs, table, totals, words, width, area, voxels) -> None:
     """Each word's record: its crossed edges, then the block's vertices and faces before it, in 16 bits each."""
     volume, start = list_and_start(words, WORDS)
     word = start.to(tl.int64) + tl.arange(0, WORDS)
@@ -92,7 +97,7 @@ def _count_kernel(signs, table, records, totals, words, width, area, voxels) -> 
         counts += triangles << 16
         todo ^= bit
 
-    records += 4 * (volume * words + word)
+    records = _records_of(signs, tl.num_programs(0)) + 4 * (volume * words + word)
     before = (tl.cumsum(counts, 0) - counts).to(tl.uint32)
     fields = tl.join(tl.join(crossed[0], crossed[2]), tl.join(crossed[1], before))
     tl.store(records[:, None] + tl.arange(0, 4), tl.reshape(fields, (WORDS, 4)))
@@ -103,8 +108,8 @@ def _count_kernel(signs, table, records, totals, words, width, area, voxels) -> 
     tl.store(totals + row * tl.arange(0, 2), 0, block == 0)
 
 
-@triton.jit(do_not_specialize=_SIZES)
-def _list_kernel(signs, table, records, starts, edges, faces, words, width, area, voxels) -> None:
+@kernel(threads=64)
+def _list_kernel(signs, table, starts, edges, faces, words, width, area, voxels) -> None:
     """Lists the crossed edges, and leaves in each face's first index its voxel, case and place in the case."""
     block, row = tl.program_id(0), tl.num_programs(0).to(tl.int64) + 1
     vertex, face = tl.load(starts + block), tl.load(starts + row + block)
@@ -113,7 +118,7 @@ def _list_kernel(signs, table, records, starts, edges, faces, words, width, area
     volume, start = list_and_start(words, WORDS)
     word = start.to(tl.int64) + tl.arange(0, WORDS)
     corners, crossed, cut = _survey(signs + volume * words, word, words, width.to(tl.int64), area.to(tl.int64), voxels)
-    before = tl.load(records + 4 * (volume * words + word) + 3).to(tl.int32)
+    before = tl.load(_records_of(signs, row - 1) + 4 * (volume * words + word) + 3).to(tl.int32)
     edges, faces = edges + vertex + (before & 0xFFFF), faces + 3 * (face + (before >> 16))
 
     todo = crossed[0] | crossed[1] | crossed[2] | cut
@@ -130,12 +135,12 @@ def _list_kernel(signs, table, records, starts, edges, faces, words, width, area
         todo ^= bit
 
 
-@triton.jit(do_not_specialize=["count", "blocks", "width", "area"])
-def _faces_kernel(table, records, starts, faces, count, blocks, width, area) -> None:
+@kernel()
+def _faces_kernel(signs, table, starts, faces, count, volumes, blocks, width, area) -> None:
     """A vertex's index is the number of crossed edges before its own."""
     face = tl.program_id(0).to(tl.int64) * FACES + tl.arange(0, FACES)
     code = tl.load(faces + 3 * tl.minimum(face, count - 1), face < count, 0)
-    cell = code >> 11
+    cell, records = code >> 11, _records_of(signs, volumes * blocks)
     triangle = tl.load(table + (code >> 3 & 255)) >> 12 * (code & 7)
     mesh_start = tl.load(starts + (cell // (32 * WORDS)).to(tl.int32) // blocks * blocks)
     tl.debug_barrier()
@@ -149,24 +154,25 @@ def _faces_kernel(table, records, starts, faces, count, blocks, width, area) -> 
         tl.store(faces + 3 * face + i, index, face < count)
 
 
-def words_for(shape: torch.Size) -> int:
-    """How many words hold the signs of one volume of a batch."""
-    return cdiv(math.prod(shape[1:]), 32 * WORDS.value) * WORDS.value
+def empty_workspace(like: Tensor, blocks: int) -> Tensor:
+    """For a batch of so many blocks in all. The caller fills in the signs."""
+    return like.new_empty(5 * WORDS.value * blocks, dtype=torch.uint32)
 
 
-def triangulate(signs: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor, list[list[int]]]:
-    """The crossed edges and faces of a batch, and where each mesh's start. It makes one host sync."""
+def triangulate(signs: Tensor, shape: torch.Size, blocks: int) -> tuple[Tensor, Tensor, list[list[int]]]:
+    """The crossed edges and faces of volumes of `blocks` each, and where each mesh's start. It makes one host sync."""
     volumes, depth, height, width = shape
-    words = signs.shape[1]
-    blocks, table = words // WORDS.value, _table(signs.device)
-    sizes = (words, width, height * width, depth * height * width)
-    records, totals = signs.new_empty(volumes, words, 4), signs.new_empty(2, volumes * blocks + 1, dtype=torch.int64)
-    _count_kernel[(volumes * blocks,)](signs, table, records, totals, *sizes, num_warps=2)
+    grid, area, table = (volumes * blocks,), height * width, _table(signs.device)
+    sizes = (blocks * WORDS.value, width, area, depth * area)
+    totals = table.new_empty(2, volumes * blocks + 1)
+    _count_kernel.launch(grid, signs, table, totals, *sizes)
     starts = totals.cumsum(1)
     mesh_starts = starts[:, ::blocks].tolist()
-    edges, faces = starts.new_empty(mesh_starts[0][-1]), starts.new_empty(mesh_starts[1][-1], 3)
-    if len(faces):
-        _list_kernel[(volumes * blocks,)](signs, table, records, starts, edges, faces, *sizes, num_warps=2)
-        grid = (cdiv(len(faces), FACES.value),)
-        _faces_kernel[grid](table, records, starts, faces, len(faces), blocks, width, height * width)
+    count = mesh_starts[1][-1]
+    edges, faces = table.new_empty(mesh_starts[0][-1]), table.new_empty(count, 3)
+    if count:
+        _list_kernel.launch(grid, signs, table, starts, edges, faces, *sizes)
+        _faces_kernel.launch(
+            (cdiv(count, FACES.value),), signs, table, starts, faces, count, volumes, blocks, width, area
+        )
     return edges, faces, mesh_starts

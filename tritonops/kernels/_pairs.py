@@ -5,7 +5,7 @@ of the union. The gradient with respect to the second box is that of the first w
 repeat each other's terms freely: they are inlined, and the compiler computes each term once.
 With `PADDED`, as in the losses, `eps` is also added to the areas of the union and the hull.
 
-Launch with `enable_fp_fusion=False`. A fused `area + area - width * height` rounds differently from the reference.
+Launch without fusion. A fused `area + area - width * height` rounds differently from the reference.
 """
 
 import math

@@ -10,7 +10,7 @@ thin boxes. The share of one box and the gradient are float64 throughout: the fi
 rounding by a small one's size, and the second divides by the angle between nearly parallel edges.
 
 `FORMAT` is one of torchvision's three, or "clockwise" or "counterclockwise" for MMCV's (cx, cy, w, h, radians). `OVER`
-names the divisor: "union", "first" or "second". Launch with `enable_fp_fusion=False`.
+names the divisor: "union", "first" or "second". Launch without fusion.
 """
 
 from typing import Any, NamedTuple

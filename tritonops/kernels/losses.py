@@ -1,7 +1,9 @@
-"""Fused losses. A sum is taken in each program and then over the programs, in an order that the shape alone decides."""
+"""Fused losses. A sum is taken in each program and then over the programs, in a fixed order."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,9 +11,12 @@ from torch import Tensor
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._math import cdiv, log1p, rounded
 from tritonops.kernels._pairs import overlap, overlap_gradient
-from tritonops.kernels.boxes import load_boxes
+from tritonops.kernels.boxes import Boxes, load_boxes
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Matrix
 
-LOGITS, PAIRS = tl.constexpr(1024), tl.constexpr(128)
+PAIRS = tl.constexpr(128)
 
 
 class _Focal(NamedTuple):
@@ -68,18 +73,21 @@ def _load_upstream(grad, index, count, summed) -> tl.tensor:
     return upstream
 
 
-# In the focal kernels `count` is specialised: where it is a multiple of 16, the loads are vectors.
-@triton.jit(do_not_specialize=["summed"])
-def _focal_kernel(inputs, targets, out, count, summed, alpha: tl.float64, gamma: tl.float64) -> None:
+# Where `count` is a multiple of 16, the loads are vectors.
+@kernel(fusion=True, aligned=["count"])
+def _focal_kernel(
+    inputs, targets, out, count, summed, alpha: tl.float64, gamma: tl.float64, LOGITS: tl.constexpr
+) -> None:
     index = tl.program_id(0).to(tl.int64) * LOGITS + tl.arange(0, LOGITS)
     terms = _focal_terms(inputs, targets, index, count, alpha, gamma, out.dtype.element_ty)
     _store_losses(out, index, count, terms.weight * terms.entropy * terms.focus, summed)
 
 
-@triton.jit(do_not_specialize=["summed"])
+@kernel(fusion=True, aligned=["count"])
 def _focal_backward_kernel(
-    grad, inputs, targets, result, count, summed, alpha: tl.float64, gamma: tl.float64, OF_TARGETS: tl.constexpr
-) -> None:
+    grad, inputs, targets, result, count, summed, alpha: tl.float64, gamma: tl.float64,
+    OF_TARGETS: tl.constexpr, LOGITS: tl.constexpr,
+) -> None:  # fmt: skip
     """The slope of `focus` is written as `gamma * focus / miss`, with the division done where it stays bounded."""
     index = tl.program_id(0).to(tl.int64) * LOGITS + tl.arange(0, LOGITS)
     t = _focal_terms(inputs, targets, index, count, alpha, gamma, grad.dtype.element_ty)
@@ -93,30 +101,24 @@ def _focal_backward_kernel(
     tl.store(result + index, _load_upstream(grad, index, count, summed) * _times(t.focus, slope), index < count)
 
 
-_PAIR_LAYOUT = {
-    "do_not_specialize": ["count", "summed", "a_row", "a_column", "b_row", "b_column"],
-    "do_not_specialize_on_alignment": ["a_boxes", "b_boxes"],
-}
+@triton.jit
+def _load(boxes, index, count, DTYPE: tl.constexpr) -> Boxes:
+    return load_boxes(boxes.data + tl.minimum(index, count - 1) * boxes.row_stride, boxes.column_stride, "xyxy", DTYPE)
 
 
-@triton.jit(**_PAIR_LAYOUT)
-def _box_loss_kernel(
-    a_boxes, a_row, a_column, b_boxes, b_row, b_column, out, count, summed, eps: tl.float64, MEASURE: tl.constexpr
-) -> None:
+@kernel()
+def _box_loss_kernel(first, second, out, count, summed, eps: tl.float64, MEASURE: tl.constexpr) -> None:
     index = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
-    a = load_boxes(a_boxes + tl.minimum(index, count - 1) * a_row, a_column, "xyxy", out.dtype.element_ty)
-    b = load_boxes(b_boxes + tl.minimum(index, count - 1) * b_row, b_column, "xyxy", out.dtype.element_ty)
+    a, b = _load(first, index, count, out.dtype.element_ty), _load(second, index, count, out.dtype.element_ty)
     _store_losses(out, index, count, 1 - overlap(a, b, rounded(eps, a.x1.dtype), MEASURE, True), summed)
 
 
-@triton.jit(**_PAIR_LAYOUT)
+@kernel()
 def _box_loss_backward_kernel(
-    a_boxes, a_row, a_column, b_boxes, b_row, b_column, grad, result, count, summed, eps: tl.float64,
-    MEASURE: tl.constexpr,
-) -> None:  # fmt: skip
+    first, second, grad, result, count, summed, eps: tl.float64, MEASURE: tl.constexpr
+) -> None:
     index = tl.program_id(0).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
-    a = load_boxes(a_boxes + tl.minimum(index, count - 1) * a_row, a_column, "xyxy", grad.dtype.element_ty)
-    b = load_boxes(b_boxes + tl.minimum(index, count - 1) * b_row, b_column, "xyxy", grad.dtype.element_ty)
+    a, b = _load(first, index, count, grad.dtype.element_ty), _load(second, index, count, grad.dtype.element_ty)
     slopes = overlap_gradient(
         a, b, -_load_upstream(grad, index, count, summed), rounded(eps, a.x1.dtype), MEASURE, True
     )
@@ -125,46 +127,55 @@ def _box_loss_backward_kernel(
 
 
 def focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, summed: bool) -> Tensor:
-    count, programs = inputs.numel(), cdiv(inputs.numel(), LOGITS.value)
-    out = inputs.new_empty(programs if summed else inputs.shape, dtype=compute_dtype(inputs, targets))
+    count, block = inputs.numel(), tuning().sigmoid_focal_loss_logits
+    programs = cdiv(count, block)
+    out = _empty_losses(inputs, inputs.shape, programs, summed, compute_dtype(inputs, targets))
     if count:
-        _focal_kernel[(programs,)](inputs.contiguous(), targets.contiguous(), out, count, int(summed), alpha, gamma)
-    return out.sum() if summed else out
+        _focal_kernel.launch(
+            (programs,), inputs.contiguous(), targets.contiguous(), out, count, int(summed), alpha, gamma, block
+        )
+    return out.sum() if summed and programs != 1 else out
 
 
 def focal_loss_backward(
     grad: Tensor, inputs: Tensor, targets: Tensor, alpha: float, gamma: float, of_targets: bool
 ) -> Tensor:
-    result = inputs.new_empty(inputs.shape, dtype=(targets if of_targets else inputs).dtype)
+    inputs, targets, block = inputs.contiguous(), targets.contiguous(), tuning().sigmoid_focal_loss_logits
+    result = torch.empty_like(targets if of_targets else inputs, memory_format=torch.contiguous_format)
     if count := inputs.numel():
-        _focal_backward_kernel[(cdiv(count, LOGITS.value),)](
-            grad.contiguous(), inputs.contiguous(), targets.contiguous(), result, count, int(grad.dim() == 0),
-            alpha, gamma, of_targets,
+        _focal_backward_kernel.launch(
+            (cdiv(count, block),), grad.contiguous(), inputs, targets, result, count, int(grad.dim() == 0),
+            alpha, gamma, of_targets, block,
         )  # fmt: skip
     return result
-
-
-def _rows(boxes: Tensor) -> tuple[Tensor, int, int]:
-    rows = boxes.reshape(-1, 4)
-    return rows, rows.stride(0), rows.stride(1)
 
 
 def box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, eps: float, summed: bool) -> Tensor:
     count = boxes1.numel() // 4
     programs = cdiv(count, PAIRS.value)
-    out = boxes1.new_empty(programs if summed else boxes1.shape[:-1], dtype=compute_dtype(boxes1, boxes2))
+    out = _empty_losses(boxes1, boxes1.shape[:-1], programs, summed, compute_dtype(boxes1, boxes2))
     if count:
-        _box_loss_kernel[(programs,)](
-            *_rows(boxes1), *_rows(boxes2), out, count, int(summed), eps, measure, enable_fp_fusion=False
-        )
-    return out.sum() if summed else out
+        _box_loss_kernel.launch((programs,), _rows(boxes1), _rows(boxes2), out, count, int(summed), eps, measure)
+    return out.sum() if summed and programs != 1 else out
 
 
 def box_loss_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str, eps: float) -> Tensor:
-    result = boxes.new_empty(boxes.shape)
+    result = boxes.new_empty(*boxes.shape)
     if count := boxes.numel() // 4:
-        _box_loss_backward_kernel[(cdiv(count, PAIRS.value),)](
-            *_rows(boxes), *_rows(others), grad.contiguous(), result, count, int(grad.dim() == 0), eps, measure,
-            enable_fp_fusion=False,
+        _box_loss_backward_kernel.launch(
+            (cdiv(count, PAIRS.value),), _rows(boxes), _rows(others), grad.contiguous(), result, count,
+            int(grad.dim() == 0), eps, measure,
         )  # fmt: skip
     return result
+
+
+def _empty_losses(like: Tensor, shape: Sequence[int], programs: int, summed: bool, dtype: torch.dtype) -> Tensor:
+    """For every loss, or for each program's sum. That of a lone program is already the result."""
+    if summed:
+        return like.new_empty(() if programs == 1 else programs, dtype=dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+def _rows(boxes: Tensor) -> Matrix:
+    rows = boxes if boxes.dim() == 2 else boxes.reshape(-1, 4)
+    return Matrix(rows, *rows.stride())

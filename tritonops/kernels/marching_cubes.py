@@ -3,8 +3,7 @@
 Edge `3 * voxel + axis` starts at that flat voxel of the batch; axis 0 is x.
 """
 
-import itertools
-import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,40 +12,52 @@ from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
 from tritonops.kernels._bits import pack
-from tritonops.kernels._cells import WORDS, triangulate, words_for
-from tritonops.kernels._lists import list_and_start, list_grid
+from tritonops.kernels._cells import WORDS, empty_workspace, triangulate
+from tritonops.kernels._lists import list_and_start
 from tritonops.kernels._math import all_finite, cdiv, divide, rounded
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.views import Matrix
 
 VOXELS = tl.constexpr(32 * WORDS.value)
 VERTICES = tl.constexpr(256)
 ENDS = tl.constexpr(64)
 SNAP = tl.constexpr(1e-5)
-_SHAPE_AND_STRIDES = ["depth", "height", "width", "n_stride", "z_stride", "y_stride", "x_stride"]
+
+_VECTOR_LOADS = ("volumes.data", "volumes.batch_stride", "voxels")
+
+
+class Volumes(NamedTuple):
+    """[N, D, H, W]."""
+
+    data: Any
+    batch_stride: Any
+    z_stride: Any
+    y_stride: Any
+    x_stride: Any
+    depth: Any
+    height: Any
+    width: Any
 
 
 @triton.jit
-def _load_block(volumes, voxels, height, width, strides, DTYPE: tl.constexpr, DENSE: tl.constexpr) -> tuple:
+def _load_block(volumes, voxels, DTYPE: tl.constexpr, DENSE: tl.constexpr) -> tuple:
     """This program's volume and its VOXELS values, with NaN past the end."""
     volume, block = list_and_start((voxels - 1) // VOXELS + 1, 1)
     flat = block.to(voxels.dtype) * VOXELS + tl.arange(0, VOXELS)
     if DENSE:
         offset = flat
     else:
-        row = flat // width
-        z, y, x = (row // height).to(tl.int64), (row % height).to(tl.int64), (flat % width).to(tl.int64)
-        offset = z * strides[1] + y * strides[2] + x * strides[3]
-    values = tl.load(volumes + volume * strides[0] + offset, flat < voxels).to(DTYPE)
+        row, x = flat // volumes.width, (flat % volumes.width).to(tl.int64)
+        z, y = (row // volumes.height).to(tl.int64), (row % volumes.height).to(tl.int64)
+        offset = z * volumes.z_stride + y * volumes.y_stride + x * volumes.x_stride
+    values = tl.load(volumes.data + volume * volumes.batch_stride + offset, flat < voxels).to(DTYPE)
     return volume, tl.where(flat < voxels, values, float("nan"))
 
 
-# `voxels` and `n_stride` are specialised: where they are multiples of 16, the loads are vectors.
-@triton.jit(do_not_specialize=["height", "width", "z_stride", "y_stride", "x_stride"])
-def _range_kernel(
-    volumes, extremes, voxels, height, width, n_stride, z_stride, y_stride, x_stride, DENSE: tl.constexpr
-) -> None:
+@kernel(aligned=_VECTOR_LOADS)
+def _extremes_kernel(volumes, extremes, voxels, DENSE: tl.constexpr) -> None:
     """A block's least finite value, and its greatest one negated, so that one `amin` finishes both."""
-    strides = (n_stride, z_stride, y_stride, x_stride)
-    _, values = _load_block(volumes, voxels, height, width, strides, extremes.dtype.element_ty, DENSE)
+    _, values = _load_block(volumes, voxels, extremes.dtype.element_ty, DENSE)
     finite = all_finite((values,))
     extremes += 2 * tl.program_id(0).to(tl.int64)
     tl.store(extremes, tl.min(tl.where(finite, values, float("inf"))))
@@ -54,28 +65,39 @@ def _range_kernel(
 
 
 @triton.jit
-def _level(ranges, volume) -> tl.tensor:
-    low, high = tl.load(ranges + 2 * volume), tl.load(ranges + 2 * volume + 1)
+def _middle(low, high) -> tl.tensor:
     return tl.where(low == high, low, low * 0.5 + high * 0.5)
 
 
-@triton.jit(do_not_specialize=["height", "width", "z_stride", "y_stride", "x_stride"])
-def _signs_kernel(
-    volumes, ranges, signs, voxels, height, width, n_stride, z_stride, y_stride, x_stride, DENSE: tl.constexpr
-) -> None:
-    strides = (n_stride, z_stride, y_stride, x_stride)
-    volume, values = _load_block(volumes, voxels, height, width, strides, ranges.dtype.element_ty, DENSE)
-    tl.store(signs + tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS), pack(values < _level(ranges, volume)))
+@triton.jit
+def _level(ranges, volume) -> tl.tensor:
+    return _middle(tl.load(ranges + 2 * volume), tl.load(ranges + 2 * volume + 1))
+
+
+@kernel(aligned=_VECTOR_LOADS)
+def _signs_kernel(volumes, extremes, ranges, signs, voxels, isolevel: tl.float64, DENSE: tl.constexpr) -> None:
+    """Also writes each volume's range: from its `extremes` if they are given, and otherwise `isolevel` twice."""
+    volume, values = _load_block(volumes, voxels, ranges.dtype.element_ty, DENSE)
+    if extremes is None:
+        low = rounded(isolevel, values.dtype)
+        high = low
+    else:
+        low, high = tl.load(extremes + 2 * volume), -tl.load(extremes + 2 * volume + 1)
+    tl.store(signs + tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS), pack(values < _middle(low, high)))
+    if tl.program_id(0) % ((voxels - 1) // VOXELS + 1) == 0:
+        tl.store(ranges + 2 * volume, low)
+        tl.store(ranges + 2 * volume + 1, high)
 
 
 @triton.jit
-def _locate(voxel, shape, strides) -> tuple:
-    """A flat voxel's volume, its (x, y, z), and its offset in memory."""
-    row = voxel // shape[2]
-    plane = row // shape[1]
-    volume = plane // shape[0]
-    x, y, z = voxel - row * shape[2], row - plane * shape[1], plane - volume * shape[0]
-    return volume, (x, y, z), volume * strides[0] + z * strides[1] + y * strides[2] + x * strides[3]
+def _locate(volumes, voxel) -> tuple:
+    """A flat voxel's volume, its (x, y, z), and its address."""
+    row = voxel // volumes.width
+    plane = row // volumes.height
+    volume = plane // volumes.depth
+    x, y, z = voxel - row * volumes.width, row - plane * volumes.height, plane - volume * volumes.depth
+    offset = volume * volumes.batch_stride + z * volumes.z_stride + y * volumes.y_stride + x * volumes.x_stride
+    return volume, (x, y, z), volumes.data + offset
 
 
 @triton.jit
@@ -96,17 +118,15 @@ def _crossing(first, second, level) -> tuple[tl.tensor, tl.tensor]:
     return fraction, ~(lost_first | at_first | at_second)
 
 
-@triton.jit(do_not_specialize=["count", "local", *_SHAPE_AND_STRIDES], do_not_specialize_on_alignment=["volumes"])
-def _vertices_kernel(
-    volumes, ranges, edges, vertices, count, local, depth, height, width, n_stride, z_stride, y_stride, x_stride
-) -> None:
+@kernel()
+def _vertices_kernel(volumes, ranges, edges, vertices, count, local) -> None:
     DTYPE: tl.constexpr = vertices.dtype.element_ty
     vertex = tl.program_id(0).to(tl.int64) * VERTICES + tl.arange(0, VERTICES)
     edge = tl.load(edges + tl.minimum(vertex, count - 1))
-    axis, sides = edge % 3, (width, height, depth)
-    volume, point, offset = _locate(edge // 3, (depth, height, width), (n_stride, z_stride, y_stride, x_stride))
-    second = tl.load(volumes + offset + _by_axis(axis, x_stride, y_stride, z_stride)).to(DTYPE)
-    fraction, _ = _crossing(tl.load(volumes + offset).to(DTYPE), second, _level(ranges, volume))
+    axis, sides = edge % 3, (volumes.width, volumes.height, volumes.depth)
+    volume, point, address = _locate(volumes, edge // 3)
+    second = tl.load(address + _by_axis(axis, volumes.x_stride, volumes.y_stride, volumes.z_stride)).to(DTYPE)
+    fraction, _ = _crossing(tl.load(address).to(DTYPE), second, _level(ranges, volume))
     for i in tl.static_range(3):
         coordinate = point[i].to(DTYPE) + tl.where(axis == i, fraction, 0)
         if local != 0:
@@ -125,72 +145,70 @@ def _find(edges, count, wanted) -> tuple[tl.tensor, tl.tensor]:
     return index, tl.load(edges + index) == wanted
 
 
-@triton.jit(
-    do_not_specialize=["count", "local", "grad_row", "grad_column", *_SHAPE_AND_STRIDES],
-    do_not_specialize_on_alignment=["grad", "volumes", "ranges", "edges"],
-)
-def _gradient_kernel(
-    grad, volumes, ranges, edges, result, count, local, grad_row, grad_column,
-    depth, height, width, n_stride, z_stride, y_stride, x_stride,
-) -> None:  # fmt: skip
+@kernel()
+def _gradient_kernel(grad, volumes, ranges, edges, result, count, local) -> None:
     """Each end of a crossed edge gathers from all six edges of its voxel, and the first of them stores the sum."""
     DTYPE: tl.constexpr = result.dtype.element_ty
     end = tl.program_id(0).to(tl.int64) * ENDS + tl.arange(0, ENDS)[:, None]
+    height, width = volumes.height, volumes.width
     own_edge, area = tl.load(edges + tl.minimum(end // 2, count - 1)), height.to(tl.int64) * width
     voxel = own_edge // 3 + end % 2 * _by_axis(own_edge % 3, 1, width, area)
-    volume, _, offset = _locate(voxel, (depth, height, width), (n_stride, z_stride, y_stride, x_stride))
+    volume, _, address = _locate(volumes, voxel)
 
     # An edge that would leave the grid is never listed, so a wrapped neighbour is simply not found.
     slot = tl.arange(0, 8)[None, :]
     axis, arriving = slot // 2, slot % 2 == 1
     edge = 3 * (voxel - tl.where(arriving, _by_axis(axis, 1, width, area), 0)) + axis
     vertex, found = _find(edges, count, tl.where(slot < 6, edge, -1))
-    step = _by_axis(axis, x_stride, y_stride, z_stride)
-    low = volumes + offset - tl.where(arriving, step, 0)
+    step = _by_axis(axis, volumes.x_stride, volumes.y_stride, volumes.z_stride)
+    low = address - tl.where(arriving, step, 0)
     first, second = tl.load(low, found, 0).to(DTYPE), tl.load(low + step, found, 0).to(DTYPE)
     fraction, moves = _crossing(first, second, _level(ranges, volume))
-    along = tl.load(grad + vertex * grad_row + axis.to(tl.int64) * grad_column, found, 0)
+    along = tl.load(grad.data + vertex * grad.row_stride + axis.to(tl.int64) * grad.column_stride, found, 0)
     if local != 0:
-        along = 2 * along / (_by_axis(axis, width, height, depth).to(DTYPE) - 1)
+        along = 2 * along / (_by_axis(axis, width, height, volumes.depth).to(DTYPE) - 1)
     terms = tl.where(found & moves, along * tl.where(arriving, -fraction, fraction - 1) / (second - first), 0)
     stores = tl.min(tl.where(found, vertex, count), 1, keep_dims=True) == end // 2
     tl.store(result + voxel, tl.sum(terms, 1, keep_dims=True), stores)
 
 
 def marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list[Tensor]:
-    batch, *shape = volumes.shape
-    dtype, voxels = compute_dtype(volumes), math.prod(shape)
-    if batch == 0 or min(shape) < 2:  # there are no cells, and so no level
+    batch, depth, height, width = shape = volumes.shape
+    ranges = volumes.new_empty(batch, 2, dtype=compute_dtype(volumes))
+    if batch == 0 or min(depth, height, width) < 2:  # there are no cells, and so no level
         edges, faces = volumes.new_empty(0, dtype=torch.int64), volumes.new_empty(0, 3, dtype=torch.int64)
-        ranges, starts = volumes.new_zeros(batch, 2, dtype=dtype), [[0] * (batch + 1)] * 2
-    else:
-        grid = list_grid(batch, voxels, VOXELS.value)
-        layout = (voxels, *shape[1:], *volumes.stride(), volumes[0].is_contiguous())
-        if isolevel is None:
-            extremes = volumes.new_empty(batch, grid[0] // batch, 2, dtype=dtype)
-            _range_kernel[grid](volumes, extremes, *layout)
-            ranges = extremes.amin(1)
-            ranges[:, 1].neg_()
-        else:
-            ranges = volumes.new_full((batch, 2), isolevel, dtype=torch.float64).to(dtype)
-        signs = volumes.new_empty(batch, words_for(volumes.shape), dtype=torch.uint32)
-        _signs_kernel[grid](volumes, ranges, signs, *layout, enable_fp_fusion=False)
-        edges, faces, starts = triangulate(signs, volumes.shape)
-    vertices = ranges.new_empty(len(edges), 3)
-    if len(edges):
-        _vertices_kernel[(cdiv(len(edges), VERTICES.value),)](
-            volumes, ranges, edges, vertices, len(edges), int(local), *shape, *volumes.stride(), enable_fp_fusion=False
+        sizes = [volumes.new_empty(0, 0, 0, dtype=torch.uint8) for _ in range(batch)]
+        return [ranges.new_empty(0, 3), faces, edges, ranges.zero_(), *sizes]
+
+    strides, voxels = volumes.stride(), depth * height * width
+    view, dense = Volumes(volumes, *strides, depth, height, width), strides[1:] == (height * width, width, 1)
+    blocks, extremes = cdiv(voxels, VOXELS.value), None
+    if isolevel is None:
+        extremes = ranges.new_empty(batch, blocks, 2)
+        _extremes_kernel.launch((batch * blocks,), view, extremes, voxels, dense)
+        if blocks > 1:
+            extremes = extremes.amin(1)
+    signs = empty_workspace(volumes, batch * blocks)
+    _signs_kernel.launch((batch * blocks,), view, extremes, ranges, signs, voxels, isolevel or 0.0, dense)
+    edges, faces, (vertex_starts, face_starts) = triangulate(signs, shape, blocks)
+    count = vertex_starts[-1]
+    vertices = ranges.new_empty(count, 3)
+    if count:
+        _vertices_kernel.launch((cdiv(count, VERTICES.value),), view, ranges, edges, vertices, count, int(local))
+    sizes = [
+        faces.new_empty(
+            vertex_starts[i + 1] - vertex_starts[i], face_starts[i + 1] - face_starts[i], 0, dtype=torch.uint8
         )
-    counts = ([after - before for before, after in itertools.pairwise(row)] for row in starts)
-    sizes = (volumes.new_empty(*size, 0, dtype=torch.uint8) for size in zip(*counts, strict=True))
+        for i in range(batch)
+    ]
     return [vertices, faces, edges, ranges, *sizes]
 
 
 def marching_cubes_backward(grad: Tensor, volumes: Tensor, edges: Tensor, ranges: Tensor, local: bool) -> Tensor:
     result = grad.new_zeros(volumes.shape)
-    if len(edges):
-        _gradient_kernel[(cdiv(2 * len(edges), ENDS.value),)](
-            grad, volumes, ranges, edges, result, len(edges), int(local), *grad.stride(), *volumes.shape[1:],
-            *volumes.stride(), enable_fp_fusion=False,
+    if count := edges.shape[0]:
+        _gradient_kernel.launch(
+            (cdiv(2 * count, ENDS.value),), Matrix(grad, *grad.stride()),
+            Volumes(volumes, *volumes.stride(), *volumes.shape[1:]), ranges, edges, result, count, int(local),
         )  # fmt: skip
     return result

@@ -8,10 +8,12 @@ from torch import Tensor
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import all_finite, cdiv, divide, rounded, triton_dtype
 from tritonops.kernels.boxes import load_four
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Maps, Matrices, Matrix
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(128)
-CELLS = tl.constexpr(32)
-_PASTING = ["rows", "columns", "padding", "height", "box_row", "box_column", "n_stride", "y_stride", "x_stride"]
+CELLS, BANDS = tl.constexpr(32), tl.constexpr(64)
 
 
 @triton.jit
@@ -29,8 +31,8 @@ def _truncate(x) -> tl.tensor:
 
 
 @triton.jit
-def _load_spans(box, box_column, rows, columns, padding, DTYPE: tl.constexpr) -> tuple:
-    x1, y1, x2, y2 = load_four(box, box_column, None, DTYPE)
+def _load_spans(boxes, index, rows, columns, padding, DTYPE: tl.constexpr) -> tuple:
+    x1, y1, x2, y2 = load_four(boxes.data + index * boxes.row_stride, boxes.column_stride, None, DTYPE)
     y_span, x_span = _span(y1, y2, rows, padding), _span(x1, x2, columns, padding)
     return y_span, x_span, all_finite((y_span[1] - y_span[0], x_span[1] - x_span[0]))
 
@@ -47,35 +49,37 @@ def _taps(pixel, span, cells, padding) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _blend_row(masks, row, rows, y_stride, x_taps, columns, x_stride) -> tl.tensor:
+def _blend_row(masks, mask, row, rows, x_taps, columns) -> tl.tensor:
     _, left, right, share = x_taps
-    masks, exists = masks + row.to(tl.int64) * y_stride, (row >= 0) & (row < rows)
-    first = tl.load(masks + left.to(tl.int64) * x_stride, exists & (left >= 0) & (left < columns), 0)
-    second = tl.load(masks + right.to(tl.int64) * x_stride, exists & (right >= 0) & (right < columns), 0)
+    cells, exists = (
+        masks.data + mask * masks.image_stride + row.to(tl.int64) * masks.y_stride,
+        (row >= 0) & (row < rows),
+    )
+    first = tl.load(cells + left.to(tl.int64) * masks.x_stride, exists & (left >= 0) & (left < columns), 0)
+    second = tl.load(cells + right.to(tl.int64) * masks.x_stride, exists & (right >= 0) & (right < columns), 0)
     return first.to(share.dtype) * (1 - share) + second.to(share.dtype) * share
 
 
-# `width` is specialised: where it is a multiple of 16, the stores are vectors.
-@triton.jit(do_not_specialize=_PASTING, do_not_specialize_on_alignment=["masks", "boxes"])
+@kernel(threads=256, aligned=["width"])  # for vector stores
 def _paste_kernel(
     masks, boxes, out, rows, columns, padding, height, width, threshold: tl.float64,
-    box_row, box_column, n_stride, y_stride, x_stride, DTYPE: tl.constexpr, THRESHOLD: tl.constexpr,
+    DTYPE: tl.constexpr, THRESHOLD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes ROWS rows of one image."""
     mask, top = list_and_start(height, ROWS)
-    y_span, x_span, finite = _load_spans(boxes + mask * box_row, box_column, rows, columns, padding, DTYPE)
+    y_span, x_span, finite = _load_spans(boxes, mask, rows, columns, padding, DTYPE)
     y = top + tl.arange(0, ROWS)[:, None]
     covered_rows, upper, lower, share = _taps(y, y_span, rows, padding)
     reached = finite and y_span[0] < top + ROWS and y_span[1] >= top
-    masks, out = masks + mask * n_stride, out + (mask * height + y) * width
+    out += (mask * height + y) * width
     left = 0
     while left < width:
         x = tl.multiple_of(left, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
         inside = (y < height) & (x < width)
         if reached and x_span[0] < left + COLUMNS and x_span[1] >= left:
             x_taps = _taps(x, x_span, columns, padding)
-            values = _blend_row(masks, upper, rows, y_stride, x_taps, columns, x_stride) * (1 - share)
-            values += _blend_row(masks, lower, rows, y_stride, x_taps, columns, x_stride) * share
+            values = _blend_row(masks, mask, upper, rows, x_taps, columns) * (1 - share)
+            values += _blend_row(masks, mask, lower, rows, x_taps, columns) * share
             _store_pixels(out + x, tl.where(covered_rows & x_taps[0], values, 0), inside, threshold, THRESHOLD)
         else:
             _store_pixels(out + x, tl.zeros((ROWS, COLUMNS), DTYPE), inside, threshold, THRESHOLD)
@@ -103,16 +107,13 @@ def _pixel_range(span, low_cell, high_cell, extent) -> tuple[tl.tensor, tl.tenso
     return tl.minimum(tl.maximum(start, 0), limit).to(tl.int32), tl.minimum(tl.maximum(stop, 0), limit).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=[*_PASTING, "width"], do_not_specialize_on_alignment=["grad", "boxes"])
-def _paste_backward_kernel(
-    grad, boxes, result, rows, columns, padding, height, width, box_row, box_column, n_stride, y_stride, x_stride,
-    DTYPE: tl.constexpr,
-) -> None:  # fmt: skip
+@kernel()
+def _paste_backward_kernel(grad, boxes, result, rows, columns, padding, height, width, DTYPE: tl.constexpr) -> None:
     """CELLS cells of a mask's row gather from the pixels that blend them."""
     line, first_cell = list_and_start(columns, CELLS)
     mask, row, cell = line // rows, (line % rows).to(tl.int32), first_cell + tl.arange(0, CELLS)
-    y_span, x_span, finite = _load_spans(boxes + mask * box_row, box_column, rows, columns, padding, DTYPE)
-    total = tl.zeros((CELLS,), DTYPE)
+    y_span, x_span, finite = _load_spans(boxes, mask, rows, columns, padding, DTYPE)
+    image, total = grad.data + mask * grad.image_stride, tl.zeros((CELLS,), DTYPE)
     if finite and y_span[0] <= y_span[1] and x_span[0] <= x_span[1]:
         top, bottom = _pixel_range(y_span, row + padding, row + padding, height)
         left, right = _pixel_range(x_span, first_cell + padding, first_cell + padding + CELLS - 1, width)
@@ -122,7 +123,7 @@ def _paste_backward_kernel(
             while start < bottom:
                 y = start + tl.arange(0, ROWS)[:, None]
                 weight = _weight(_taps(y, y_span, rows, padding), row)
-                pixels = grad + mask * n_stride + y.to(tl.int64) * y_stride + x.to(tl.int64) * x_stride
+                pixels = image + y.to(tl.int64) * grad.y_stride + x.to(tl.int64) * grad.x_stride
                 sums += tl.sum(tl.load(pixels, (weight > 0) & (y < bottom) & (x < right), 0).to(DTYPE) * weight, 0)
                 start += ROWS
             weights = _weight(_taps(x[None, :], x_span, columns, padding), cell[:, None])
@@ -131,17 +132,17 @@ def _paste_backward_kernel(
     tl.store(result + line * columns + cell, total, cell < columns)
 
 
-@triton.jit(do_not_specialize=["height"])
-def _extent_kernel(masks, extents, height, width, n_stride, y_stride, x_stride) -> None:
+@kernel(aligned=["masks.data", "masks.batch_stride", "masks.row_stride", "width"], unit=["masks.column_stride"])
+def _extent_kernel(masks, extents, height, width) -> None:
     """For ROWS rows of a mask, how far its pixels reach from the right, bottom, left and top; 0 if there are none."""
     mask, top = list_and_start(height, ROWS)
     y = top + tl.arange(0, ROWS)[:, None]
-    masks += mask * n_stride + y.to(tl.int64) * y_stride
+    lines = masks.data + mask * masks.batch_stride + y.to(tl.int64) * masks.row_stride
     from_right, from_left = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
     left = 0
     while left < width:
         x = tl.multiple_of(left, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
-        values = tl.load(masks + x.to(tl.int64) * x_stride, (y < height) & (x < width), 0)
+        values = tl.load(lines + x.to(tl.int64) * masks.column_stride, (y < height) & (x < width), 0)
         present = (values.to(tl.float32) if values.dtype.is_bf16() else values) != 0
         from_right, from_left = (
             tl.maximum(from_right, tl.where(present, width - x, 0)),
@@ -156,24 +157,41 @@ def _extent_kernel(masks, extents, height, width, n_stride, y_stride, x_stride) 
     tl.store(extents + 3, tl.max(tl.where(occupied, y + 1, 0)))
 
 
+@kernel(threads=32)
+def _bounds_kernel(extents, boxes, bands, height, width) -> None:
+    """One mask's box, from the extents of its bands of rows."""
+    mask, side = tl.program_id(0).to(tl.int64), tl.arange(0, 4)
+    reaches = tl.zeros((BANDS, 4), tl.int32)
+    first = 0
+    while first < bands:
+        band = first + tl.arange(0, BANDS)[:, None]
+        reaches = tl.maximum(reaches, tl.load(extents + 4 * (mask * bands + band) + side[None, :], band < bands, 0))
+        first += BANDS
+    reach = tl.max(reaches, 0)
+    bound = tl.where(side < 2, tl.where(side == 0, width, height) - reach, reach - 1)
+    tl.store(boxes + 4 * mask + side, tl.where(reach > 0, bound, 0))
+
+
 def paste_masks(masks: Tensor, boxes: Tensor, height: int, width: int, padding: int, threshold: float | None) -> Tensor:
-    out = masks.new_empty(len(masks), 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
-    if out.numel():
-        _paste_kernel[list_grid(len(masks), height, ROWS.value)](
-            masks, boxes, out, *masks.shape[2:], padding, height, width, threshold or 0.0,
-            *boxes.stride(), masks.stride(0), *masks.stride()[2:], triton_dtype(masks, boxes), threshold is not None,
-            num_warps=8, enable_fp_fusion=False,
+    count, _, rows, columns = masks.shape
+    out = masks.new_empty(count, 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
+    if count and height and width:
+        _paste_kernel.launch(
+            list_grid(count, height, ROWS.value), Maps(masks, *masks.stride()), Matrix(boxes, *boxes.stride()), out,
+            rows, columns, padding, height, width, threshold or 0.0, triton_dtype(masks, boxes), threshold is not None,
+            threads=tuning().paste_masks_threads,
         )  # fmt: skip
     return out
 
 
 def paste_masks_backward(grad: Tensor, boxes: Tensor, rows: int, columns: int, padding: int) -> Tensor:
+    count, _, height, width = grad.shape
     if not grad.numel():
-        return grad.new_zeros(len(grad), 1, rows, columns)
-    result = grad.new_empty(len(grad), 1, rows, columns)
-    _paste_backward_kernel[list_grid(len(grad) * rows, columns, CELLS.value)](
-        grad, boxes, result, rows, columns, padding, *grad.shape[2:], *boxes.stride(), grad.stride(0),
-        *grad.stride()[2:], triton_dtype(grad, boxes), enable_fp_fusion=False,
+        return grad.new_zeros(count, 1, rows, columns)
+    result = grad.new_empty(count, 1, rows, columns)
+    _paste_backward_kernel.launch(
+        list_grid(count * rows, columns, CELLS.value), Maps(grad, *grad.stride()), Matrix(boxes, *boxes.stride()),
+        result, rows, columns, padding, height, width, triton_dtype(grad, boxes),
     )  # fmt: skip
     return result
 
@@ -182,8 +200,9 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     count, height, width = masks.shape
     if not masks.numel():
         return masks.new_zeros(count, 4, dtype=torch.float32)
-    extents = masks.new_empty(count, cdiv(height, ROWS.value), 4, dtype=torch.float32)
-    _extent_kernel[list_grid(count, height, ROWS.value)](masks, extents, height, width, *masks.stride())
-    reach = extents.amax(1)
-    boxes = torch.stack([width - reach[:, 0], height - reach[:, 1], reach[:, 2] - 1, reach[:, 3] - 1], 1)
-    return torch.where(reach > 0, boxes, 0)
+    bands = cdiv(height, ROWS.value)
+    extents = masks.new_empty(count, bands, 4, dtype=torch.int32)
+    _extent_kernel.launch((count * bands,), Matrices(masks, *masks.stride()), extents, height, width)
+    boxes = masks.new_empty(count, 4, dtype=torch.float32)
+    _bounds_kernel.launch((count,), extents, boxes, bands, height, width)
+    return boxes

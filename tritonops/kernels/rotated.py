@@ -9,7 +9,6 @@ box.
 
 import math
 
-import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -18,11 +17,13 @@ from tritonops._dtypes import compute_dtype
 from tritonops.kernels._bits import lowest_bit
 from tritonops.kernels._math import cdiv
 from tritonops.kernels._matrices import (
-    BOX_LAYOUTS,
-    COUNTS_AND_BATCH_STRIDES,
+    BOX_UNITS,
+    GRADIENT_UNITS,
+    as_matrices,
     column_chunks,
+    matrix_sizes,
+    row_starts,
     unravel_program,
-    with_strides,
 )
 from tritonops.kernels._rectangles import (
     Rectangles,
@@ -32,26 +33,22 @@ from tritonops.kernels._rectangles import (
     overlap_gradient,
     store_gradient,
 )
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.views import Matrices, Matrix
 
 LANES = tl.constexpr(32)  # as many as a word has bits
 PAIRS_PER_PROGRAM = tl.constexpr(128)
 
 
-@triton.jit(do_not_specialize=COUNTS_AND_BATCH_STRIDES, do_not_specialize_on_alignment=BOX_LAYOUTS)
-def rotated_overlap_kernel(
-    a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
-    b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
-    out, rows, columns, OVER: tl.constexpr, FORMAT: tl.constexpr,
-) -> None:  # fmt: skip
+@kernel(threads=32, unit=BOX_UNITS)
+def rotated_overlap_kernel(first, second, out, rows, columns, OVER: tl.constexpr, FORMAT: tl.constexpr) -> None:
     """A lane owns a column of the tile."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     batch, row_tile, column_tile = unravel_program(tl.cdiv(rows, LANES), tl.cdiv(columns, LANES))
     lanes, first_row = tl.arange(0, LANES), row_tile * LANES
     column = column_tile * LANES + lanes
-    a_boxes += batch * a_batch_stride + tl.minimum(first_row + lanes, rows - 1) * a_box_stride
-    b_boxes += batch * b_batch_stride + tl.minimum(column, columns - 1) * b_box_stride
-    a, a_hull = load_rectangles(a_boxes, a_coordinate_stride, None, FORMAT, DTYPE)
-    b, b_hull = load_rectangles(b_boxes, b_coordinate_stride, None, FORMAT, DTYPE)
+    a, a_hull = _load(first, batch, tl.minimum(first_row + lanes, rows - 1), FORMAT, DTYPE)
+    b, b_hull = _load(second, batch, tl.minimum(column, columns - 1), FORMAT, DTYPE)
 
     out += (batch * rows + first_row) * columns + column
     inside = column < columns
@@ -62,67 +59,58 @@ def rotated_overlap_kernel(
         pending &= pending - 1
 
 
-@triton.jit(
-    do_not_specialize=[*COUNTS_AND_BATCH_STRIDES, "grad_batch_stride", "chunks", "chunk_columns"],
-    do_not_specialize_on_alignment=[*BOX_LAYOUTS, "grad", "grad_row_stride", "grad_column_stride"],
-)
+@kernel(threads=32, unit=GRADIENT_UNITS)
 def rotated_overlap_backward_kernel(
-    grad, grad_batch_stride, grad_row_stride, grad_column_stride,
-    a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
-    b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
-    sums, rows, columns, chunks, chunk_columns, OVER: tl.constexpr, FORMAT: tl.constexpr, NUMBERS: tl.constexpr,
+    grad, first, second, sums, rows, columns, chunks, chunk_columns,
+    OVER: tl.constexpr, FORMAT: tl.constexpr, NUMBERS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A lane owns a row, and sums its gradient over one chunk of columns into `sums` [batch, chunks, rows, NUMBERS]."""
     DTYPE: tl.constexpr = sums.dtype.element_ty
     batch, chunk, row_tile = unravel_program(chunks, tl.cdiv(rows, LANES))
     lanes = tl.arange(0, LANES)
     row = row_tile * LANES + lanes
-    a_boxes += batch * a_batch_stride + tl.minimum(row, rows - 1) * a_box_stride
-    b_boxes += batch * b_batch_stride
-    grad += batch * grad_batch_stride + row * grad_row_stride
-    a, a_hull = load_rectangles(a_boxes, a_coordinate_stride, None, FORMAT, DTYPE)
+    a_boxes, grad_rows = row_starts(first, batch, tl.minimum(row, rows - 1)), row_starts(grad, batch, row)
+    a, a_hull = load_rectangles(a_boxes, first.column_stride, None, FORMAT, DTYPE)
 
     zero = tl.zeros((LANES,), DTYPE)
     total = zero, zero, zero, zero, zero
     start = chunk * chunk_columns
     end = tl.minimum(start + chunk_columns, columns)
     while start < end:
-        others = b_boxes + tl.minimum(start + lanes, end - 1) * b_box_stride
-        b, b_hull = load_rectangles(others, b_coordinate_stride, None, FORMAT, DTYPE)
+        b, b_hull = _load(second, batch, tl.minimum(start + lanes, end - 1), FORMAT, DTYPE)
         pending = _meeting_bits(a_hull, b_hull, end - start, None, None, None)
         while tl.max(pending) != 0:
             column = lowest_bit(pending)
-            upstream = tl.load(grad + (start + column) * grad_column_stride, (pending != 0) & (row < rows), 0)
+            upstream = tl.load(grad_rows + (start + column) * grad.column_stride, (pending != 0) & (row < rows), 0)
             total = _added(total, overlap_gradient(a, _from_lane(b, column), upstream, OVER), pending != 0)
             pending &= pending - 1
         start += LANES
     sums += ((batch * chunks + chunk) * rows + row) * NUMBERS
-    store_gradient(sums, row < rows, total, a, a_boxes, a_coordinate_stride, FORMAT)
+    store_gradient(sums, row < rows, total, a, a_boxes, first.column_stride, FORMAT)
 
 
-@triton.jit(
-    do_not_specialize=["pairs", "rows", "a_batch_stride", "b_batch_stride", "grad_batch_stride", "grad_row_stride"],
-    do_not_specialize_on_alignment=[*BOX_LAYOUTS, "grad"],
-)
+@kernel(unit=BOX_UNITS)
 def paired_rotated_overlap_kernel(
-    grad, grad_batch_stride, grad_row_stride,
-    a_boxes, a_batch_stride, a_box_stride, a_coordinate_stride,
-    b_boxes, b_batch_stride, b_box_stride, b_coordinate_stride,
-    out, pairs, rows, OVER: tl.constexpr, FORMAT: tl.constexpr, NUMBERS: tl.constexpr,
-) -> None:  # fmt: skip
+    grad, first, second, out, pairs, rows, OVER: tl.constexpr, FORMAT: tl.constexpr, NUMBERS: tl.constexpr
+) -> None:
     """Stores each pair's overlap or, given `grad`, the gradient of its first box."""
     DTYPE: tl.constexpr = out.dtype.element_ty
     pair = tl.program_id(0).to(tl.int64) * PAIRS_PER_PROGRAM + tl.arange(0, PAIRS_PER_PROGRAM)
     batch, row = tl.minimum(pair, pairs - 1) // rows, tl.minimum(pair, pairs - 1) % rows
-    a_boxes += batch * a_batch_stride + row * a_box_stride
-    b_boxes += batch * b_batch_stride + row * b_box_stride
-    a, _ = load_rectangles(a_boxes, a_coordinate_stride, None, FORMAT, DTYPE)
-    b, _ = load_rectangles(b_boxes, b_coordinate_stride, None, FORMAT, DTYPE)
+    a_boxes = row_starts(first, batch, row)
+    a, _ = load_rectangles(a_boxes, first.column_stride, None, FORMAT, DTYPE)
+    b, _ = _load(second, batch, row, FORMAT, DTYPE)
     if grad is None:
         tl.store(out + pair, overlap(a, b, OVER), pair < pairs)
     else:
-        gradient = overlap_gradient(a, b, tl.load(grad + batch * grad_batch_stride + row * grad_row_stride), OVER)
-        store_gradient(out + pair * NUMBERS, pair < pairs, gradient, a, a_boxes, a_coordinate_stride, FORMAT)
+        upstream = tl.load(grad.data + batch * grad.row_stride + row * grad.column_stride)
+        gradient = overlap_gradient(a, b, upstream, OVER)
+        store_gradient(out + pair * NUMBERS, pair < pairs, gradient, a, a_boxes, first.column_stride, FORMAT)
+
+
+@triton.jit
+def _load(boxes, batch, index, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tuple:
+    return load_rectangles(row_starts(boxes, batch, index), boxes.column_stride, None, FORMAT, DTYPE)
 
 
 @triton.jit
@@ -167,14 +155,12 @@ def _added(totals, terms, mask) -> tuple[tl.tensor, ...]:
 
 
 def rotated_overlap(boxes1: Tensor, boxes2: Tensor, over: str, fmt: str) -> Tensor:
-    batch = np.broadcast_shapes(boxes1.shape[:-2], boxes2.shape[:-2])
-    rows, columns = boxes1.shape[-2], boxes2.shape[-2]
+    batch, rows, columns = matrix_sizes(boxes1, boxes2)
     out = boxes1.new_empty(*batch, rows, columns, dtype=compute_dtype(boxes1, boxes2))
-    if out.numel():
-        rotated_overlap_kernel[(math.prod(batch) * cdiv(rows, LANES.value) * cdiv(columns, LANES.value),)](
-            *with_strides(boxes1, batch), *with_strides(boxes2, batch), out, rows, columns, over, fmt,
-            num_warps=1, enable_fp_fusion=False,
-        )  # fmt: skip
+    if programs := math.prod(batch) * cdiv(rows, LANES.value) * cdiv(columns, LANES.value):
+        rotated_overlap_kernel.launch(
+            (programs,), as_matrices(boxes1, batch), as_matrices(boxes2, batch), out, rows, columns, over, fmt
+        )
     return out
 
 
@@ -185,9 +171,9 @@ def rotated_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, over: 
     row_programs = math.prod(batch) * cdiv(rows, LANES.value)
     chunks, chunk_columns = column_chunks(row_programs, columns, LANES.value, min_tiles=1)
     sums = grad.new_empty(*batch, chunks, rows, numbers)
-    rotated_overlap_backward_kernel[(row_programs * chunks,)](
-        *with_strides(grad, batch), *with_strides(boxes, batch), *with_strides(others, batch),
-        sums, rows, columns, chunks, chunk_columns, over, fmt, numbers, num_warps=1, enable_fp_fusion=False,
+    rotated_overlap_backward_kernel.launch(
+        (row_programs * chunks,), as_matrices(grad, batch), as_matrices(boxes, batch), as_matrices(others, batch),
+        sums, rows, columns, chunks, chunk_columns, over, fmt, numbers,
     )  # fmt: skip
     return sums.sum(-3) if chunks > 1 else sums.squeeze(-3)
 
@@ -203,9 +189,10 @@ def paired_rotated_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor,
 
 def _fill_pairs(out: Tensor, grad: Tensor | None, boxes1: Tensor, boxes2: Tensor, over: str, fmt: str) -> Tensor:
     images, rows, numbers = boxes1.shape
-    if out.numel():
-        paired_rotated_overlap_kernel[(cdiv(images * rows, PAIRS_PER_PROGRAM.value),)](
-            grad, *((0, 0) if grad is None else grad.stride()), boxes1, *boxes1.stride(), boxes2, *boxes2.stride(),
-            out, images * rows, rows, over, fmt, numbers, enable_fp_fusion=False,
+    if pairs := images * rows:
+        paired_rotated_overlap_kernel.launch(
+            (cdiv(pairs, PAIRS_PER_PROGRAM.value),), None if grad is None else Matrix(grad, *grad.stride()),
+            Matrices(boxes1, *boxes1.stride()), Matrices(boxes2, *boxes2.stride()), out, pairs, rows,
+            over, fmt, numbers,
         )  # fmt: skip
     return out

@@ -175,7 +175,7 @@ def check_boxes(targets: Sequence[Tensor | Mapping[str, Any]]) -> None:
 
 
 def _boxes_of(name: str, target: Any) -> Tensor:
-    if isinstance(target, Mapping):
+    if type(target) is not Tensor and isinstance(target, Mapping):  # the first test is much the quicker
         if "boxes" not in target:
             raise ValueError(f"{name} must have the key 'boxes', got {list(target)}")
         name, target = f"{name}['boxes']", target["boxes"]

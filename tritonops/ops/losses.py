@@ -11,6 +11,7 @@ from tritonops._dtypes import FLOATS, INTEGERS, compute_dtype
 from tritonops._op import operator
 
 REDUCTIONS = ("none", "mean", "sum")
+_TARGET_TYPES = (*FLOATS, *INTEGERS, torch.bool)
 
 
 def sigmoid_focal_loss(
@@ -29,7 +30,7 @@ def sigmoid_focal_loss(
         The loss, float64 if an input is and float32 otherwise. Differentiable in both inputs.
     """
     check_tensor("inputs", inputs, ..., dtypes=FLOATS)
-    check_tensor("targets", targets, *inputs.shape, dtypes=(*FLOATS, *INTEGERS, torch.bool))
+    check_tensor("targets", targets, *inputs.shape, dtypes=_TARGET_TYPES)
     check_choice("reduction", reduction, REDUCTIONS)
     alpha = checked_float("alpha", alpha)
     if not (0 <= alpha <= 1 or alpha == -1):
@@ -107,20 +108,20 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
     ctx.options = inputs[2:4]
 
 
-def _differentiate_focal(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    inputs, targets = ctx.saved_tensors
-    return [
-        _focal_loss_backward(grad, inputs, targets, ctx.options[0], ctx.options[1], of_targets) if needed else None
-        for of_targets, needed in zip((False, True), ctx.needs_input_grad, strict=False)
-    ]
+def _differentiate_focal(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (inputs, targets), (alpha, gamma), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+    return (
+        _focal_loss_backward(grad, inputs, targets, alpha, gamma, False) if needed[0] else None,
+        _focal_loss_backward(grad, inputs, targets, alpha, gamma, True) if needed[1] else None,
+    )
 
 
-def _differentiate_boxes(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    pair = ctx.saved_tensors
-    return [
-        _box_loss_backward(grad, boxes, others, *ctx.options) if needed else None
-        for (boxes, others), needed in zip((pair, pair[::-1]), ctx.needs_input_grad, strict=False)
-    ]
+def _differentiate_boxes(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (boxes1, boxes2), (measure, eps), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+    return (
+        _box_loss_backward(grad, boxes1, boxes2, measure, eps) if needed[0] else None,
+        _box_loss_backward(grad, boxes2, boxes1, measure, eps) if needed[1] else None,
+    )
 
 
 _focal_loss.register_autograd(_differentiate_focal, _save_inputs)

@@ -38,11 +38,10 @@ def marching_cubes(
     )
     if not sizes:
         return [], []
-    parts = vertices.split([size.shape[0] for size in sizes])
+    parts = vertices.split_with_sizes([size.shape[0] for size in sizes])
     # Autograd forbids changing the parts of a split in place, as in `verts[0] *= spacing`.
-    return [part.clone() if part.requires_grad else part for part in parts], list(
-        faces.split([size.shape[1] for size in sizes])
-    )
+    vertex_lists = [part.clone() for part in parts] if vertices.requires_grad else list(parts)
+    return vertex_lists, list(faces.split_with_sizes([size.shape[1] for size in sizes]))
 
 
 @operator("marching_cubes")

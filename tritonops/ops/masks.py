@@ -31,14 +31,18 @@ def paste_masks(
         `[N, 1, H, W]`: bool with `threshold`; otherwise of the masks' type, and differentiable in them.
     """
     check_tensor("masks", masks, "N", 1, "h", "w", dtypes=FLOATS)
-    if not all(0 < side <= MAX_SIDE for side in masks.shape[2:]):
+    count, _, rows, columns = masks.shape
+    if not (0 < rows <= MAX_SIDE and 0 < columns <= MAX_SIDE):
         raise ValueError(f"masks must be 1 to {MAX_SIDE} cells high and wide, got shape {list(masks.shape)}")
-    check_tensor("boxes", boxes, masks.shape[0], 4)
+    check_tensor("boxes", boxes, count, 4)
     if not hasattr(image_size, "__len__") or len(image_size) != 2:
         raise ValueError(f"image_size must be a pair (height, width), got {image_size!r}")
-    height, width = (checked_int("image_size", side, 0, MAX_SIDE) for side in image_size)
+    height, width = image_size
+    height, width = checked_int("image_size", height, 0, MAX_SIDE), checked_int("image_size", width, 0, MAX_SIDE)
     level = None if threshold is None else checked_float("threshold", threshold)
-    return _paste_masks(masks, boxes.detach(), height, width, checked_int("padding", padding, 0, MAX_SIDE), level)
+    if boxes.requires_grad:
+        boxes = boxes.detach()
+    return _paste_masks(masks, boxes, height, width, checked_int("padding", padding, 0, MAX_SIDE), level)
 
 
 def masks_to_boxes(masks: Tensor) -> Tensor:

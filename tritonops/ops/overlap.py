@@ -8,6 +8,8 @@ from tritonops.ops._two_sets import differentiate_each_set, empty_matrix, swappe
 from tritonops.ops.boxes import COORDINATES, ROTATED_FORMATS, UPRIGHT_FORMATS
 from tritonops.ops.rotated import rotated_overlap
 
+_FORMATS = UPRIGHT_FORMATS + ROTATED_FORMATS
+
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     """Intersection over union of every box of `boxes1` with every box of `boxes2`.
@@ -24,7 +26,7 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
     Returns:
         [..., N, M], float64 if either input is and float32 otherwise. Differentiable in both inputs.
     """
-    check_choice("fmt", fmt, UPRIGHT_FORMATS + ROTATED_FORMATS)
+    check_choice("fmt", fmt, _FORMATS)
     return _checked_overlap(boxes1, boxes2, "iou", fmt, 0.0)
 
 
@@ -75,7 +77,8 @@ def complete_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tenso
 def _checked_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
     check_tensor("boxes1", boxes1, ..., "N", COORDINATES[fmt])
     check_tensor("boxes2", boxes2, ..., "M", COORDINATES[fmt])
-    check_broadcast("boxes1", boxes1, "boxes2", boxes2, 2)
+    if boxes1.dim() > 2:
+        check_broadcast("boxes1", boxes1, "boxes2", boxes2, 2)
     if fmt in ROTATED_FORMATS:
         return rotated_overlap(boxes1, boxes2, "union", fmt)
     return box_overlap(boxes1, boxes2, measure, fmt, eps)
