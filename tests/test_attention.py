@@ -12,6 +12,7 @@ from tests.gradients import with_gradient
 from tests.routes import compiled_only, large_memory, reference
 from tritonops import ms_deform_attn
 from tritonops.compat.mmcv import MultiScaleDeformableAttnFunction
+from tritonops.kernels.common.tuning import overridden
 from tritonops.ops.attention import _ms_deform_attn as unchecked
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.cases.attention import attention, with_grid_sample
@@ -129,6 +130,27 @@ def test_wide_map_keeps_the_fraction(route):
     assert_same(route(ms_deform_attn, *args), expected_of(*args)[0])
 
 
+@pytest.mark.parametrize(
+    "width", [3, 4097, 100_003, pytest.param(2**24 - 1, marks=compiled_only), pytest.param(2**24, marks=compiled_only)]
+)
+def test_float32_locations_next_to_centres_fall_on_their_exact_side(route, width):
+    """The map is a sawtooth, so the sign of the slope tells the cell."""
+    cells = torch.cat([torch.tensor([-1, 0, width - 1, width]), torch.randint(width, (28,), generator=generator())])
+    x = ((cells.double() + 0.5) / width).float()
+    x = torch.cat([x, x.nextafter(x - 1), x.nextafter(x + 1)])
+    locations = torch.stack([x, torch.full_like(x, 0.5)], 1).view(1, -1, 1, 1, 4, 2)
+    value = torch.tensor([1.0, 2.0]).repeat(width // 2 + 1)[:width].view(1, width, 1, 1)
+    args = value, [(1, width)], [0], locations, torch.ones(locations.shape[:-1])
+    out, slopes = route(both_passes, *args, wrt=(3,), upstream=torch.ones_like)
+
+    position = x.double() * width - 0.5
+    left, right = (
+        torch.where((at >= 0) & (at < width), 1 + at % 2, 0) for at in (position.floor(), position.floor() + 1)
+    )
+    assert_same(slopes[..., 0].flatten() / width, right - left)
+    assert_same(out.flatten(), left.lerp(right, position % 1).view(-1, 4).sum(1))
+
+
 BAD_LEVELS = [
     (2, 2, 5), (1, 2, -1), (-1, -2, 6), (1, -1, 6), (2**32 + 1, 2, 6), (2**32, 2**32, 6), (2**16, 2**16, 6),
     (2**24 + 1, 0, 6), (1, 2, 2**32 + 6), (1, 2, 2**63 - 1), (1, 2, -(2**63)),
@@ -194,6 +216,20 @@ def test_crowded_gradient_repeats_in_deterministic_mode(kernel, monkeypatch):
         monkeypatch.setenv("PTXSIM_REVERSE", "1")
         exactly(kernel(both_passes, *args), first)
     assert_same(first, expected_of(*args))
+
+
+@compiled_only
+@pytest.mark.parametrize("crowd", [32, 256])
+def test_crowds_of_every_size_side_by_side(kernel, crowd):
+    """Runs on either side of each length at which the pieces change, on neighbouring cells, and some off the map."""
+    lengths = torch.tensor([40, 33, 32, 31, 257, 256, 1, 1023, 1024, 16385, 2])
+    cell = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(19084, generator=generator())]
+    value, shapes, starts, locations, weights = attention([(1, 8)], images=2, queries=4771, points=4).values()
+    locations[..., 0] = (cell.view(4771, 1, 1, 4) - 1.25) / 8
+    locations[..., 1] = 0.625
+    args = value, shapes, starts, locations, weights
+    with deterministic_algorithms(), overridden(ms_deform_attn_backward_crowd=crowd):
+        assert_same(kernel(both_passes, *args, wrt=(0,)), expected_of(*args)[:2])
 
 
 def test_work_in_several_pieces(route, monkeypatch):

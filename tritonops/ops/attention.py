@@ -44,15 +44,17 @@ def ms_deform_attn(
     images, cells, heads, _ = value.shape
     shape = images, "queries", heads, "levels", "points", 2
     check_tensor("sampling_locations", sampling_locations, *shape, dtypes=FLOATS)
-    check_tensor("attention_weights", attention_weights, *sampling_locations.shape[:-1], dtypes=FLOATS)
-    _, queries, _, levels, _ = attention_weights.shape
+    _, queries, _, levels, points, _ = sampling_locations.shape
+    check_tensor("attention_weights", attention_weights, images, queries, heads, levels, points, dtypes=FLOATS)
     if cells > MAX_COUNT:
         raise ValueError(f"value must have at most {MAX_COUNT} cells an image, got {cells}")
     if queries > MAX_COUNT:
         raise ValueError(f"sampling_locations must have at most {MAX_COUNT} queries an image, got {queries}")
-    shapes, host_shapes = _checked_integers("spatial_shapes", spatial_shapes, (levels, 2), value.device)
-    starts, host_starts = _checked_integers("level_start_index", level_start_index, (levels,), value.device)
-    _check_levels(host_shapes or [(0, 0)] * len(host_starts), host_starts or [0] * len(host_shapes), cells)
+    device = value.device
+    shapes, host_shapes = _checked_integers("spatial_shapes", spatial_shapes, (levels, 2), device)
+    starts, host_starts = _checked_integers("level_start_index", level_start_index, (levels,), device)
+    if host_shapes or host_starts:
+        _check_levels(host_shapes or [(0, 0)] * len(host_starts), host_starts or [0] * len(host_shapes), cells)
     return _ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
 
 
@@ -61,10 +63,11 @@ def _checked_integers(name: str, given: Any, shape: tuple[int, ...], device: tor
     inferred: Any = None  # so that floats are refused, not truncated
     tensor = given if isinstance(given, Tensor) else checked_host_values(name, given, inferred, torch.device("cpu"))
     check_tensor(name, tensor, *shape, dtypes=INTEGERS)
-    readable = not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor
-    if readable and tensor is given and device.type == "cpu":
+    in_place = tensor.device == device
+    readable = tensor.is_cpu and type(tensor) is Tensor and not torch.compiler.is_compiling()
+    if readable and in_place and tensor is given:
         readable = not _backend.uses_kernel(_backend.choice.name, device)  # if it does, the CPU stands for a device
-    placed = checked_host_values(name, tensor, tensor.dtype, device) if tensor.device != device else tensor
+    placed = tensor if in_place else checked_host_values(name, tensor, tensor.dtype, device)
     return placed, tensor.tolist() if readable else []
 
 
@@ -80,12 +83,13 @@ def _check_levels(shapes: Sequence[Sequence[int]], starts: Sequence[int], cells:
 
 
 def empty_output(value: Tensor, weights: Tensor) -> Tensor:
-    return value.new_empty(*weights.shape[:2], value.shape[2] * value.shape[3])
+    images, _, heads, channels = value.shape
+    return value.new_empty(images, weights.shape[1], heads * channels)
 
 
 def empty_gradient(tensor: Tensor, wanted: bool) -> Tensor:
     """An operator can't return `None`, so an unwanted gradient has no elements."""
-    return tensor.new_empty(tensor.shape if wanted else (0,))
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format) if wanted else tensor.new_empty(0)
 
 
 @operator("attention")
@@ -109,12 +113,11 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    value, shapes, starts, locations, weights = ctx.saved_tensors
-    wanted = [ctx.needs_input_grad[place] for place in (0, 3, 4)]
-    gradients = _ms_deform_attn_backward(grad, value, shapes, starts, locations, weights, wanted)
-    value_grad, *others = (gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True))
-    return [value_grad, None, None, *others]
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    needed = ctx.needs_input_grad
+    wanted = [needed[0], needed[3], needed[4]]
+    value, locations, weights = _ms_deform_attn_backward(grad, *ctx.saved_tensors, wanted)
+    return value if needed[0] else None, None, None, locations if needed[3] else None, weights if needed[4] else None
 
 
 _ms_deform_attn.register_autograd(_differentiate, _save_inputs)
