@@ -9,12 +9,15 @@ import pytest
 import torch
 import torchvision
 from torch.nn.functional import conv2d
+from torch.utils._pytree import tree_leaves
 
 from tests import compiler, routes
 from tests.routes import compiled_only, large_memory, reference
 from tritonops import DeformConv2d, deform_conv2d
-from tritonops.testing.agreement import assert_same
-from tritonops.testing.cases.deform_conv import convolution
+from tritonops.kernels import _products
+from tritonops.kernels.common.tuning import overridden
+from tritonops.testing.agreement import assert_same, difference
+from tritonops.testing.cases.deform_conv import convolution, towards
 from tritonops.testing.inputs import generator
 from tritonops.testing.tensors import moved
 
@@ -158,6 +161,61 @@ def test_half_types_sum_in_float32(route, dtype):
     assert (out.dtype, out.item()) == (dtype, 32)
 
 
+def in_type(arguments, dtype, names):
+    return arguments | {name: arguments[name].to(dtype) for name in names}
+
+
+@pytest.mark.parametrize("dtype", _products.HALVES, ids=str)
+@pytest.mark.parametrize("weight_is_half", [True, False])
+def test_products_are_half_if_map_and_weight_are(kernel, dtype, weight_is_half):
+    arguments = in_type(convolution((1, 2, 3, 3), 2, (2, 2)), dtype, ["input", "weight"][: 1 + weight_is_half])
+    if not _products.has_half_products(arguments["input"].to(kernel.device)):
+        pytest.skip("this GPU has no such products")
+    with mock.patch("tritonops.kernels.deform_conv.multiply", wraps=_products.multiply) as multiply:
+        result = kernel(with_gradients, arguments)
+    operands = [tensor.dtype for call in multiply.call_args_list for tensor in call.args]
+    assert operands == [dtype if weight_is_half else torch.float32] * 6
+    assert_same(result, peer(arguments))
+
+
+@pytest.mark.parametrize("dtype", _products.HALVES, ids=str)
+def test_a_device_gets_half_operands_and_gives_float32(dtype):
+    operand = torch.empty(1, 2, 2, dtype=dtype, device="meta")
+    with mock.patch.object(torch, "bmm", wraps=torch.bmm) as bmm:
+        assert _products.multiply(operand, operand).dtype == torch.float32
+    assert [tensor.dtype for tensor in bmm.call_args.args] == [dtype, dtype]
+
+
+def test_a_device_without_half_products_multiplies_in_float32(kernel, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("not on this GPU")
+
+    monkeypatch.setattr(_products, "multiply", refuse)
+    monkeypatch.setattr(_products, "_multiplies", _products._multiplies.__wrapped__)
+    arguments = in_type(convolution((1, 2, 3, 3), 2, (2, 2)), torch.float16, TENSORS)
+    with routes.recorded_launches() as launches:
+        assert_same(kernel(deform_conv2d, **arguments), peer(arguments)["out"])
+    assert launches[0].args[0].dtype == torch.float32
+
+
+@compiled_only
+@pytest.mark.parametrize("dtype", _products.HALVES, ids=str)
+@pytest.mark.parametrize("names", [TENSORS, ("input", "weight")], ids=["all", "float32_offsets"])
+@pytest.mark.parametrize("options", [{"padding": (1, 1)}, GROUPED], ids=["plain", "groups"])
+def test_half_products_round_only_the_results(kernel, dtype, names, options):
+    """Over several tiles, and by the strict measure of `verify`."""
+    arguments = in_type(convolution((2, 96, 9, 11), 32, (3, 3), **options), dtype, names)
+    with small_tiles(2**16):
+        result = kernel(with_gradients, arguments)
+    for name, exact in peer(arguments).items():
+        assert difference(result[name], exact, rounded_once=True) is None, name
+
+
+def test_an_infinite_half_cell_stays_infinite(route):
+    features = ramp().half().index_fill(3, torch.tensor(1), -torch.inf)
+    assert torch.equal(route(deform_conv2d, features, torch.zeros(1, 2, 4, 4), torch.ones(1, 1, 1, 1).half()), features)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_autocast_leaves_the_products_and_the_types_alone(route, dtype):
     arguments = convolution((1, 4, 3, 3), 2, (2, 2))
@@ -207,7 +265,7 @@ def test_kernel_buffers_are_bounded(kernel):
     arguments = moved(convolution((2, 64, 40, 50), 1, (3, 3)), kernel.device)
     with small_tiles(2**18), routes.recorded_launches(run=False), kernel.active() as launches:
         with_gradients(arguments)
-    assert max(arg.numel() for launch in launches for arg in launch.args if torch.is_tensor(arg)) <= 2**18
+    assert max(arg.numel() for launch in launches for arg in tree_leaves(launch.args) if torch.is_tensor(arg)) <= 2**18
 
 
 @compiled_only
@@ -219,6 +277,32 @@ def test_gradient_of_samples_in_one_place_repeats(kernel, monkeypatch):
     assert_same(first["input"][0, :, 1:3, 1:3], 281.6 * torch.tensor([[9, 3], [3, 1]]).expand(3, 2, 2) / 16)
     monkeypatch.setenv("PTXSIM_REVERSE", "1")
     torch.testing.assert_close(kernel(with_gradients, arguments, upstream=upstream), first, rtol=0, atol=0)
+
+
+@compiled_only
+@pytest.mark.parametrize("crowd", [32, 128])
+def test_crowds_of_every_size_side_by_side(kernel, monkeypatch, crowd):
+    """Runs on either side of each length at which the pieces change, in neighbouring squares, and some off the map."""
+    lengths = torch.tensor([1, 33, 32, 31, 64, 65, 129, 128, 1023, 1024, 5, 4097, 16385, 1463])
+    square = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(153 * 160, generator=generator())]
+    arguments = convolution((1, 4, 153, 160), 2, (1, 1), groups=2, offset_groups=2)
+    y, x = (square // 5 - 0.75).view(153, 160), (square % 5 - 1.625).view(153, 160)
+    arguments["offset"] = towards(arguments, torch.stack([y, x]), torch.stack([x, y]))
+    with overridden(deform_conv2d_backward_crowd=crowd):
+        first = kernel(with_gradients, arguments, wrt=["input"])
+        monkeypatch.setenv("PTXSIM_REVERSE", "1")
+        assert torch.equal(kernel(with_gradients, arguments, wrt=["input"])["input"], first["input"])
+    assert_same(first["input"], peer(arguments)["input"])
+
+
+@compiled_only
+def test_an_infinity_in_a_crowd_stays_in_its_cell_and_channel(kernel):
+    arguments = convolution((1, 70, 16, 16), 70, (1, 1), groups=70) | {"weight": torch.ones(70, 1, 1, 1), "mask": None}
+    arguments["offset"] = towards(arguments, torch.tensor(2.0), torch.tensor(3.0))
+    upstream, expected = torch.ones(1, 70, 16, 16), torch.zeros(1, 70, 16, 16)
+    upstream[0, 66, 0, 0] = torch.inf
+    expected[0, :, 2, 3] = upstream.sum((0, 2, 3))
+    assert torch.equal(kernel(with_gradients, arguments, wrt=["input"], upstream=upstream)["input"], expected)
 
 
 def test_deterministic_mode_changes_nothing(route):
@@ -253,7 +337,7 @@ def test_sizes_do_not_recompile(kernel):
         for images, height, width, side in [(1, 1, 1, 1), (2, 16, 32, 1), (16, 7, 5, 3), (3, 18, 18, 3)]:
             arguments = convolution((images, 16, height, width), 4, (side, side), stride=(images, 1))
             with_gradients(moved(arguments, kernel.device))
-    assert list(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1, 1, 1]
+    assert list(compiler.compile_for("sm_90", compiler.described(launches)).values()) == [1, 1, 1, 1]
 
 
 def test_signatures_are_torchvision_s():

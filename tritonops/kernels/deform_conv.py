@@ -1,6 +1,9 @@
 """Deformable convolution, a tile of the output at a time: kernels take the samples, and torch multiplies the matrices.
 
 The map's gradient sorts the samples by where they fell and gathers them, so it needs no atomics and always repeats.
+
+Half maps and weights are multiplied in their type and summed in float32. A sample has more bits than that type, so it
+enters as two parts, each of which meets the same weight: the result is that of float32, rounded once.
 """
 
 import itertools
@@ -11,16 +14,19 @@ import torch
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._deform_samples import deform_gather_kernel, deform_sample_kernel, deform_slope_kernel
+from tritonops.kernels._deform_gather import deform_gather_kernel, deform_pieces_kernel
+from tritonops.kernels._deform_samples import Sizes, Window, deform_sample_kernel, deform_slope_kernel
 from tritonops.kernels._lists import list_grid
 from tritonops.kernels._math import cdiv
+from tritonops.kernels._products import has_half_products, multiply
+from tritonops.kernels._runs import sorted_runs
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.views import Maps
 from tritonops.ops.deform_conv import Gradients, empty_gradients, empty_output, group_count
 
 TILE_VALUES = 2**25  # the size of a tile's work buffers
 NOTES_PER_SAMPLE = 16  # the values that backward keeps about each sample, its sort included
-
-SAMPLES, CHANNELS = 32, 32
-GATHER_CELLS, GATHER_CHANNELS = 16, 64
+GATHER_CHANNELS = 64
 
 Tile = tuple[slice, slice, slice, slice]  # an index into the output, the offsets or the mask
 
@@ -34,15 +40,23 @@ class _Convolution:
     ) -> None:  # fmt: skip
         self.input, self.offset, self.mask = input, offset, mask
         self.stride, self.padding, self.dilation = stride, padding, dilation
-        self.dtype = compute_dtype(*(tensor for tensor in (input, offset, weight, bias, mask) if tensor is not None))
+        self.dtype = compute_dtype(*[tensor for tensor in (input, offset, weight, bias, mask) if tensor is not None])
         self.outputs, self.group_channels, *self.kernel_size = weight.shape
         self.channels, self.taps = input.shape[1], weight.shape[2] * weight.shape[3]
         self.groups, self.offset_groups = group_count(self.channels, weight), offset.shape[1] // (2 * self.taps)
         self.offset_channels = self.channels // self.offset_groups
-        self.matrices = self.widened(weight.permute(0, 2, 3, 1)).view(self.groups, self.outputs // self.groups, -1)
+        half = self.dtype == torch.float32 and input.dtype == weight.dtype and has_half_products(weight)
+        self.operand_dtype, self.parts = (weight.dtype, 2) if half else (self.dtype, 1)
+        self.weight, self.settings = weight, tuning()
 
-    def widened(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype, memory_format=torch.contiguous_format).contiguous()
+    def operand(self, tensor: Tensor) -> Tensor:
+        """A tensor that starts with the output channels, as a matrix for each group."""
+        dense = tensor.to(self.operand_dtype, memory_format=torch.contiguous_format).contiguous()
+        return dense.view(self.groups, self.outputs // self.groups, -1)
+
+    def matrices(self, parts: int) -> Tensor:
+        """[groups, outputs, taps * parts * channels]."""
+        return self.operand(self.weight.permute(0, 2, 3, 1).unsqueeze(3).expand(-1, -1, -1, parts, -1))
 
     def batches(self) -> Iterator[tuple[slice, Tensor, list[Tile]]]:
         """Runs of images, each with its dense [N, H, W, C] map and its tiles. Only a large image has several tiles."""
@@ -59,46 +73,44 @@ class _Convolution:
             yield batch, self.input[batch].permute(0, 2, 3, 1).contiguous(), tiles
 
     def patches(self, features: Tensor, tile: Tile) -> Tensor:
-        """[groups, positions, taps * channels]."""
-        count, geometry = self._geometry(features, tile)
-        patches = self.matrices.new_empty(self.groups, count // self.taps, self.taps * self.group_channels)
-        deform_sample_kernel[list_grid(self.offset_groups, count, SAMPLES)](patches, *geometry, SAMPLES, CHANNELS)
+        """[groups, positions, taps * parts * channels]."""
+        grid, _, sizes, sampling = self._sampling(features, tile)
+        depth = self.taps * self.parts * self.group_channels
+        patches = features.new_empty(self.groups, sizes.samples // self.taps, depth, dtype=self.operand_dtype)
+        deform_sample_kernel.launch(grid, patches, *sampling)
         return patches
 
-    def propagate(self, upstream: Tensor, features: Tensor, tile: Tile, map_grad: Tensor | None) -> Tensor:
+    def propagate(self, patch_grad: Tensor, features: Tensor, tile: Tile, map_grad: Tensor | None) -> Tensor:
         """Adds to `map_grad`, and returns the slopes in y, x and mask: [N, offset groups, taps, 3, rows, columns]."""
-        patch_grad = torch.bmm(upstream.mT, self.matrices).contiguous()
-        count, geometry = self._geometry(features, tile)
-        images, height, width, _ = features.shape
-        squares = self.offset_groups * images * (height + 1) * (width + 1)
-        slopes = patch_grad.new_empty(3, self.offset_groups, images, *self.offset[tile].shape[2:], self.taps)
-        keys = patch_grad.new_empty(self.offset_groups * count, dtype=torch.int32 if squares < 2**30 else torch.int64)
-        factors = patch_grad.new_empty(len(keys), 4)
-        deform_slope_kernel[list_grid(self.offset_groups, count, SAMPLES)](
-            patch_grad, slopes, keys, factors, *geometry, SAMPLES, CHANNELS
-        )
+        grid, window, sizes, sampling = self._sampling(features, tile)
+        samples = self.offset_groups * sizes.samples
+        squares = self.offset_groups * sizes.images * (sizes.height + 1) * (sizes.width + 1)
+        slopes = patch_grad.new_empty(3, self.offset_groups, sizes.images, window.rows, window.columns, self.taps)
+        keys = patch_grad.new_empty(samples, dtype=torch.int32 if squares < 2**30 else torch.int64)
+        factors = patch_grad.new_empty(samples, 4)
+        deform_slope_kernel.launch(grid, patch_grad, slopes, keys, factors, *sampling)
         if map_grad is not None and map_grad.numel():
-            keys, order = keys.sort(stable=True)
-            every_key = torch.arange(squares + 1, dtype=keys.dtype, device=keys.device)
-            starts = torch.searchsorted(keys, every_key, out_int32=True)
-            cells = images * height * width
-            parts = self.offset_groups * cdiv(self.offset_channels, GATHER_CHANNELS)
-            deform_gather_kernel[list_grid(parts, cells, GATHER_CELLS)](
-                map_grad, patch_grad, order, starts, factors, cells,
-                count, *features.shape, self.group_channels, self.offset_channels, GATHER_CELLS, GATHER_CHANNELS,
-            )  # fmt: skip
+            crowd, block = self.settings.deform_conv2d_backward_crowd, self.settings.deform_conv2d_backward_cells
+            runs, slots = sorted_runs(keys, squares, factors, self.offset_channels, crowd)
+            blocks = cdiv(self.offset_channels, GATHER_CHANNELS)
+            if slots:
+                deform_pieces_kernel.launch((slots * blocks,), runs, patch_grad, sizes, GATHER_CHANNELS, crowd)
+            cells = sizes.images * sizes.height * sizes.width
+            grid = list_grid(self.offset_groups * blocks, cells, block)
+            deform_gather_kernel.launch(grid, map_grad, runs, patch_grad, sizes, cells, block, GATHER_CHANNELS, crowd)
         return slopes.permute(2, 1, 5, 0, 3, 4)
 
-    def _geometry(self, features: Tensor, tile: Tile) -> tuple[int, tuple[Any, ...]]:
-        """The tile's number of samples in each offset group, and the kernel arguments that locate them."""
+    def _sampling(self, features: Tensor, tile: Tile) -> tuple[tuple[int], Window, Sizes, tuple[Any, ...]]:
+        """For a kernel that visits the tile's samples: its grid, the geometry, and all its last arguments."""
         offset, mask = self.offset[tile], None if self.mask is None else self.mask[tile]
         images, _, rows, columns = offset.shape
-        count = images * rows * columns * self.taps
-        top, left = (tile[2 + axis].start * self.stride[axis] - self.padding[axis] for axis in range(2))
-        return count, (
-            features, offset, *offset.stride(), mask, *((0, 0, 0, 0) if mask is None else mask.stride()),
-            rows, columns, *self.kernel_size, top, left, *self.stride, *self.dilation,
-            count, *features.shape, self.group_channels, self.offset_channels,
+        top, left = tile[2].start * self.stride[0] - self.padding[0], tile[3].start * self.stride[1] - self.padding[1]
+        window = Window(rows, columns, *self.kernel_size, top, left, *self.stride, *self.dilation)
+        sizes = Sizes(images * rows * columns * self.taps, *features.shape, self.group_channels, self.offset_channels)
+        block = self.settings.deform_conv2d_samples
+        return list_grid(self.offset_groups, sizes.samples, block), window, sizes, (
+            features, Maps(offset, *offset.stride()), None if mask is None else Maps(mask, *mask.stride()),
+            window, sizes, block, self.settings.deform_conv2d_channels,
         )  # fmt: skip
 
 
@@ -115,11 +127,12 @@ def deform_conv2d(
     if not (out.numel() and weight.numel()):
         return out.zero_() if bias is None else out.copy_(bias[:, None, None])
     convolution = _Convolution(input, offset, weight, bias, mask, stride, padding, dilation)
+    matrices = convolution.matrices(convolution.parts)
     with torch.autocast(input.device.type, enabled=False):
         for _, features, tiles in convolution.batches():
             for tile in tiles:
                 target = out[tile].transpose(0, 1)
-                products = torch.bmm(convolution.matrices, convolution.patches(features, tile).mT).view(target.shape)
+                products = multiply(matrices, convolution.patches(features, tile).mT).view(target.shape)
                 if bias is None:
                     target.copy_(products)
                 else:
@@ -142,16 +155,20 @@ def deform_conv2d_backward(
         return gradients
 
     convolution = _Convolution(input, offset, weight, bias, mask, stride, padding, dilation)
-    matrix_grad = torch.zeros_like(convolution.matrices) if wants_weight else None
+    matrices = convolution.matrices(1) if wants_input or wants_offset or wants_mask else None
+    matrix_grad = None
     with torch.autocast(input.device.type, enabled=False):
         for batch, features, tiles in convolution.batches():
             map_grad = features.new_zeros(features.shape, dtype=convolution.dtype) if wants_input else None
             for tile in tiles:
-                upstream = convolution.widened(grad[tile].transpose(0, 1)).view(*convolution.matrices.shape[:2], -1)
-                if matrix_grad is not None:
-                    matrix_grad.baddbmm_(upstream, convolution.patches(features, tile))
-                if wants_input or wants_offset or wants_mask:
-                    slopes = convolution.propagate(upstream, features, tile, map_grad)
+                upstream = convolution.operand(grad[tile].transpose(0, 1))
+                if wants_weight:
+                    products = multiply(upstream, convolution.patches(features, tile))
+                    matrix_grad = products if matrix_grad is None else matrix_grad.add_(products)
+                if matrices is not None:
+                    slopes = convolution.propagate(
+                        multiply(upstream.mT, matrices).contiguous(), features, tile, map_grad
+                    )
                     if wants_offset:
                         offset_grad[tile].unflatten(1, (*slopes.shape[1:3], 2)).copy_(slopes[:, :, :, :2])
                     if wants_mask:
@@ -159,5 +176,6 @@ def deform_conv2d_backward(
             if map_grad is not None:
                 input_grad[batch] = map_grad.permute(0, 3, 1, 2)
     if matrix_grad is not None:
-        weight_grad.copy_(matrix_grad.view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2))
+        parts = matrix_grad.view(convolution.outputs, *convolution.kernel_size, convolution.parts, -1)
+        weight_grad.copy_((parts.sum(3) if convolution.parts > 1 else parts.squeeze(3)).permute(0, 3, 1, 2))
     return gradients

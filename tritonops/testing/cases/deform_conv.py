@@ -44,6 +44,19 @@ def convolution(
     }
 
 
+def towards(arguments: dict[str, Any], y: Tensor, x: Tensor) -> Tensor:
+    """The offsets of a 1 x 1 convolution that move each position's sample to (y, x), which broadcast."""
+    images, channels, rows, columns = arguments["offset"].shape
+    shape = images, channels // 2, rows, columns
+    moves = (y - torch.arange(rows)[:, None]).expand(shape), (x - torch.arange(columns)).expand(shape)
+    return torch.stack(moves, 2).flatten(1, 2)
+
+
+def _crowded() -> dict[str, Any]:
+    arguments = convolution((1, 2, 7, 6), 2, (1, 1), offset_groups=2)
+    return arguments | {"offset": towards(arguments, torch.tensor(1.25), torch.tensor(2.625))}
+
+
 def _version_1() -> dict[str, Any]:
     arguments = convolution((1, 3, 4, 4), 2, (3, 3))
     return {name: arguments[name] for name in ("input", "offset", "weight")}
@@ -65,6 +78,7 @@ ENTRIES = (
             Sample("groups", partial(convolution, (2, 6, 3, 4), 4, (3, 2), groups=2, offset_groups=3, **_UNEVEN)),
             Sample("depthwise", partial(convolution, (1, 3, 3, 3), 6, (2, 2), groups=3)),
             Sample("whole_offsets", partial(_with_offsets, torch.round)),
+            Sample("crowded", _crowded, own_kernels=True),
             Sample("hostile", partial(_with_offsets, spoiled), peer_agrees=False),
             Sample("several_blocks", partial(convolution, (1, 70, 3, 6), 2, (1, 3))),
             Sample("no_images", partial(convolution, (0, 2, 3, 3), 2, (2, 2)), launches=False),
