@@ -9,11 +9,11 @@ import torch
 import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from triton.runtime.jit import KernelInterface
 
 import tritonops
 from tests import compiler
-from tests.routes import compiled_only, large_memory, reference
+from tests.routes import compiled_only, large_memory, recorded_launches, reference
+from tritonops.kernels.common.launch import Kernel
 from tritonops.testing.agreement import assert_same
 from tritonops.testing.inputs import clustered_boxes, generator, grid_boxes
 from tritonops.testing.tensors import moved
@@ -277,8 +277,8 @@ def test_output_offsets_past_int32(kernel):
     """Only the first tile is computed, whose last row starts past element 2**31."""
     first, second = scene(8, 1)
     many = moved(second, kernel.device).expand(2**31 // 7 + 1, 4)
-    bind_grid = KernelInterface.__getitem__
-    with mock.patch.object(KernelInterface, "__getitem__", lambda self, _: bind_grid(self, (1,))), kernel.active():
+    launch = Kernel.launch
+    with mock.patch.object(Kernel, "launch", lambda self, _, *args: launch(self, (1,), *args)), kernel.active():
         result = tritonops.box_iou(first.to(kernel.device), many)
     assert result[-1, 0] > 0
     assert_equal(result[:, :1].cpu(), torchvision.ops.box_iou(first, second))
@@ -286,7 +286,7 @@ def test_output_offsets_past_int32(kernel):
 
 def test_fifty_box_counts_need_a_handful_of_compiles(kernel):
     counts = [*range(1, 34), *range(48, 304, 16), 4819]
-    with mock.patch.object(KernelInterface, "__getitem__", mock.MagicMock()), kernel.active() as launches:
+    with recorded_launches(run=False), kernel.active() as launches:
         for rows, columns in zip(counts, counts[7:] + counts[:7], strict=True):
             with_gradients(tritonops.box_iou, *moved(scene(rows, columns), kernel.device))
             tritonops.degenerate_boxes(grid_boxes(rows).to(kernel.device))

@@ -9,6 +9,7 @@ import skimage.measure
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 from tests import compiler, golden
 from tests.routes import compiled_only, large_memory, reference
@@ -216,8 +217,10 @@ def test_scratch_is_under_a_byte_a_voxel(kernel):
     volumes = torch.zeros(1, 500, 20, 2, device=kernel.device).transpose(1, 2)
     with kernel.active() as launches:
         marching_cubes(volumes)
-    buffers = {arg.data_ptr(): arg.nbytes for launch in launches for arg in launch.args if torch.is_tensor(arg)}
-    assert sum(buffers.values()) - volumes.nbytes < volumes.numel()
+    buffers = {
+        arg.data_ptr(): arg.nbytes for launch in launches for arg in tree_leaves(launch.args) if torch.is_tensor(arg)
+    }
+    assert 0 < sum(buffers.values()) - volumes.nbytes < volumes.numel()
 
 
 def test_changing_shapes_need_few_compiles(kernel):

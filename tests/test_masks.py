@@ -55,3 +55,10 @@ def test_a_huge_box_shows_its_middle(route):
 def test_boxes_of_masks_by_hand(route):
     masks = torch.tensor([[[0, 0, 0], [0, 0, 0]], [[0, 0, 0], [0, 1, 1]], [[nan, -0.0, 0], [0, 1e-40, -0.0]]])
     assert route(masks_to_boxes, masks).tolist() == [[0, 0, 0, 0], [1, 1, 2, 1], [0, 0, 1, 1]]
+
+
+@compiled_only
+def test_box_of_a_tall_mask(route):
+    masks = torch.zeros(2, 2100, 5, dtype=torch.bool)
+    masks[0, 3, 2] = masks[0, 2099, 1] = masks[1, 1024, 4] = True
+    assert route(masks_to_boxes, masks).tolist() == [[1, 3, 2, 2099], [4, 1024, 4, 1024]]
