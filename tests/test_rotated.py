@@ -91,6 +91,15 @@ def test_gradients_of_nearly_identical_boxes_agree_with_a_float64_run(route):
     assert_same(route(with_gradient, diff_iou_rotated_2d, boxes, others), expected)
 
 
+@pytest.mark.parametrize("count", [200, pytest.param(40_000, marks=compiled_only)])
+def test_each_hard_pairs_gradient_agrees_with_a_float64_run(route, count):
+    first, second = (boxes.float()[None] for boxes in hard_pairs(count))
+    for pair in (first, second), (second, first):
+        _, expected = reference(with_gradient, diff_iou_rotated_2d, *(boxes.double() for boxes in pair))
+        _, gradient = route(with_gradient, diff_iou_rotated_2d, *pair)
+        assert ((gradient - expected).abs() <= 1e-5 * expected.abs().amax(2, keepdim=True).clamp(min=1)).all()
+
+
 @cache
 def hard_pairs_in(fmt):
     first, second = (in_format(boxes, fmt).float() for boxes in hard_pairs(40_000, seed=1))

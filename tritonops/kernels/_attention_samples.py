@@ -43,9 +43,9 @@ class Samples(NamedTuple):
 
 class Levels(NamedTuple):
     shapes: Any
+    starts: Any
     shape_stride: Any
     side_stride: Any
-    starts: Any
     start_stride: Any
 
 

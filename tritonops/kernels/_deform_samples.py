@@ -22,10 +22,10 @@ class Window(NamedTuple):
 
     rows: Any
     columns: Any
-    kernel_height: Any
-    kernel_width: Any
     top: Any
     left: Any
+    kernel_height: Any
+    kernel_width: Any
     y_step: Any
     x_step: Any
     y_gap: Any
@@ -34,12 +34,12 @@ class Window(NamedTuple):
 
 class Sizes(NamedTuple):
     samples: Any  # of the tile, in each offset group
+    group_channels: Any
+    offset_channels: Any  # of an offset group
     images: Any
     height: Any
     width: Any
     channels: Any
-    group_channels: Any
-    offset_channels: Any  # of an offset group
 
 
 @kernel(fusion=True, aligned=VECTOR_ACCESS, unit=["sizes.group_channels"])

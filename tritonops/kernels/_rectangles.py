@@ -165,9 +165,10 @@ def _edge_term(frame, x, y, end_y, rightwards, dy_dx, dx_dy) -> tl.tensor:
     The edge runs beside the frame, where its x is -side, then through it from `enter` to `leave`, then at +side.
     """
     side = tl.where(rightwards, frame.half_width, -frame.half_width)
-    start, end = _clamp(y, -frame.half_height, frame.half_height), _clamp(end_y, -frame.half_height, frame.half_height)
-    low, high = minimum(start, end), maximum(start, end)
-    enter, leave = _clamp(y + (-side - x) * dy_dx, low, high), _clamp(y + (side - x) * dy_dx, low, high)
+    # Keeping NaN takes several instructions in float64, so only `middle` does.
+    start, end = _limit(y, -frame.half_height, frame.half_height), _limit(end_y, -frame.half_height, frame.half_height)
+    low, high = tl.minimum(start, end), tl.maximum(start, end)
+    enter, leave = _limit(y + (-side - x) * dy_dx, low, high), _limit(y + (side - x) * dy_dx, low, high)
     middle = _clamp(x + ((enter + leave) * 0.5 - y) * dx_dy, -frame.half_width, frame.half_width)
     return side * ((end - leave) - (enter - start)) + middle * (leave - enter)
 
@@ -182,23 +183,25 @@ def _beside(frame, box, x, y, cos, sin) -> tl.tensor:
 @triton.jit
 def _edge_inside(frame, box, normal_x, normal_y, distance, half_length) -> tuple[tl.tensor, tl.tensor]:
     """The length of the part of an edge of `box` that is inside `frame`, and its moment about the edge's middle."""
-    first_x, last_x, share_x = _between_walls(box.x + distance * normal_x, -normal_y, frame.half_width)
-    first_y, last_y, share_y = _between_walls(box.y + distance * normal_y, normal_x, frame.half_height)
-    first, last = maximum(maximum(first_x, first_y), -half_length), minimum(minimum(last_x, last_y), half_length)
-    length = maximum(last - first, 0.0) * share_x * share_y
-    return length, length * tl.where(last > first, (first + last) * 0.5, 0)
+    first_x, last_x, along_x = _between_walls(box.x + distance * normal_x, -normal_y, frame.half_width)
+    first_y, last_y, along_y = _between_walls(box.y + distance * normal_y, normal_x, frame.half_height)
+    # NaN reaches the gradient through the intersection.
+    first = tl.maximum(tl.maximum(first_x, first_y), -half_length)
+    last = tl.minimum(tl.minimum(last_x, last_y), half_length)
+    length = (last - first) * tl.where(along_x | along_y, 0.5, 1.0).to(first.dtype)
+    return tl.where(last > first, length, 0), tl.where(last > first, length * (first + last) * 0.5, 0)
 
 
 @triton.jit
 def _between_walls(position, speed, wall) -> tuple[tl.tensor, ...]:
-    """The range of t for which |position + t * speed| <= wall, and its weight: a line on a wall counts half."""
-    parallel, per_speed = tl.abs(speed) == TINY, 1 / speed
-    one, other = (-wall - position) * per_speed, (wall - position) * per_speed
-    share = tl.where(tl.abs(position) < wall, 1.0, tl.where(tl.abs(position) == wall, 0.5, 0.0))
+    """The range of t for which |position + t * speed| <= wall, and whether the line runs along a wall."""
+    parallel, per_speed = tl.abs(speed) == TINY, 1 / tl.abs(speed)
+    ahead = tl.where(speed > 0, position, -position)
+    along = parallel & (tl.abs(position) == wall)
     return (
-        tl.where(parallel, -INFINITY, minimum(one, other)),
-        tl.where(parallel, INFINITY, maximum(one, other)),
-        tl.where(parallel, share, 1.0).to(wall.dtype),
+        tl.where(along, -INFINITY, (-wall - ahead) * per_speed),
+        tl.where(along, INFINITY, (wall - ahead) * per_speed),
+        along,
     )
 
 
@@ -280,3 +283,9 @@ def _per_side(half) -> tl.tensor:
 @triton.jit
 def _clamp(value, low, high) -> tl.tensor:
     return minimum(maximum(value, low), high)
+
+
+@triton.jit
+def _limit(value, low, high) -> tl.tensor:
+    """`_clamp`, but anything for NaN."""
+    return tl.minimum(tl.maximum(value, low), high)

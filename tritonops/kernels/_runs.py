@@ -80,7 +80,8 @@ def sum_piece(
         sums = ()
         for corner in tl.static_range(CORNERS):
             factor = tl.load(runs.factors + CORNERS * sample + corner, entry < end, 0)
-            sums += (tl.where(factor != 0, tl.fma(factor, grad, totals[corner]), totals[corner]),)
+            total = tl.where(factor != 0, tl.fma(factor, grad, totals[corner]), totals[corner])
+            sums += (total,)  # type: ignore[assignment]
         totals = sums
         begin += ENTRIES
     for corner in tl.static_range(CORNERS):
@@ -88,28 +89,30 @@ def sum_piece(
 
 
 @triton.jit
+def _pieces_of(begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """`first`, `shift` and the number of a run's pieces. Piece i has the slot `(first + i) << shift`."""
+    shift = _span_shift(begin, end, CROWD)
+    first = (tl.cdiv(begin, CROWD) + (1 << shift) - 1) >> shift
+    return first, shift, tl.where(end - begin > CROWD, (((end - 1) // CROWD) >> shift) + 1 - first, 0)
+
+
+@triton.jit
 def sum_of_pieces(runs, begins, ends, channel, channels, CROWD: tl.constexpr) -> tl.tensor:
     """[cells, channels]: the pieces of each cell's runs, added up. A cell is corner i of its i-th run."""
     CORNERS: tl.constexpr = len(begins)
-    firsts, counts, shifts = (), (), ()
-    for corner in tl.static_range(CORNERS):
-        begin, end = begins[corner], ends[corner]
-        shift = _span_shift(begin, end, CROWD)
-        first = (tl.cdiv(begin, CROWD) + (1 << shift) - 1) >> shift
-        count = tl.where(end - begin > CROWD, (((end - 1) // CROWD) >> shift) + 1 - first, 0)
-        firsts, counts, shifts = firsts + (first,), counts + (count,), shifts + (shift,)
-    most = counts[0]
+    most = _pieces_of(begins[0], ends[0], CROWD)[2]
     for corner in tl.static_range(1, CORNERS):
-        most = tl.maximum(most, counts[corner])
+        most = tl.maximum(most, _pieces_of(begins[corner], ends[corner], CROWD)[2])
 
     total = tl.zeros((most.shape[0], channel.shape[0]), runs.pieces.dtype.element_ty)
     lost, steps, step = tl.zeros_like(total), tl.max(most), 0
     while step < steps:
         term = -lost
         for corner in tl.static_range(CORNERS):
-            slot = ((firsts[corner] + step) << shifts[corner]).to(tl.int64)
+            first, shift, count = _pieces_of(begins[corner], ends[corner], CROWD)
+            slot = ((first + step) << shift).to(tl.int64)
             source = (runs.pieces + (slot * CORNERS + corner) * channels)[:, None] + channel[None, :]
-            term += tl.load(source, (step < counts[corner])[:, None] & (channel < channels)[None, :], 0)
+            term += tl.load(source, (step < count)[:, None] & (channel < channels)[None, :], 0)
         # Kahan's sum, since the number of pieces has no bound.
         summed = total + term
         total, lost = summed, tl.where(all_finite((summed,)), (summed - total) - term, 0)

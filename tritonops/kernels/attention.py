@@ -97,7 +97,7 @@ def _sampling(
     point_block = _block(points, MAX_POINTS)
     query_block = tuning().ms_deform_attn_samples // point_block
     return list_grid(images * heads, queries, query_block), (
-        Rows(value, *value.stride()), Levels(shapes, *shapes.stride(), starts, *starts.stride()),
+        Rows(value, *value.stride()), Levels(shapes, starts, *shapes.stride(), *starts.stride()),
         locations if locations.is_contiguous() else Samples(locations, *locations.stride()),
         weights if weights.is_contiguous() else Samples(weights, *weights.stride()),
         Sizes(cells, queries, heads, levels, points),

@@ -105,8 +105,8 @@ class _Convolution:
         offset, mask = self.offset[tile], None if self.mask is None else self.mask[tile]
         images, _, rows, columns = offset.shape
         top, left = tile[2].start * self.stride[0] - self.padding[0], tile[3].start * self.stride[1] - self.padding[1]
-        window = Window(rows, columns, *self.kernel_size, top, left, *self.stride, *self.dilation)
-        sizes = Sizes(images * rows * columns * self.taps, *features.shape, self.group_channels, self.offset_channels)
+        window = Window(rows, columns, top, left, *self.kernel_size, *self.stride, *self.dilation)
+        sizes = Sizes(images * rows * columns * self.taps, self.group_channels, self.offset_channels, *features.shape)
         block = self.settings.deform_conv2d_samples
         return list_grid(self.offset_groups, sizes.samples, block), window, sizes, (
             features, Maps(offset, *offset.stride()), None if mask is None else Maps(mask, *mask.stride()),

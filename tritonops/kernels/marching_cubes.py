@@ -181,7 +181,7 @@ def marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list
         return [ranges.new_empty(0, 3), faces, edges, ranges.zero_(), *sizes]
 
     strides, voxels = volumes.stride(), depth * height * width
-    view, dense = Volumes(volumes, *strides, depth, height, width), strides[1:] == (height * width, width, 1)
+    view, dense = Volumes(volumes, *strides, *shape[1:]), strides[1:] == (height * width, width, 1)
     blocks, extremes = cdiv(voxels, VOXELS.value), None
     if isolevel is None:
         extremes = ranges.new_empty(batch, blocks, 2)

@@ -114,10 +114,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needed = ctx.needs_input_grad
+    (value, shapes, starts, locations, weights), needed = ctx.saved_tensors, ctx.needs_input_grad
     wanted = [needed[0], needed[3], needed[4]]
-    value, locations, weights = _ms_deform_attn_backward(grad, *ctx.saved_tensors, wanted)
-    return value if needed[0] else None, None, None, locations if needed[3] else None, weights if needed[4] else None
+    first, second, third = _ms_deform_attn_backward(grad, value, shapes, starts, locations, weights, wanted)
+    return first if needed[0] else None, None, None, second if needed[3] else None, third if needed[4] else None
 
 
 _ms_deform_attn.register_autograd(_differentiate, _save_inputs)
