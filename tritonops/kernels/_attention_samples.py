@@ -38,7 +38,7 @@ class Samples(NamedTuple):
     head_stride: Any
     level_stride: Any
     point_stride: Any
-    axis_stride: Any = None
+    axis_stride: Any = 0
 
 
 class Levels(NamedTuple):
