@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import signal
@@ -172,7 +173,7 @@ def test_missing_build_tools_are_named(monkeypatch, tmp_path):
     assert machine.missing_build_tools() == ""
 
 
-def test_reduced_precision_in_matrix_products_is_not_blamed_on_a_kernel(run_check, kernel, monkeypatch):
+def test_reduced_precision_in_matrix_products_is_not_blamed_on_a_kernel(run_check, kernel, monkeypatch, request):
     libraries, seen = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul), set()
     multiply = OPERATORS["deform_conv2d"].on_kernel
 
@@ -182,7 +183,8 @@ def test_reduced_precision_in_matrix_products_is_not_blamed_on_a_kernel(run_chec
 
     monkeypatch.setattr(OPERATORS["deform_conv2d"], "on_kernel", noting)
     for library in libraries:
-        monkeypatch.setattr(library, "fp32_precision", "tf32")
+        request.addfinalizer(functools.partial(setattr, library, "fp32_precision", library.fp32_precision))
+        library.fp32_precision = "tf32"
     entry = check.ENTRIES["deform_conv2d"]
     monkeypatch.setitem(check.ENTRIES, "deform_conv2d", dataclasses.replace(entry, samples=entry.samples[:1]))
     assert run_check("deform_conv2d")[0] == 0

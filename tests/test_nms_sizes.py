@@ -9,6 +9,7 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils._pytree import tree_leaves
 
 from tests import compiler, routes
 from tests.routes import compiled_only, reference
@@ -178,7 +179,9 @@ def test_kernel_memory_at_half_a_million_boxes(kernel):
     boxes, scores = moved(half_a_million(), kernel.device)
     with routes.recorded_launches(run=False), kernel.active() as launches:
         nms_padded(boxes[None], scores[None], 0.5, 500_000)
-    buffers = {arg.data_ptr(): arg.nbytes for launch in launches for arg in launch.args if torch.is_tensor(arg)}
+    buffers = {
+        arg.data_ptr(): arg.nbytes for launch in launches for arg in tree_leaves(launch.args) if torch.is_tensor(arg)
+    }
     assert sum(buffers.values()) < 100e6
 
 

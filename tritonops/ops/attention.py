@@ -10,6 +10,7 @@ from tritonops import _backend
 from tritonops._checks import check_tensor, checked_host_values
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops._op import operator
+from tritonops._sizes import unusual
 
 MAX_SIDE = 2**24  # up to here a float32 location can tell the cells apart
 MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
@@ -46,9 +47,9 @@ def ms_deform_attn(
     check_tensor("sampling_locations", sampling_locations, *shape, dtypes=FLOATS)
     _, queries, _, levels, points, _ = sampling_locations.shape
     check_tensor("attention_weights", attention_weights, images, queries, heads, levels, points, dtypes=FLOATS)
-    if cells > MAX_COUNT:
+    if unusual(cells > MAX_COUNT, "more than 2**30 cells an image"):
         raise ValueError(f"value must have at most {MAX_COUNT} cells an image, got {cells}")
-    if queries > MAX_COUNT:
+    if unusual(queries > MAX_COUNT, "more than 2**30 queries an image"):
         raise ValueError(f"sampling_locations must have at most {MAX_COUNT} queries an image, got {queries}")
     device = value.device
     shapes, host_shapes = _checked_integers("spatial_shapes", spatial_shapes, (levels, 2), device)

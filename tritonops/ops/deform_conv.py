@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tritonops._checks import check_tensor, checked_int
 from tritonops._dtypes import FLOATS
 from tritonops._op import operator
+from tritonops._sizes import unusual
 from tritonops.ops._rois import check_features, empty_features, is_channels_last
 
 MAX_SIDE = 2**30 - 1  # a position plus a clamped offset then fits in 32 bits
@@ -144,9 +145,9 @@ def _check_offset_groups(offset_channels: int, taps: int, channels: int) -> None
 
 def _output_side(side: int, taps: int, stride: int, padding: int, dilation: int) -> int:
     padded, span = side + 2 * padding, dilation * (taps - 1) + 1
-    if padded < span:
+    if unusual(padded < span, "an input that is smaller than the weight"):
         raise ValueError(f"input with its padding must cover the {span} cells of weight at its dilation, got {padded}")
-    if padded > MAX_SIDE:
+    if unusual(padded > MAX_SIDE, "an input over 2**30 cells high or wide"):
         raise ValueError(f"input with its padding must be at most {MAX_SIDE} cells high and wide, got {padded}")
     return (padded - span) // stride + 1
 

@@ -68,7 +68,7 @@ def _checked_box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, reduction: s
     check_tensor("boxes1", boxes1, ..., 4)
     check_tensor("boxes2", boxes2, ..., 4)
     check_choice("reduction", reduction, REDUCTIONS)
-    if boxes1.shape != boxes2.shape:
+    if torch.compiler.is_compiling() or boxes1.shape != boxes2.shape:
         check_broadcast("boxes1", boxes1, "boxes2", boxes2, 1)
         boxes1, boxes2 = torch.broadcast_tensors(boxes1, boxes2)
     loss = _box_loss(boxes1, boxes2, measure, checked_float("eps", eps, 0), reduction != "none")
@@ -76,7 +76,7 @@ def _checked_box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, reduction: s
 
 
 def _reduced(loss: Tensor, reduction: str, count: int) -> Tensor:
-    return loss / max(count, 1) if reduction == "mean" else loss
+    return loss / torch.sym_max(count, 1) if reduction == "mean" else loss
 
 
 @operator("losses")

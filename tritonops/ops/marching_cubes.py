@@ -44,7 +44,7 @@ def marching_cubes(
     return vertex_lists, list(faces.split_with_sizes([size.shape[1] for size in sizes]))
 
 
-@operator("marching_cubes")
+@operator("marching_cubes", syncs=True)
 def _marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list[Tensor]:
     """All vertices, faces and crossed edges, the range whose middle is each isolevel, then each mesh's size.
 

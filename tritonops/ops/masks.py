@@ -9,6 +9,7 @@ from torch import Tensor
 from tritonops._checks import check_tensor, checked_float, checked_int
 from tritonops._dtypes import FLOATS, INTEGERS
 from tritonops._op import operator
+from tritonops._sizes import unusual
 
 MAX_SIDE = 2**23  # pixel centres are exact in float32 up to here
 
@@ -32,7 +33,7 @@ def paste_masks(
     """
     check_tensor("masks", masks, "N", 1, "h", "w", dtypes=FLOATS)
     count, _, rows, columns = masks.shape
-    if not (0 < rows <= MAX_SIDE and 0 < columns <= MAX_SIDE):
+    if unusual((rows < 1) | (rows > MAX_SIDE) | (columns < 1) | (columns > MAX_SIDE), "masks of this size"):
         raise ValueError(f"masks must be 1 to {MAX_SIDE} cells high and wide, got shape {list(masks.shape)}")
     check_tensor("boxes", boxes, count, 4)
     if not hasattr(image_size, "__len__") or len(image_size) != 2:

@@ -17,17 +17,18 @@ from typing import Any
 import triton
 from triton.runtime import driver
 
-from tritonops.kernels.common.tuning_boxes import BoxTuning
-from tritonops.kernels.common.tuning_roi import RoiTuning
-from tritonops.kernels.common.tuning_setting import setting
+
+def setting(default: int, *others: int) -> Any:
+    """A field that may be overridden, with all the values that its kernels work with."""
+    return dataclasses.field(default=default, metadata={"choices": tuple(sorted({default, *others}))})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tuning(BoxTuning, RoiTuning):
+class Tuning:
+    """A setting starts with the name of its operator. It is compared by identity, which keeps it a quick key."""
+
     lanes: int = 32  # of a warp
     processors: int = 132  # streaming multiprocessors, or compute units
-
-    __hash__ = object.__hash__  # a key of caches, so it must be quick
 
     nms_one_launch_boxes: int = setting(256, 0, 64, 128)  # up to this many, one program does everything
     nms_counted_pairs: int = setting(2**28, 0, 2**24, 2**25, 2**26, 2**27, 2**29)  # past this, `torch.sort` ranks
@@ -38,6 +39,32 @@ class Tuning(BoxTuning, RoiTuning):
     nms_segmented_tiles: int = setting(9, 1, 5, 17, 33)  # from this many on, classes are resolved side by side
     soft_nms_block: int = setting(1024, 512, 2048)
     soft_nms_bucketed_boxes: int = setting(128, 1, 64, 256, 1024)  # from this many on, classes decay side by side
+
+    # `channels` are those of one program. A tile with more than a `part_load` of work, counted in bins, is split.
+    roi_align_channels: int = setting(64, 32, 128)
+    roi_align_threads: int = setting(128, 256)
+    roi_align_backward_channels: int = setting(32, 16)
+    roi_align_backward_part_load: int = setting(384, 192, 768)
+    roi_pool_threads: int = setting(128, 256)
+    roi_pool_backward_channels: int = setting(128, 32, 64)
+    roi_pool_backward_part_load: int = setting(192, 96, 384)
+    roi_align_rotated_channels: int = setting(64, 32, 128)
+    roi_align_rotated_backward_channels: int = setting(128, 32, 64)
+    roi_align_rotated_backward_part_load: int = setting(192, 96, 384)
+    ps_roi_threads: int = setting(128, 256)
+    ps_roi_backward_part_load: int = setting(32, 16, 64)
+
+    box_iou_rows: int = setting(8, 4, 16)  # of one warp's tile
+    box_iou_columns: int = setting(128, 64, 256)
+    match_boxes_anchors: int = setting(128, 64, 256)  # of one warp
+    sigmoid_focal_loss_logits: int = setting(1024, 512, 2048, 4096)  # of a program
+    paste_masks_threads: int = setting(256, 128, 512)
+    ms_deform_attn_samples: int = setting(32, 16, 64)  # that one warp reads at once
+    ms_deform_attn_backward_crowd: int = setting(64, 32, 128, 256)  # this many samples on one spot are summed in pieces
+    deform_conv2d_samples: int = setting(32, 16, 64)  # of a program
+    deform_conv2d_channels: int = setting(32, 16, 64)  # that it reads at once
+    deform_conv2d_backward_cells: int = setting(16, 8, 32)  # of a program that gathers
+    deform_conv2d_backward_crowd: int = setting(32, 64, 128)
 
     @classmethod
     def of_device(cls, lanes: int, processors: int) -> "Tuning":
