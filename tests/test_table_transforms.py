@@ -222,7 +222,7 @@ def test_a_limit_holds_in_an_exported_program():
         Calling(lambda *x: tritonops.roi_align(*x, 1)), ([torch.ones(1, 1, 3, 1), ROI],), dynamic_shapes=free
     )
     assert program.module()([torch.ones(1, 1, 900, 1), ROI]).item() == 1
-    with pytest.raises(RuntimeError, match="a map over 2..24 cells high"):
+    with pytest.raises(RuntimeError, match=r"a map over 2\*\*24 cells high"):
         program.module()([torch.ones(1).expand(1, 1, 2**24 + 1, 1), ROI])
 
 

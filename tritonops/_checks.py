@@ -82,7 +82,7 @@ def check_choice(name: str, value: Any, options: Sequence[str]) -> None:
 
 
 def checked_flag(name: str, value: Any) -> bool:
-    if type(value) is not bool and not isinstance(value, int | np.bool_):
+    if type(value) is not bool and not isinstance(value := _scalar(name, value), int | np.bool_):
         raise TypeError(f"{name} must be a bool, got {type(value).__name__}")
     return bool(value)
 
@@ -150,7 +150,9 @@ def _stacked(value: Any, dtype: torch.dtype) -> Tensor:
 
 
 def _scalar(name: str, value: Any) -> Any:
-    """torch's own operators take a one-element tensor for a number, at the price of a sync."""
+    """torch's own operators take a one-element array or tensor for a number, at the price of a sync."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        return value.item()
     if not isinstance(value, Tensor) or value.numel() != 1:
         return value
     refuse_tracing(f"argument {name}")

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,17 +67,20 @@ def checked_rois(name: str, boxes: Any, images: int) -> Tensor:
 
 def checked_output_size(output_size: Any) -> tuple[int, int]:
     """(height, width), from that pair or from one number for both."""
-    if type(output_size) is int and output_size > 0:
+    if type(output_size) is int and 0 < output_size <= 2**16:
         return output_size, output_size
-    if type(output_size) is tuple and len(output_size) == 2:  # as modules keep it
-        return checked_int("output_size", output_size[0], 1), checked_int("output_size", output_size[1], 1)
-    several = isinstance(output_size, list | tuple) or (
-        isinstance(output_size, Tensor | np.ndarray) and output_size.ndim
-    )
-    sizes = checked_items("output_size", output_size) if several else [output_size]
+    if type(output_size) is tuple:  # as modules keep it
+        sizes: Sequence[Any] = output_size
+    elif hasattr(output_size, "__len__") and getattr(output_size, "ndim", 1) > 0:
+        sizes = checked_items("output_size", output_size)
+    else:
+        sizes = [output_size]
     if len(sizes) not in (1, 2):
         raise ValueError(f"output_size must be an integer or (height, width), got {len(sizes)} values")
-    return checked_int("output_size", sizes[0], 1), checked_int("output_size", sizes[-1], 1)
+    rows, columns = checked_int("output_size", sizes[0], 1), checked_int("output_size", sizes[-1], 1)
+    if unusual(rows * columns > 2**32, "more than 2**32 bins"):
+        raise ValueError(f"output_size must have at most 2**32 bins, got {rows} x {columns}")
+    return rows, columns
 
 
 def checked_sampling_ratio(value: Any) -> int:

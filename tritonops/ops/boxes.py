@@ -99,7 +99,7 @@ def clip_boxes_to_image(boxes: Tensor, size: tuple[int, int]) -> Tensor:
     check_tensor("boxes", boxes, ..., 4)
     if len(checked_items("size", size)) != 2:
         raise ValueError(f"size must be a pair (height, width), got {len(size)} values")
-    height, width = (checked_int("size", side) for side in size)
+    height, width = (checked_int("size", side, 0, 2**63 - 1) for side in size)
     if boxes.is_floating_point():
         boxes = _widened(boxes)
     else:

@@ -112,7 +112,8 @@ class DeformConv2d(nn.Module):
 
 
 def _checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
-    values = value if isinstance(value, list | tuple) else (value, value)
+    several = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    values = value if several else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be an integer or a (y, x) pair, got {len(values)} values")
     y, x = checked_int(name, values[0], low), checked_int(name, values[1], low)

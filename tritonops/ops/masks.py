@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tritonops._checks import check_tensor, checked_float, checked_int
-from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
 from tritonops._op import operator
 from tritonops._sizes import unusual
 
 MAX_SIDE = 2**23  # pixel centres are exact in float32 up to here
+MAX_PIXELS, MAX_PADDING = 2**36, 2**10
 
 
 def paste_masks(
@@ -24,8 +25,8 @@ def paste_masks(
     Args:
         masks: `[N, 1, h, w]`.
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
-        image_size: `(H, W)`.
-        padding: cells of zeros put around each mask, so that its edge fades. The box grows to match.
+        image_size: `(H, W)`, each at most 2**23 and together at most 2**36 pixels.
+        padding: cells of zeros put around each mask, so that its edge fades. The box grows to match. At most 1,024.
         threshold: if given, return where the values are above it.
 
     Returns:
@@ -40,10 +41,12 @@ def paste_masks(
         raise ValueError(f"image_size must be a pair (height, width), got {image_size!r}")
     height, width = image_size
     height, width = checked_int("image_size", height, 0, MAX_SIDE), checked_int("image_size", width, 0, MAX_SIDE)
+    if unusual(height * width > MAX_PIXELS, "an image of more than 2**36 pixels"):
+        raise ValueError(f"image_size must have at most 2**36 pixels, got {height} x {width}")
     level = None if threshold is None else checked_float("threshold", threshold)
     if boxes.requires_grad:
         boxes = boxes.detach()
-    return _paste_masks(masks, boxes, height, width, checked_int("padding", padding, 0, MAX_SIDE), level)
+    return _paste_masks(masks, boxes, height, width, checked_int("padding", padding, 0, MAX_PADDING), level)
 
 
 def masks_to_boxes(masks: Tensor) -> Tensor:
@@ -55,7 +58,7 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     Returns:
         float32 `[N, 4]`: the first and last column and row, as `(x1, y1, x2, y2)`. An empty mask gives zeros.
     """
-    check_tensor("masks", masks, "N", "H", "W", dtypes=(*FLOATS, *INTEGERS, torch.bool))
+    check_tensor("masks", masks, "N", "H", "W", dtypes=(*FLOATS, *INTEGERS, torch.bool, *WIDE_UNSIGNED))
     for side in masks.shape[1:]:
         checked_int("a side of masks", side, 0, MAX_SIDE)
     return _masks_to_boxes(masks.detach())

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tritonops._checks import check_tensor, checked_float, checked_int, no_boxes_as
-from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
 from tritonops._op import operator, unknown_size
 from tritonops._sizes import unusual
 
 MAX_BOXES = 2**30  # the kernels number an image's boxes in 32 bits
-LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool)
+LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool, *WIDE_UNSIGNED)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:

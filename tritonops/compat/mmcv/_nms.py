@@ -1,7 +1,8 @@
 """MMCV's non-maximum suppression."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -22,8 +23,21 @@ from tritonops.ops import soft_nms as soft
 from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms, rotated_nms
 
 Boxes = TypeVar("Boxes", Tensor, np.ndarray)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _also_as_iou_thr(function: Function) -> Function:
+    """MMCV still takes `iou_threshold` under its earlier name."""
+
+    @functools.wraps(function)
+    def renaming(*args: Any, **kwargs: Any) -> Any:
+        renamed = {"iou_threshold": kwargs.pop("iou_thr")} if "iou_thr" in kwargs else {}
+        return function(*args, **kwargs, **renamed)
+
+    return cast(Function, renaming)
+
+
+@_also_as_iou_thr
 def nms(
     boxes: Boxes, scores: Boxes, iou_threshold: float, offset: int = 0, score_threshold: float = 0, max_num: int = -1
 ) -> tuple[Boxes, Boxes]:
@@ -43,6 +57,7 @@ def nms(
     return _detections(_greedy, boxes, scores, None, max_num, iou_threshold, offset, score_threshold)
 
 
+@_also_as_iou_thr
 def soft_nms(
     boxes: Boxes,
     scores: Boxes,
