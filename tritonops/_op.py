@@ -26,6 +26,7 @@ from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch._C._autograd import _profiler_enabled
+from torch._library.autograd import Info, make_autograd_impl
 from torch.compiler import is_compiling
 
 from tritonops import _backend, _bridge, _eager, _transforms
@@ -39,6 +40,7 @@ OPERATORS: dict[str, "Operator[..., Any]"] = {}
 # The last of these gets the calls that are bound for a kernel. Not per thread: a GPU's backward pass has its own.
 interceptors: list[Interceptor] = []
 _private_backends: dict[str, Interceptor] = {}
+_library = torch.library.Library("tritonops", "DEF")
 
 
 class Operator(Generic[P, R]):
@@ -50,10 +52,10 @@ class Operator(Generic[P, R]):
         self.parameters = tuple(inspect.signature(declaration).parameters)
         arguments, returns = torch.library.infer_schema(declaration, mutates_args=()).split(") -> ")
         schema = f"{arguments}, str backend) -> {returns}"
+        self._autograd = Info(self._refuse_gradient, None)
         # A tag belongs to an overload, and the reference route waits for the device in any operator.
-        self._definitions = [self._define(self.name, schema, syncs), self._define(f"{self.name}.on_host", schema, True)]
-        packet = getattr(torch.ops.tritonops, self.name)
-        self.overload, self.host_overload = packet.default, packet.on_host
+        self.overload = self._define("default", schema, syncs)
+        self.host_overload = self._define("on_host", schema, True)
         types = [str(argument.type) for argument in self.overload._schema.arguments]
         self.list_places = tuple(place for place, kind in enumerate(types) if kind == "List[Tensor]")
         self._tensors_in = _eager.tensor_picker(types)
@@ -63,19 +65,17 @@ class Operator(Generic[P, R]):
         self._launchers: dict[torch.device, Callable[..., R]] = {}
         OPERATORS[self.name] = self
 
-    def _define(self, name: str, schema: str, syncs: bool) -> Any:
-        definition = torch.library.custom_op(
-            f"tritonops::{name}",
-            lambda *args: self.run(args[:-1], args[-1]),
-            mutates_args=(),
-            schema=schema,
-            tags=[torch.Tag.cudagraph_unsafe] * syncs,
-        )
-        definition.register_fake(lambda *args: self.declaration(*args[:-1]))
-        definition.register_autograd(self._refuse_gradient)
-        definition.register_vmap(_transforms.one_at_a_time(self.name, definition))
-        _transforms.guard_derivatives(self, definition)
-        return definition
+    def _define(self, variant: str, schema: str, syncs: bool) -> Any:
+        name = self.name if variant == "default" else f"{self.name}.{variant}"
+        _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * syncs)
+        overload = getattr(getattr(torch.ops.tritonops, self.name), variant)
+        run = torch._disable_dynamo(lambda *args: self.run(args[:-1], args[-1]))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        autograd = _transforms.guarded(self, make_autograd_impl(overload, self._autograd))
+        _library.impl(name, autograd, "Autograd", with_keyset=True)
+        torch.library.register_fake(overload, lambda *args: self.declaration(*args[:-1]), lib=_library)
+        torch.library.register_vmap(overload, _transforms.one_at_a_time(self.name, overload), lib=_library)
+        return overload
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not is_compiling() and _eager.nothing_watches():
@@ -118,8 +118,7 @@ class Operator(Generic[P, R]):
             return results + (None,) * (len(self.parameters) + 1 - len(results))
 
         self.differentiable = True
-        for definition in self._definitions:
-            definition.register_autograd(differentiate, setup_context=setup)
+        self._autograd._backward_fn, self._autograd._setup_context_fn = differentiate, setup
         self._apply = _eager.differentiable_call(self, differentiate, setup_context)
 
     def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> NoReturn:

@@ -5,14 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._library.autograd import make_autograd_impl
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 if TYPE_CHECKING:
     from tritonops._op import Operator
-
-_library = torch.library.Library("tritonops", "FRAGMENT")
 
 
 def refuse_tracing(name: str) -> None:
@@ -23,12 +20,10 @@ def refuse_tracing(name: str) -> None:
         )
 
 
-def guard_derivatives(operator: "Operator[..., Any]", definition: Any) -> None:
-    """`torch.library` gives zeros in forward mode. This wraps its autograd kernel, which every transform calls."""
-    overload = definition._opoverload
-    autograd = make_autograd_impl(overload, definition)
+def guarded(operator: "Operator[..., Any]", autograd: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps torch's `autograd` kernel, which every transform calls, and which would give zeros in forward mode."""
 
-    def guarded(keys: Any, *args: Any) -> Any:
+    def kernel(keys: Any, *args: Any) -> Any:
         in_func = torch._C._are_functorch_transforms_active()
         if in_func or forward_ad._current_level >= 0:
             tensors = [value for value in tree_leaves(args) if isinstance(value, Tensor)]
@@ -42,7 +37,7 @@ def guard_derivatives(operator: "Operator[..., Any]", definition: Any) -> None:
                 raise NotImplementedError(f"tritonops' {name} has no derivative under torch.func; use torch.autograd")
         return autograd(keys, *args)
 
-    _library.impl(overload, guarded, "Autograd", with_keyset=True, allow_override=True)
+    return kernel
 
 
 def one_at_a_time(name: str, overload: Any) -> Callable[..., Any]:

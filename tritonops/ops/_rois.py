@@ -71,7 +71,7 @@ def checked_output_size(output_size: Any) -> tuple[int, int]:
         return output_size, output_size
     if type(output_size) is tuple:  # as modules keep it
         sizes: Sequence[Any] = output_size
-    elif hasattr(output_size, "__len__") and getattr(output_size, "ndim", 1) > 0:
+    elif isinstance(output_size, list | tuple | range) or getattr(output_size, "ndim", 0) > 0:
         sizes = checked_items("output_size", output_size)
     else:
         sizes = [output_size]

@@ -112,7 +112,7 @@ class DeformConv2d(nn.Module):
 
 
 def _checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
-    several = hasattr(value, "__len__") and getattr(value, "ndim", 1) > 0
+    several = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
     values = value if several else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be an integer or a (y, x) pair, got {len(values)} values")
