@@ -46,6 +46,11 @@ def _fits(sizes: Sequence[int], shape: Sequence[Any]) -> bool:
     return True
 
 
+def detached(tensor: Tensor) -> Tensor:
+    """Asking is much quicker than `detach`."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 def no_boxes_as(boxes: Any, numbers: int) -> Any:
     """A tensor without rows, such as `torch.tensor([])`, as [0, numbers]. Peers let those through."""
     if not isinstance(boxes, Tensor) or not boxes.dim() or boxes.shape[1:] == (numbers,):

@@ -74,8 +74,10 @@ def differentiable_call(
         results = backward(ctx, list(grads)) if returns_list else backward(ctx, *grads)
         if not lists:
             return results
+        if results[lists[0]] is None:
+            return (None,) * len(ctx.needs_input_grad)
         outside = (None if place in lists else result for place, result in enumerate(results[:count]))
-        return (*outside, *(grad for place in lists for grad in results[place] or ()))
+        return (*outside, *(grad for place in lists for grad in results[place]))
 
     gradients = differentiate if lists or returns_list else backward
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}

@@ -94,7 +94,7 @@ class Operator(Generic[P, R]):
                 return self.run(args, _backend.choice.name)
         check_one_device(self.parameters, args)
         _transforms.refuse_tracing(self.name)
-        if torch.onnx.is_in_onnx_export():
+        if _transforms.exports_to_onnx():
             return _load_onnx_form(self.name)(*args)
         backend = _backend.choice.name
         return (self.overload if backend in ("auto", "triton") else self.host_overload)(*args, backend, **kwargs)

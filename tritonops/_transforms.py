@@ -20,6 +20,14 @@ def refuse_tracing(name: str) -> None:
         )
 
 
+def exports_to_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+# The exporter tries again through Dynamo, which would say no. This is `assume_constant_result` without its import.
+vars(exports_to_onnx)["_dynamo_marked_constant"] = True
+
+
 def guarded(operator: "Operator[..., Any]", autograd: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps torch's `autograd` kernel, which every transform calls, and which would give zeros in forward mode."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int
+from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int, detached
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._sizes import unusual
 from tritonops._transforms import refuse_tracing
@@ -78,7 +78,7 @@ def non_max_suppression(
     candidates = min(candidates, checked_int("max_nms", max_nms, 1))
 
     rows, kept_anchors, counts = yolo_detections(
-        output.detach(),
+        detached(output),
         None if classes is None else _is_among(torch.arange(nc, device=output.device), classes),
         nc,
         conf_thres,

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,7 +72,9 @@ def checked_output_size(output_size: Any) -> tuple[int, int]:
         return output_size, output_size
     if type(output_size) is tuple:  # as modules keep it
         sizes: Sequence[Any] = output_size
-    elif isinstance(output_size, list | tuple | range) or getattr(output_size, "ndim", 0) > 0:
+    elif isinstance(output_size, list | tuple | range) or (
+        isinstance(output_size, Tensor | np.ndarray) and output_size.ndim
+    ):
         sizes = checked_items("output_size", output_size)
     else:
         sizes = [output_size]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float, checked_int
+from tritonops._checks import check_tensor, checked_flag, checked_float, checked_int, detached
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
@@ -58,8 +58,8 @@ def combined_non_max_suppression(
     per_class = min(checked_int("max_output_size_per_class", max_output_size_per_class, 1), MAX_BOXES)
     total = checked_int("max_total_size", max_total_size, 1, MAX_BOXES)
     outputs = _combined_nms(
-        boxes.detach(),
-        scores.detach(),
+        detached(boxes),
+        detached(scores),
         per_class,
         min(total, per_class * classes) if checked_flag("pad_per_class", pad_per_class) else total,
         checked_float("iou_threshold", iou_threshold, 0, 1),

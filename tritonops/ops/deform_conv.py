@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -112,7 +113,7 @@ class DeformConv2d(nn.Module):
 
 
 def _checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
-    several = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    several = isinstance(value, list | tuple | range) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
     values = value if several else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be an integer or a (y, x) pair, got {len(values)} values")

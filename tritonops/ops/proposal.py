@@ -6,7 +6,15 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int, checked_items
+from tritonops._checks import (
+    check_tensor,
+    checked_flag,
+    checked_float,
+    checked_host_values,
+    checked_int,
+    checked_items,
+    detached,
+)
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops._sizes import differ, unusual
@@ -60,8 +68,8 @@ def multi_proposal(
     _check_maps(cls_prob, bbox_pred, anchors)
     pre_nms_top_n = checked_int("rpn_pre_nms_top_n", rpn_pre_nms_top_n, None)
     rois, scores = _multi_proposal(
-        cls_prob.detach(),
-        bbox_pred.detach(),
+        detached(cls_prob),
+        detached(bbox_pred),
         _checked_im_info(im_info, cls_prob, bbox_pred),
         scales,
         ratios,

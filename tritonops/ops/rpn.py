@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items
+from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items, detached
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator
 from tritonops._sizes import differ
@@ -56,9 +56,9 @@ def rpn_proposals(
     sizes = checked_host_values("image_sizes", image_sizes, compute_dtype(objectness, deltas, anchors), deltas.device)
     check_tensor("image_sizes", sizes, images, 2)
     return _rpn_proposals(
-        objectness.detach(),
-        deltas.detach(),
-        anchors.detach(),
+        detached(objectness),
+        detached(deltas),
+        detached(anchors),
         sizes,
         _checked_levels(anchors_per_level, count),
         min(checked_int("pre_nms_top_n", pre_nms_top_n, 1), MAX_BOXES),

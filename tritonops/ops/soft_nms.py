@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tritonops._checks import checked_float, checked_int
+from tritonops._checks import checked_float, checked_int, detached
 from tritonops._dtypes import FLOATS, compute_dtype
 from tritonops._op import operator, unknown_size
 from tritonops.ops.nms import MAX_BOXES, check_candidates, greedy_nms
@@ -39,7 +39,7 @@ def non_max_suppression_with_scores(
     limit = min(checked_int("max_output_size", max_output_size), MAX_BOXES)
     iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
     floor, sigma = checked_float("score_threshold", score_threshold), checked_float("soft_nms_sigma", soft_nms_sigma, 0)
-    boxes, scores = boxes.detach(), scores.detach()
+    boxes, scores = detached(boxes), scores.detach()
     if sigma > 0:
         indices, selected = soft_nms(boxes, scores, None, limit, "gaussian", 0.0, 2 * sigma, floor, False, True)
     else:

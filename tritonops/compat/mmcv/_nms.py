@@ -15,6 +15,7 @@ from tritonops._checks import (
     checked_flag,
     checked_float,
     checked_int,
+    detached,
     no_boxes_as,
 )
 from tritonops._dtypes import FLOATS, compute_dtype
@@ -223,7 +224,7 @@ def _soft(
     if method == "gaussian" and sigma == 0:
         raise ValueError("sigma must be positive with method 'gaussian', got 0")
     rules = (method, iou_threshold, sigma, checked_float("min_score", min_score), _is_inclusive(offset), False)
-    return soft.soft_nms(boxes.detach(), scores.detach(), idxs, limit, *rules)
+    return soft.soft_nms(detached(boxes), detached(scores), idxs, limit, *rules)
 
 
 def _sorted(_boxes: Tensor, scores: Tensor, _idxs: None, _limit: None) -> tuple[Tensor, Tensor]:

@@ -45,6 +45,7 @@ class Launch(NamedTuple):
 # Each is told of every launch, in any thread. The launch is made only if all return true.
 observers: list[Callable[[Launch], bool]] = []
 _runtime, _loading = triton.knobs.runtime, threading.Lock()
+_backends: dict[int, Any] = {}  # Triton's, for each device
 
 
 class Kernel:
@@ -60,6 +61,7 @@ class Kernel:
             raise TypeError(f"the constexpr parameters of {self.name} must come last")
         if unknown := {path.split(".")[0] for path in self.aligned | self.unit} - set(self._variables):
             raise TypeError(f"{self.name} has no parameters {sorted(unknown)}")
+        self._variable_count = len(self._variables)
         self._interpreted = not isinstance(self.jit, triton.JITFunction)
         self._binaries: dict[tuple[Any, ...], CompiledKernel] = {}
         KERNELS[self.name] = self
@@ -72,16 +74,18 @@ class Kernel:
         if self._interpreted:
             self.jit[grid](*args)
             return
-        x, y, z = (*grid, 1, 1)[:3]
-        if not KNOWN_TRITON or _is_profiled():
+        x, y, z = (grid + (1, 1))[:3]
+        # Profilers add to a chain of hooks, or put a function in its place.
+        before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+        if getattr(before, "calls", before) or getattr(after, "calls", after) or not KNOWN_TRITON:
             self._loaded(args, threads)[x, y, z](*args)
             return
 
-        active, count = driver.active, len(self._variables)
+        active, count = driver.active, self._variable_count
         device = active.get_current_device()
+        backend = _backends.get(device) or _backends.setdefault(device, make_backend(active.get_current_target()))
         # Triton's own description of the real arguments holds all that it could specialise on, so more than it does.
-        description = native_specialize_impl(_backend_of(active, device), args[:count], False, True, True)
-        key = (device, threads, description, args[count:])
+        key = (device, threads, native_specialize_impl(backend, args[:count], False, True, True), args[count:])
         binary = self._binaries.get(key)
         if binary is None:
             binary = self._binaries[key] = self._loaded(args, threads)
@@ -162,14 +166,3 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple):
         for item in value:
             yield from _tensors_in(item)
-
-
-def _is_profiled() -> Any:
-    """Profilers add to a chain of hooks, or put a function in its place."""
-    before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-    return getattr(before, "calls", before) or getattr(after, "calls", after)
-
-
-@functools.cache
-def _backend_of(active: Any, _device: int) -> Any:
-    return make_backend(active.get_current_target())
