@@ -28,9 +28,9 @@ def arrivals():
     """Collects the operators that run, each with its arguments. Tensors are reduced to their types and shapes."""
     seen, real = [], Operator.run
 
-    def recording(operator, args, backend):
+    def recording(operator, args, *route):
         seen.append((operator.name, repr(map_tensors(lambda t: (t.dtype, t.shape), _with_lists(args)))))
-        return real(operator, args, backend)
+        return real(operator, args, *route)
 
     with mock.patch.object(Operator, "run", recording):
         yield seen

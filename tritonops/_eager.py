@@ -45,7 +45,7 @@ def is_plain(tensor: Tensor) -> bool:
     return bool(has_memory) and not tensor.is_neg()
 
 
-def tensor_picker(types: list[str]) -> Callable[[Sequence[Any]], Sequence[Tensor | None]]:
+def tensor_picker(types: list[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """For a schema's argument types: a quick function that picks the tensors out of a call's arguments."""
     places = [place for place, kind in enumerate(types) if "Tensor" in kind]
     if "List[Tensor]" in types:
@@ -64,7 +64,7 @@ def differentiable_call(
 
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.backend, args = _backend.choice.name, args[:count]
-        output = operator.run(args, ctx.backend)
+        output = operator.run(args, ctx.backend, (args[0][0] if 0 in lists else args[0]).device)
         if isinstance(output, Tensor):
             ctx.set_materialize_grads(False)  # with no gradient for it, there is nothing to do
         setup_context(ctx, args, output)

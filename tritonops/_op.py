@@ -58,6 +58,7 @@ class Operator(Generic[P, R]):
         self.host_overload = self._define("on_host", schema, True)
         types = [str(argument.type) for argument in self.overload._schema.arguments]
         self.list_places = tuple(place for place, kind in enumerate(types) if kind == "List[Tensor]")
+        self._starts_with_list = 0 in self.list_places
         self._tensors_in = _eager.tensor_picker(types)
         self.returns_list = returns == "Tensor[]"
         self._apply = _eager.differentiable_call(self, self._refuse_gradient, lambda *_: None)
@@ -69,7 +70,7 @@ class Operator(Generic[P, R]):
         name = self.name if variant == "default" else f"{self.name}.{variant}"
         _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * syncs)
         overload = getattr(getattr(torch.ops.tritonops, self.name), variant)
-        run = torch._disable_dynamo(lambda *args: self.run(args[:-1], args[-1]))
+        run = torch._disable_dynamo(lambda *args: self.run(args[:-1], args[-1], device_of(args)))
         _library.impl(name, run, "CompositeExplicitAutograd")
         autograd = _transforms.guarded(self, make_autograd_impl(overload, self._autograd))
         _library.impl(name, autograd, "Autograd", with_keyset=True)
@@ -79,8 +80,9 @@ class Operator(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if not is_compiling() and _eager.nothing_watches():
-            device, needs_gradient = device_of(args), False
-            for tensor in self._tensors_in(args):
+            tensors = self._tensors_in(args)
+            device, needs_gradient = tensors[0].device, False
+            for tensor in tensors:
                 if tensor is not None:
                     if not _eager.is_plain(tensor) or tensor.device != device:
                         break
@@ -90,8 +92,8 @@ class Operator(Generic[P, R]):
                     return self._apply(*args)
                 if _profiler_enabled():
                     with torch._C._profiler._RecordFunctionFast(f"tritonops::{self.name}"):
-                        return self.run(args, _backend.choice.name)
-                return self.run(args, _backend.choice.name)
+                        return self.run(args, _backend.choice.name, device)
+                return self.run(args, _backend.choice.name, device)
         check_one_device(self.parameters, args)
         _transforms.refuse_tracing(self.name)
         if _transforms.exports_to_onnx():
@@ -126,9 +128,9 @@ class Operator(Generic[P, R]):
             raise NotImplementedError(f"tritonops has no second derivative of {self.name.removesuffix('_backward')}")
         raise NotImplementedError(f"tritonops has no gradient of {self.name}")
 
-    def run(self, args: Sequence[Any], backend: str) -> R:
+    def run(self, args: Sequence[Any], backend: str, device: torch.device) -> R:
         """Where both doors lead."""
-        if _backend.uses_kernel(backend, device_of(args)):
+        if _backend.uses_kernel(backend, device):
             return interceptors[-1](self, _with_lists(args)) if interceptors else self.on_kernel(args)
         return _private_backends.get(backend, Operator.on_reference)(self, _with_lists(args))
 
@@ -137,7 +139,7 @@ class Operator(Generic[P, R]):
         return _bridge.from_numpy(result, self.declaration(*args))
 
     def on_kernel(self, args: Sequence[Any]) -> R:
-        device = device_of(args)
+        device = (args[0][0] if self._starts_with_list else args[0]).device
         return (self._launchers.get(device) or self._find_launcher(device))(*args)
 
     def _find_launcher(self, device: torch.device) -> Callable[..., R]:
