@@ -177,7 +177,8 @@ def test_kernel_equals_reference(kernel, call):
 @pytest.mark.parametrize("sampling_ratio", [1, -1])
 def test_reference_on_windows_too_sparse_or_large_to_take_whole(sampling_ratio):
     call = (feature_map(1, 9, 200, 300), torch.tensor([[0, 3.3, 1.2, 290, 195]]), (3, 4), 1.0, sampling_ratio)
-    assert_same(reference(with_gradient, roi_align, *call), with_gradient(torchvision.ops.roi_align, *call))
+    exact = with_gradient(torchvision.ops.roi_align, call[0].double(), call[1].double(), *call[2:])
+    assert_same(reference(with_gradient, roi_align, *call), exact)
 
 
 def test_module(route):

@@ -9,6 +9,7 @@ from tritonops_reference._types import Array
 
 CHUNK_BINS = 1 << 15  # bins whose geometry is held at once
 BATCH_VALUES = 1 << 18  # values gathered at once, unless one bin has more: they stay in the cache
+NEAR = 2.0**25  # RoIs that reach further keep their float32 positions
 
 
 class Rois(NamedTuple):
@@ -26,6 +27,14 @@ def classify(boxes: Array, images: int, scale: float | Array, dtype: np.dtype[An
     corners[~valid] = 0
     fill = np.where(valid | (index < 0), 0, np.nan).astype(dtype)
     return Rois(np.where(valid, index, 0).astype(np.intp), corners[:, [1, 0]], corners[:, [3, 2]], valid, fill)
+
+
+def refined(rounded: Array, exact: Array, near: Any) -> Array:
+    """The float64 positions that weights come from, for `rounded` ones that decide which samples count.
+
+    In float32 they are multiples of 2**-22, so that a sample on a cell's centre gives its neighbour no weight at all.
+    """
+    return rounded if rounded.dtype == np.float64 else np.round(np.where(near, exact, rounded) * 2.0**22) / 2.0**22
 
 
 def round_half_away(values: Array) -> Array:

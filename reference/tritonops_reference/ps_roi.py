@@ -1,6 +1,7 @@
 """Position-sensitive RoI pooling under four rules, which differ in where a bin lies and which points of it count.
 
 Under each, an output is a weighted sum of cells, and a cell's weight is that of its row times that of its column.
+The inputs' type decides which cells and samples count. Positions, weights and sums are float64.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tritonops_reference._bins import cell_ranges, classify, for_gathering, like_bins, roi_chunks, round_half_away
+from tritonops_reference._bins import (
+    NEAR,
+    cell_ranges,
+    classify,
+    for_gathering,
+    like_bins,
+    refined,
+    roi_chunks,
+    round_half_away,
+)
 from tritonops_reference._types import Array, compute_type
 
 
@@ -26,7 +36,6 @@ class Taps(NamedTuple):
 
     cell: Array
     weight: Array
-    slope: Array  # the weight's derivative in the bin's position
 
 
 class Batch(NamedTuple):
@@ -36,6 +45,8 @@ class Batch(NamedTuple):
     cells: tuple[Array, ...]  # indexes `_by_group` to give [bins, y taps, x taps, channels of a class]
     y: Taps
     x: Taps
+    y_slope: Taps  # with the weights' derivatives in the bin's position
+    x_slope: Taps
     length: Array  # the RoI's height and width
 
 
@@ -58,7 +69,7 @@ def ps_roi_backward(
 ) -> Array:
     """Each upstream value is spread over its bin's cells by their weights."""
     options, dtype = Options(*arguments), _compute_type(grad, rois, trans)
-    result = np.zeros(shape, dtype)
+    result = np.zeros(shape)
     cells, upstream = _by_group(result, trans, options), _by_bin(grad, trans)
     *steps, channel_step = (stride // result.itemsize for stride in cells.strides)
     channel_offsets = np.arange(cells.shape[-1])[:, None] * channel_step
@@ -69,25 +80,26 @@ def ps_roi_backward(
             target = sum(index * step for index, step in zip(batch.cells, steps, strict=True))
             spread = upstream[chunk][batch.place].T.repeat(used.sum((1, 2)), 1) * weight[used]
             np.add.at(result.reshape(-1), (channel_offsets + np.asarray(target)[used]).ravel(), spread.ravel())
-    return result
+    return result.astype(dtype, copy=False)
 
 
 @np.errstate(all="ignore")
 def ps_roi_trans_backward(grad: Array, data: Array, rois: Array, trans: Array, *arguments: Any) -> Array:
     """An offset's gradient sums the slopes of the bins that it moves, times how far it moves them."""
     options, dtype = Options(*arguments), _compute_type(data, rois, trans)
-    result, upstream, parts = np.zeros(trans.shape, dtype), _by_bin(grad, trans), trans.shape[2]
+    result, upstream, parts = np.zeros(trans.shape), _by_bin(grad, trans), trans.shape[2]
     cells = for_gathering(_by_group(data, trans, options), upstream[..., :1].size)
     for chunk, _, batches in _chunks(data.shape, rois, trans, options, dtype):
         for batch in batches:
             roi, offset_class, row, column = batch.place
             part = row * parts // options.bins[0], column * parts // options.bins[1]
-            for axis, weights in enumerate([(batch.y.slope, batch.x.weight), (batch.y.weight, batch.x.slope)]):
-                slope = _weighted_sum(cells[batch.cells], *weights)
+            for axis, (y, x) in enumerate([(batch.y_slope, batch.x), (batch.y, batch.x_slope)]):
+                values = cells[(*batch.cells[:3], y.cell[:, :, None], x.cell[:, None])]
+                slope = _weighted_sum(values, y.weight, x.weight)
                 change = np.where(slope == 0, 0, slope * upstream[chunk][batch.place]).sum(1)
-                reach = batch.length[:, axis] * dtype.type(options.trans_std)
+                reach = batch.length[:, axis] * options.trans_std
                 np.add.at(result[chunk], (roi, 2 * offset_class + 1 - axis, *part), change * reach)
-    return result
+    return result.astype(dtype, copy=False)
 
 
 def _compute_type(data: Array, rois: Array, trans: Array | None) -> np.dtype[Any]:
@@ -147,11 +159,19 @@ class _Bins:
         start, self.length = (pair[roi] for pair in self._extent(rois.low, rois.high, dtype.type(options.scale)))
         self.side = self.length / bins.astype(dtype)
         self.corner = index.astype(dtype) * self.side + start
+        self.near = np.abs(start) + np.abs(self.length) < NEAR
+        corners = boxes[:, [[2, 1], [4, 3]]].astype(dtype) * np.full(
+            2, options.scale if scales_first else 1, np.float64
+        )
+        exact_start, self.exact_length = (pair[roi] for pair in self._extent(*corners.swapaxes(0, 1), options.scale))
+        self.exact_side = self.exact_length / bins
+        self.exact_corner = index * self.exact_side + exact_start
         if trans is not None:
             part = index * trans.shape[2] // bins
             offset = trans[roi[:, None], 2 * offset_class[:, None] + [1, 0], part[:, :1], part[:, 1:]]
             shift = offset.astype(dtype) * dtype.type(options.trans_std)
             self.corner += shift * self.length
+            self.exact_corner += offset.astype(np.float64) * options.trans_std * self.exact_length
             lost = valid & ~np.isfinite(shift).all(1)
             self.fill[lost], valid[lost] = np.nan, False
 
@@ -188,28 +208,31 @@ class _Bins:
         sampled = self.rule in ("ps_roi_align", "deformable")
         taps = self._sample_taps if sampled else self._cell_taps
         for bins, down, across in like_bins(self.counts, self.class_depth * (4 if sampled else 1)):
-            y, x = taps(bins, 0, down), taps(bins, 1, across)
+            (y, y_slope), (x, x_slope) = taps(bins, 0, down), taps(bins, 1, across)
             cells = (*self.plane[:, bins, None, None], y.cell[:, :, None], x.cell[:, None])
-            yield Batch(tuple(self.place[:, bins]), cells, y, x, self.length[bins])
+            yield Batch(tuple(self.place[:, bins]), cells, y, x, y_slope, x_slope, self.exact_length[bins])
 
-    def _cell_taps(self, bins: Array, axis: int, count: int) -> Taps:
+    def _cell_taps(self, bins: Array, axis: int, count: int) -> tuple[Taps, Taps]:
         cell = self.first[bins, axis, None] + np.arange(count)
-        return Taps(cell, np.full(cell.shape, 1 / count, self.side.dtype), np.zeros(cell.shape, self.side.dtype))
+        return Taps(cell, np.full(cell.shape, 1 / count)), Taps(cell, np.zeros(cell.shape))
 
-    def _sample_taps(self, bins: Array, axis: int, count: int) -> Taps:
+    def _sample_taps(self, bins: Array, axis: int, count: int) -> tuple[Taps, Taps]:
         """Two taps for each sample: the cell at or below it, and the cell at or above."""
         corner, side, grid, first = (a[bins, axis, None] for a in (self.corner, self.side, self.grid, self.first))
         number, size = first + np.arange(count, dtype=side.dtype), int(self.size[axis])
         if self.rule == "ps_roi_align":  # a sample off the map counts as 0
             position = corner + (number + 0.5) * side / grid
             on_map = (position >= -1) & (position <= size)
-            share = on_map / grid
+            share, steps = on_map / grid.astype(np.float64), number.astype(np.float64) + 0.5
         else:  # a sample off the map doesn't count
             position = corner + number * (side / grid)
             on_map = (position >= -0.5) & (position <= size - 0.5)
-            share = on_map / np.maximum(on_map.sum(1, keepdims=True, dtype=side.dtype), 1)
-        position = np.clip(np.where(on_map, position, 0), 0, size - 1)
-        below, above = np.floor(position), np.ceil(position)
-        fraction, slope = position - below, share * (above - below)
-        cell = np.hstack([below, above]).astype(np.intp)
-        return Taps(cell, np.hstack([share * (1 - fraction), share * fraction]), np.hstack([-slope, slope]))
+            share, steps = on_map / np.maximum(on_map.sum(1, keepdims=True), 1), number.astype(np.float64)
+        exact = self.exact_corner[bins, axis, None] + steps * self.exact_side[bins, axis, None] / grid
+        exact = refined(position, exact, self.near[bins, axis, None])
+        position, exact = (np.clip(np.where(on_map, each, 0), 0, size - 1) for each in (position, exact))
+        cell, slope_cell = (np.hstack([np.floor(each), np.ceil(each)]).astype(np.intp) for each in (exact, position))
+        # A slope jumps at each cell, so which it takes is a decision.
+        fraction, slope = exact % 1, share * (position % 1 > 0)
+        weight = np.hstack([share * (1 - fraction), share * fraction])
+        return Taps(cell, weight), Taps(slope_cell, np.hstack([-slope, slope]))

@@ -2,6 +2,7 @@
 
 Bilinear weights are separable, so a RoI's output is `row_weights @ window @ column_weights.T` for each channel, and its
 gradient the same product transposed. RoIs are taken one at a time, so working memory doesn't depend on their number.
+The inputs' type decides which samples count. Their positions, weights and sums are float64.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tritonops_reference._bins import classify, roi_chunks
+from tritonops_reference._bins import NEAR, classify, refined, roi_chunks
 from tritonops_reference._types import Array, compute_type
 
 WINDOW_ELEMENTS = 1 << 18  # larger windows are taken a few channels at a time
@@ -17,6 +18,7 @@ FEW_SAMPLES = 16
 PLACED_AT_ONCE = 64
 
 Taps = tuple[Array, Array]  # along one axis: ascending cells, and their weights as [bins, cells]
+Box = tuple[Array, Array]  # (y, x) corners in the inputs' type, and in float64
 
 
 def roi_align(
@@ -40,7 +42,7 @@ def pyramid_roi_align(
             planes = features[level][image]
             rows, columns = _box_taps(box, planes.shape, pooled.shape, sampling_ratio, aligned)
             for window in _windows(channels, rows[0], columns[0]):
-                pooled[window[0]] = _transform(rows[1], planes[window].astype(dtype, copy=False), columns[1])
+                pooled[window[0]] = _transform(rows[1], planes[window].astype(np.float64), columns[1])
     return out
 
 
@@ -49,7 +51,7 @@ def roi_align_backward(
     scales: Sequence[float], split_area: float, sampling_ratio: int, aligned: bool,
 ) -> list[Array]:  # fmt: skip
     dtype, images, channels = compute_type(rois, *templates), len(templates[0]), grad.shape[1]
-    results = [np.zeros((images, channels, *template.shape[2:]), dtype) for template in templates]
+    results = [np.zeros((images, channels, *template.shape[2:])) for template in templates]
     with np.errstate(all="ignore"):
         places = _place(rois, images, scales, split_area, dtype)
         for (level, image, box, _), upstream in zip(places, grad, strict=True):
@@ -58,36 +60,39 @@ def roi_align_backward(
             planes = results[level][image]
             rows, columns = _box_taps(box, planes.shape, upstream.shape, sampling_ratio, aligned)
             for window in _windows(channels, rows[0], columns[0]):
-                planes[window] += _transform(rows[1].T, upstream[window[0]].astype(dtype, copy=False), columns[1].T)
-    return results
+                planes[window] += _transform(rows[1].T, upstream[window[0]].astype(np.float64), columns[1].T)
+        return [result.astype(dtype, copy=False) for result in results]
 
 
 def _place(
     rois: Array, images: int, scales: Sequence[float], split_area: float, dtype: np.dtype[Any]
-) -> Iterator[tuple[int, int, Array | None, float]]:
+) -> Iterator[tuple[int, int, Box | None, float]]:
     """Each RoI's level, its image, its (y, x) corners in that map's cells, and its output if those are None."""
     thresholds = (split_area * 4.0 ** np.arange(len(scales) - 1)).astype(dtype)
     for chunk in roi_chunks(len(rois), 1, PLACED_AT_ONCE):
         _, x1, y1, x2, y2 = rois[chunk].astype(dtype).T
         levels = (((x2 - x1) * (y2 - y1))[:, None] >= thresholds).sum(1)
         placed = classify(rois[chunk], images, np.array(scales)[levels, None], dtype)
-        for level, image, low, high, valid, fill in zip(levels, *placed, strict=True):
-            yield level, image, np.array([low, high]) if valid else None, fill
+        exact = rois[chunk][:, [[2, 1], [4, 3]]].astype(dtype) * np.array(scales, np.float64)[levels, None, None]
+        for level, corners, image, low, high, valid, fill in zip(levels, exact, *placed, strict=True):
+            yield level, image, (np.array([low, high]), corners) if valid else None, fill
 
 
 def _box_taps(
-    box: Array, map_shape: Sequence[int], out_shape: Sequence[int], sampling_ratio: int, aligned: bool
+    box: Box, map_shape: Sequence[int], out_shape: Sequence[int], sampling_ratio: int, aligned: bool
 ) -> tuple[Taps, Taps]:
-    low, high = box - box.dtype.type(0.5) if aligned else box
-    height, width = np.maximum(high - low, -np.inf if aligned else 1)
+    (low, high), (exact_low, exact_high) = (corners - corners.dtype.type(0.5 * aligned) for corners in box)
+    least = -np.inf if aligned else 1
+    y, x = zip(low, np.maximum(high - low, least), exact_low, np.maximum(exact_high - exact_low, least), strict=True)
     return (
-        _axis_taps(low[0], height, out_shape[1], map_shape[1], sampling_ratio),
-        _axis_taps(low[1], width, out_shape[2], map_shape[2], sampling_ratio),
+        _axis_taps(y, out_shape[1], map_shape[1], sampling_ratio),
+        _axis_taps(x, out_shape[2], map_shape[2], sampling_ratio),
     )
 
 
-def _axis_taps(start: Any, length: Any, bins: int, size: int, sampling_ratio: int) -> Taps:
+def _axis_taps(extent: Sequence[Any], bins: int, size: int, sampling_ratio: int) -> Taps:
     """Each bin is the mean of evenly spaced samples. One that lies over a cell off the map counts as 0."""
+    start, length, exact_start, exact_length = extent
     real = start.dtype.type
     bin_size = length / real(bins)
     samples = real(sampling_ratio) if sampling_ratio > 0 else np.ceil(bin_size)
@@ -101,15 +106,17 @@ def _axis_taps(start: Any, length: Any, bins: int, size: int, sampling_ratio: in
     positions = edges + (index + real(0.5)) * bin_size / samples
     counted = (index < samples) & (positions >= -1) & (positions <= size)
     if not (size and counted.any()):
-        return np.zeros(0, np.intp), np.zeros((bins, 0), real)
+        return np.zeros(0, np.intp), np.zeros((bins, 0))
 
+    share = (np.arange(bins)[:, None] + (index.astype(np.float64) + 0.5) / samples) / bins
+    positions = refined(positions, exact_start + share * exact_length, abs(start) + abs(length) < NEAR)
     owners, positions = counted.nonzero()[0], positions[counted].clip(0, size - 1)
     before = positions.astype(np.intp)
     after, fractions = np.minimum(before + 1, size - 1), positions - before
     low, span = before.min(), after.max() - before.min() + 1
     weights = np.bincount(owners * span + before - low, 1 - fractions, bins * span)
     weights += np.bincount(owners * span + after - low, fractions, bins * span)
-    weights = (weights.reshape(bins, span) / samples).astype(real)
+    weights = weights.reshape(bins, span) / samples
     # Skipping the cells between sparse samples pays only if they are most.
     kept = np.arange(span) if span <= 6 * len(positions) else np.flatnonzero(weights.any(0))
     return low + kept, weights[:, kept]

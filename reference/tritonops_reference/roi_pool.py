@@ -60,14 +60,14 @@ def roi_pool_backward(
     """Each upstream value goes to the cell that held the maximum."""
     images, channels, height, width = shape
     dtype = compute_type(grad, boxes)
-    result = np.zeros(shape, dtype)
+    result = np.zeros(shape)  # float64, since a cell may get any number of terms
     for chunk in roi_chunks(len(boxes), grad[:1].size, BATCH_VALUES):
         plane = classify(boxes[chunk], images, scale, dtype).image[:, None] * channels + np.arange(channels)
         cell = argmax[chunk].transpose(0, 3, 1, 2)
         target = np.add(plane[:, :, None, None] * (height * width), cell, order="C").ravel()
-        upstream = grad[chunk].astype(dtype, copy=False).ravel()
+        upstream = grad[chunk].astype(np.float64).ravel()
         if cell.min(initial=0) < 0:
             found = (cell >= 0).ravel()
             target, upstream = target[found], upstream[found]
         np.add.at(result.reshape(-1), target, upstream)
-    return result
+    return result.astype(dtype, copy=False)

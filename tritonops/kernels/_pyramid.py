@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels._rois import load_roi
+from tritonops.kernels._rois import load_roi, scaling_error
 
 Level = TypeVar("Level")
 Layout = TypeVar("Layout")
@@ -53,8 +53,8 @@ def pick_field(rows, level, FIELD: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_roi_on_level(rois, roi, images, scale, scales, split_area) -> tuple[tl.tensor, ...]:
-    """A RoI's level, followed by what `load_roi` gives at that level's scale, in the type of the first level's."""
-    DTYPE: tl.constexpr = scale.dtype
+    """A RoI's level, followed by what `load_roi` gives there. The first level's `scale` and the corners are pairs."""
+    DTYPE: tl.constexpr = scale[0].dtype
     row, stride = rois.data + roi * rois.row_stride, rois.column_stride.to(tl.int64)
     level = tl.zeros_like(roi).to(tl.int32)
     if len(scales) > 1:
@@ -63,5 +63,9 @@ def load_roi_on_level(rois, roi, images, scale, scales, split_area) -> tuple[tl.
         for _ in tl.static_range(1, len(scales)):
             level += (width * height >= split_area).to(tl.int32)
             split_area *= 4
-    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, images, scale * pick(scales, level), DTYPE)
-    return level, image, x1, y1, x2, y2, valid, fill
+    own_scale = scale[0] * pick(scales, level), scale[1] * pick(scales, level)
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, images, own_scale[0], DTYPE)
+    left, top = (x1, scaling_error(rois, roi, 1, own_scale, valid)), (y1, scaling_error(rois, roi, 2, own_scale, valid))
+    right = x2, scaling_error(rois, roi, 3, own_scale, valid)
+    bottom = y2, scaling_error(rois, roi, 4, own_scale, valid)
+    return level, image, left, top, right, bottom, valid, fill

@@ -15,11 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonops.kernels._exact import pair_of_argument
 from tritonops.kernels._layout import last_axis_first
 from tritonops.kernels._math import cdiv, rounded, triton_dtype
 from tritonops.kernels._pyramid import alike_levels, load_roi_on_level, pick, pick_field, relative_scales
 from tritonops.kernels._sampling import Sampling, sample_taps, samples_between, split_axis
 from tritonops.kernels._tile_plan import (
+    BLOCK_TERMS,
     NO_HIT,
     WORDS,
     Round,
@@ -28,6 +30,7 @@ from tritonops.kernels._tile_plan import (
     locate_tile,
     own_hits,
     plan_rounds,
+    set_aside,
     take_first_hit,
     take_job,
     tiles_of_group,
@@ -51,7 +54,8 @@ def roi_align_plan_kernel(
     DTYPE: tl.constexpr, PART_LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """`levels` has (height, width, first tile) for each. The tables cover `cells_y` rows and `cells_x` columns."""
-    pyramid = plan.first_roi, rois, levels, images, sampling, rounded(scale, DTYPE), scales, rounded(split_area, DTYPE)
+    factor = pair_of_argument(scale, DTYPE)
+    pyramid = plan.first_roi, rois, levels, images, sampling, factor, scales, rounded(split_area, DTYPE)
     program = tl.program_id(0)
     if program < plan.groups:
         level, image, top, left = _locate_tile(levels, tiles_of_group(plan, program))
@@ -80,8 +84,9 @@ def _tables(work, roi, cells_y, cells_x, bins_y, bins_x, DTYPE: tl.constexpr) ->
 def _cells_read(axis, bins, size) -> tuple[tl.tensor, tl.tensor]:
     """The first and the last."""
     start, end = axis[0], axis[0] + axis[1] * bins
-    low = tl.minimum(tl.maximum(tl.minimum(start, end), 0), tl.maximum(size - 1, 0)).to(tl.int32)
-    return low, tl.minimum(tl.maximum(tl.maximum(start, end), 0) + 1, size - 1).to(tl.int32)
+    slack = 5e-7 * tl.abs(start) + 5e-7 * tl.abs(end)  # more than rounding moves a sample
+    low = tl.minimum(tl.maximum(tl.minimum(start, end) - slack, 0), tl.maximum(size - 1, 0)).to(tl.int32)
+    return low, tl.minimum(tl.maximum(tl.maximum(start, end) + slack, 0) + 1, size - 1).to(tl.int32)
 
 
 @triton.jit
@@ -107,7 +112,9 @@ def _tabulate(weights, bin_ranges, roi, along_x, pyramid, cells_y, cells_x) -> N
     is_x = along_x == 1
     size = tl.where(is_x, pick_field(levels, level, 1), pick_field(levels, level, 0))
     bins, cells = tl.where(is_x, sampling.bins_x, sampling.bins_y), tl.where(is_x, cells_x, cells_y)
-    axis = split_axis(tl.where(is_x, x1, y1), tl.where(is_x, x2, y2), bins, size, sampling.ratio, sampling.aligned)
+    start = tl.where(is_x, x1[0], y1[0]), tl.where(is_x, x1[1], y1[1])
+    end = tl.where(is_x, x2[0], y2[0]), tl.where(is_x, x2[1], y2[1])
+    axis = split_axis(start, end, bins, size, sampling.ratio, sampling.aligned)
     weights += along_x * sampling.bins_y.to(tl.int64) * cells_y
     bin_ranges += along_x * cells_y
     low, high = _cells_read(axis, bins, size)
@@ -154,21 +161,28 @@ def roi_align_backward_kernel(
     planes += tl.minimum(channel, channels - 1).to(tl.int64)[None, :, None] * grad.channel_stride
 
     sums = tl.zeros((ROWS, CHANNELS, COLUMNS), DTYPE)
+    terms, moves = 0, tl.full((), 0, tl.int32)
     first_word = 0
     while first_word * 32 < plan.rois:
         hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
+        first_tap = 0
         while hit < NO_HIT:
             roi = (first_word * 32 + hit).to(tl.int64)
             weights, first_bins = _tables(work, roi, cells_y, cells_x, bins_y, bins_x, DTYPE)
             stop_bins = first_bins + cells_y + cells_x
             bin_y, stop_y = tl.min(tl.load(first_bins + row)), tl.max(tl.load(stop_bins + row))
             first_x, stop_x = tl.load(first_bins + cells_y + column), tl.load(stop_bins + cells_y + column)
+            first_x += first_tap
             taps = tl.max(stop_x - first_x)
             weights_y = weights + bin_y.to(tl.int64) * cells_y
             weights_x = weights + bins_y.to(tl.int64) * cells_y + column + first_x.to(tl.int64) * cells_x
             bin_row = roi * grad.image_stride + bin_y.to(tl.int64) * grad.y_stride
             bin_row += first_x.to(tl.int64) * grad.x_stride
-            hit, pending = take_first_hit(pending)
+            if taps > BLOCK_TERMS:  # the next turn takes more of this RoI's bins
+                taps, first_tap = tl.minimum(taps, BLOCK_TERMS), first_tap + BLOCK_TERMS
+            else:
+                hit, pending = take_first_hit(pending)
+                first_tap = 0
             while bin_y < stop_y:
                 weight_y = tl.load(weights_y + row)[:, None, None]
                 spread = tl.full((1, CHANNELS, COLUMNS), 0, DTYPE)
@@ -187,9 +201,14 @@ def roi_align_backward_kernel(
                 added = tl.fma(tl.broadcast_to(weight_y, sums.shape), tl.broadcast_to(spread, sums.shape), sums)
                 sums = tl.where(weight_y > 0, added, sums)
                 bin_y, weights_y, bin_row = bin_y + 1, weights_y + cells_y, bin_row + grad.y_stride
+                terms += 1
+                if terms == BLOCK_TERMS:
+                    tile = _tile(maps, levels, level, image, channel, channels, row, column, CHANNELS_LAST)
+                    sums = set_aside(work, plan, job, sums, moves, tile, ADD)
+                    terms, moves = 0, moves + 1
         first_word += WORDS
 
-    sums, complete = join_parts(work, plan, job, sums)
+    sums, complete, held = join_parts(work, plan, job, sums, moves)
     if not complete:
         return
     height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
@@ -200,9 +219,23 @@ def roi_align_backward_kernel(
     else:
         out = last_axis_first(out + (y * width + x), c * (height.to(tl.int64) * width))
     inside = (y < height) & (x < width) & (c < channels)
-    if ADD:
-        sums += tl.load(out, inside)
+    if held | ADD:
+        sums += tl.load(out, inside).to(DTYPE)
+        tl.debug_barrier()
     tl.store(out, sums, inside)
+
+
+@triton.jit
+def _tile(maps, levels, level, image, channel, channels, row, column, CHANNELS_LAST: tl.constexpr) -> tuple:
+    """As `set_aside` takes it."""
+    height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
+    plane = height.to(tl.int64) * width
+    if CHANNELS_LAST:
+        view = Maps(pick(maps, level), plane * channels, 1, width.to(tl.int64) * channels, channels)
+    else:
+        view = Maps(pick(maps, level), plane * channels, plane, width, 1)
+    c = channel[None, :, None].to(tl.int64)
+    return view, image, c, row[:, None, None], column[None, None, :], c < channels, height, width
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tritonops.kernels._exact import multiple
 from tritonops.kernels._math import all_finite
 
 
@@ -30,3 +31,10 @@ def load_roi(rois, roi, images, scale, DTYPE: tl.constexpr) -> tuple[tl.tensor, 
     image = tl.where(valid, index, 0).to(tl.int64)
     x1, y1, x2, y2 = tl.where(valid, x1, 0), tl.where(valid, y1, 0), tl.where(valid, x2, 0), tl.where(valid, y2, 0)
     return image, x1, y1, x2, y2, valid, fill
+
+
+@triton.jit
+def scaling_error(rois, roi, column, scale, valid) -> tl.tensor:
+    """What `load_roi` rounds away from one coordinate, given the `scale` as a pair."""
+    number = tl.load(rois.data + roi * rois.row_stride + rois.column_stride.to(tl.int64) * column)
+    return tl.where(valid, multiple(scale, number.to(scale[0].dtype))[1], 0)

@@ -1,8 +1,9 @@
 """One axis of a position-sensitive bin: the cells it reads, called taps, and their weights.
 
-Every rule is separable, so a bin is two axes. An axis is the tuple `(origin, pitch, grid, skipped, points, share)`:
+Every rule is separable, so a bin is two axes. An axis is `(origin, pitch, grid, skipped, points, share, errors)`:
 it has `points` points, each weighing `share`. Under the rules of whole cells, they are the cells from `origin` on and
 each is one tap. Under the others they are samples `skipped`, `skipped + 1`, ... of `grid`, and each has two taps.
+`errors` has what rounding took from `origin` and `pitch`, and whether that is to be given back.
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +12,9 @@ import triton
 import triton.language as tl
 
 from tritonops.kernels._bins import cell_range, round_half_away
+from tritonops.kernels._exact import NEAR, at_least, cell_and_fraction, minus, multiple, over, plus, times
 from tritonops.kernels._math import all_finite, divide
-from tritonops.kernels._rois import load_roi
+from tritonops.kernels._rois import load_roi, scaling_error
 
 
 class Sizes(NamedTuple):
@@ -34,42 +36,53 @@ def load_bin(roi, offset_class, row, column, rois, trans, sizes, factor, std, RU
     """A bin, or a block of them, as `image, y_axis, x_axis, fill, y_reach, x_reach`.
 
     A bin that must output `fill` has no points. A reach is how far the bin moves for an offset of 1.
+    `factor` and `std` are pairs.
     """
-    DTYPE: tl.constexpr = factor.dtype
+    DTYPE: tl.constexpr = factor[0].dtype
     SCALES_FIRST: tl.constexpr = RULE == "ps_roi_pool" or RULE == "ps_roi_align"
     height, width, rows, columns, samples = sizes.height, sizes.width, sizes.rows, sizes.columns, sizes.samples
-    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, sizes.images, factor if SCALES_FIRST else 1, DTYPE)
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, sizes.images, factor[0] if SCALES_FIRST else 1, DTYPE)
+    left = x1, scaling_error(rois, roi, 1, factor, valid)
+    top = y1, scaling_error(rois, roi, 2, factor, valid)
+    right = x2, scaling_error(rois, roi, 3, factor, valid)
+    bottom = y2, scaling_error(rois, roi, 4, factor, valid)
     if trans is not None:
         offsets = trans.data + roi * trans.image_stride + 2 * offset_class * trans.channel_stride
         offsets += row.to(tl.int64) * sizes.parts // rows * trans.y_stride
         offsets += column.to(tl.int64) * sizes.parts // columns * trans.x_stride
-        x_shift, y_shift = tl.load(offsets).to(DTYPE) * std, tl.load(offsets + trans.channel_stride).to(DTYPE) * std
-        finite = all_finite((x_shift, y_shift))
+        x_shift = multiple(std, tl.load(offsets).to(DTYPE))
+        y_shift = multiple(std, tl.load(offsets + trans.channel_stride).to(DTYPE))
+        finite = all_finite((x_shift[0], y_shift[0]))
         fill = tl.where(finite, fill, tl.where(valid, float("nan"), fill))
         valid = tl.where(valid, finite.to(tl.int32), 0) > 0
     else:
-        x_shift, y_shift = 0, 0
-    y_axis, y_length = _axis(y1, y2, y_shift, row, rows, tl.where(valid, height, 0), factor, samples, RULE)
-    x_axis, x_length = _axis(x1, x2, x_shift, column, columns, tl.where(valid, width, 0), factor, samples, RULE)
-    return image, y_axis, x_axis, fill, y_length * std, x_length * std
+        x_shift = tl.zeros_like(x1), tl.zeros_like(x1)
+        y_shift = x_shift
+    y_axis, y_length = _axis(top, bottom, y_shift, row, rows, tl.where(valid, height, 0), factor, samples, RULE)
+    x_axis, x_length = _axis(left, right, x_shift, column, columns, tl.where(valid, width, 0), factor, samples, RULE)
+    return image, y_axis, x_axis, fill, y_length * std[0], x_length * std[0]
 
 
 @triton.jit
 def _axis(low, high, shift, index, bins, size, factor, samples, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    DTYPE: tl.constexpr = low.dtype
+    DTYPE: tl.constexpr = low[0].dtype
     if RULE == "ps_roi_pool":
-        start = round_half_away(low)
-        length = tl.maximum(round_half_away(high) - start, 1)
+        first_edge = round_half_away(low[0]), 0.0
+        length = tl.maximum(round_half_away(high[0]) - first_edge[0], 1), 0.0
     elif RULE == "ps_roi_align":
-        start = low - 0.5
-        length = (high - 0.5) - start
+        first_edge = plus(low, (-0.5, 0.0))
+        length = minus(plus(high, (-0.5, 0.0)), first_edge)
     else:
-        start, end = round_half_away(low) * factor, (round_half_away(high) + 1) * factor
+        first_edge, last_edge = (
+            multiple(factor, round_half_away(low[0])),
+            multiple(factor, round_half_away(high[0]) + 1),
+        )
         if RULE == "deformable":
-            start, end = start - 0.5, end - 0.5
-        length = tl.maximum(end - start, tl.full((), 0.1, DTYPE))
-    pitch = divide(length, bins.to(DTYPE))
-    origin = index.to(DTYPE) * pitch + start
+            first_edge, last_edge = plus(first_edge, (-0.5, 0.0)), plus(last_edge, (-0.5, 0.0))
+        length = at_least(minus(last_edge, first_edge), (tl.full((), 0.1, DTYPE), 0.0))
+    start = first_edge[0]
+    pitch, pitch_error = over(length, bins.to(DTYPE))
+    origin, origin_error = plus(multiple((pitch, pitch_error), index.to(DTYPE)), first_edge)
     limit = size.to(DTYPE)
     grid, skipped = samples.to(DTYPE), 0
 
@@ -92,8 +105,8 @@ def _axis(low, high, shift, index, bins, size, factor, samples, RULE: tl.constex
         skipped = tl.where(samples > 0, 0, skipped)
         points = tl.where(size > 0, tl.where(samples > 0, samples, tl.maximum(near, 0).to(tl.int32)), 0)
     else:
-        origin += shift * length
-        pitch = divide(pitch, grid)
+        origin, origin_error = plus((origin, origin_error), times(shift, length))
+        pitch, pitch_error = over((pitch, pitch_error), grid)
         points = tl.where(size > 0, samples, 0) + 0 * index
         counted = tl.zeros(origin.shape, DTYPE)
         sample = tl.full((), 0, tl.int32)
@@ -101,21 +114,31 @@ def _axis(low, high, shift, index, bins, size, factor, samples, RULE: tl.constex
             position = origin + sample.to(DTYPE) * pitch
             counted += ((position >= -0.5) & (position <= limit - 0.5)).to(DTYPE)
             sample += 1
-    return (origin, pitch, grid, skipped, points, 1 / tl.maximum(counted, 1)), length
+    errors = origin_error, pitch_error, tl.abs(start) + tl.abs(length[0]) < NEAR
+    return (origin, pitch, grid, skipped, points, 1 / tl.maximum(counted, 1), errors), length[0]
 
 
 @triton.jit
-def _sample(axis, point, size, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A sample's position, moved onto the map, and its weight, which is 0 if it is too far off or past the last."""
-    origin, pitch, grid, skipped, points, share = axis
-    limit = size.to(pitch.dtype)
+def _sample(axis, point, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The cell at or before a sample on the map, the fraction past it, and the sample's weight.
+
+    That is 0 if it is too far off or past the last. A slope jumps at each cell, so which it takes is a decision.
+    """
+    origin, pitch, grid, skipped, points, share, errors = axis
+    limit, start, step = size.to(pitch.dtype), (origin, errors[0]), (pitch, errors[1])
     if RULE == "ps_roi_align":
-        position = origin + divide((skipped + point.to(pitch.dtype) + 0.5) * pitch, grid)
+        position, error = plus(start, over(multiple(step, skipped + point.to(pitch.dtype) + 0.5), grid))
         counts = (position >= -1) & (position <= limit) & (point < points)
     else:
-        position = origin + point.to(pitch.dtype) * pitch
+        position, error = plus(start, multiple(step, point.to(pitch.dtype)))
         counts = (position >= -0.5) & (position <= limit - 0.5) & (point < points)
-    return tl.maximum(tl.minimum(tl.where(counts, position, 0), limit - 1), 0), tl.where(counts, share, 0)
+    position = tl.where(counts, position, 0)
+    if SLOPE:
+        position = tl.maximum(tl.minimum(position, limit - 1), 0)
+        cell, fraction = position.to(tl.int32), position - tl.floor(position)
+    else:
+        cell, fraction = cell_and_fraction(position, tl.where(counts, tl.where(errors[2], error, 0), 0), limit)
+    return cell, fraction, tl.where(counts, share, 0)
 
 
 @triton.jit
@@ -127,13 +150,12 @@ def tap_count(axis, RULE: tl.constexpr) -> tl.tensor:
 def tap(axis, number, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A tap's cell and weight, or with `SLOPE` the weight's derivative. The cell is on the map unless that is 0."""
     if RULE == "ps_roi_align" or RULE == "deformable":
-        position, weight = _sample(axis, number // 2, size, RULE)
-        below = tl.floor(position)
+        below, fraction, weight = _sample(axis, number // 2, size, RULE, SLOPE)
         if SLOPE:
-            weight = tl.where(position > below, weight, 0) * (2 * (number % 2) - 1)
+            weight = tl.where(fraction > 0, weight, 0) * (2 * (number % 2) - 1)
         else:
-            weight *= tl.where(number % 2 + 0 * axis[4] == 1, position - below, 1 - (position - below))
-        cell = below.to(tl.int32) + number % 2
+            weight *= tl.where(number % 2 + 0 * axis[4] == 1, fraction, 1 - fraction)
+        cell = below + number % 2
     else:
         cell, weight = axis[0] + number, tl.where(number < axis[4], axis[5], 0)
     return cell, weight
@@ -142,14 +164,17 @@ def tap(axis, number, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple[tl
 @triton.jit
 def may_reach(axis, first_cell, end_cell, RULE: tl.constexpr) -> tl.tensor:
     """True if any tap is among the cells [first_cell, end_cell), and seldom otherwise."""
-    origin, pitch, grid, skipped, points, _share = axis
+    origin, pitch, grid, skipped, points, _share, errors = axis
     if RULE == "ps_roi_align" or RULE == "deformable":
         last = (points - 1).to(pitch.dtype)
         if RULE == "ps_roi_align":
             one, other = divide((skipped + 0.5) * pitch, grid), divide((skipped + last + 0.5) * pitch, grid)
         else:
             one, other = 0 * last, last * pitch
-        near = (origin + tl.maximum(one, other) >= first_cell - 1) & (origin + tl.minimum(one, other) <= end_cell)
+        slack = 1e-6 * (tl.abs(origin) + tl.abs(other)) + 2 * tl.abs(errors[0])  # more than rounding moves a sample
+        slack = tl.where(errors[2], slack, 0)
+        near = origin + tl.maximum(one, other) + slack >= first_cell - 1
+        near &= origin + tl.minimum(one, other) - slack <= end_cell
     else:
         near = (origin + points > first_cell) & (origin < end_cell)
     return near & (points > 0)
@@ -158,13 +183,13 @@ def may_reach(axis, first_cell, end_cell, RULE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def cell_weights(axis, cell, size, RULE: tl.constexpr) -> tl.tensor:
     """The total weight of one bin's taps on each of a block of cells."""
-    origin, pitch, _grid, _skipped, points, share = axis
+    origin, pitch, _grid, _skipped, points, share, _errors = axis
     if RULE == "ps_roi_align" or RULE == "deformable":
         weights = tl.zeros(cell.shape, pitch.dtype)
         point = tl.full((), 0, tl.int32)
         while point < points:
-            position, weight = _sample(axis, point, size, RULE)
-            weights += weight * tl.maximum(1 - tl.abs(position - cell.to(pitch.dtype)), 0)
+            below, fraction, weight = _sample(axis, point, size, RULE, False)
+            weights += weight * tl.where(cell == below, 1 - fraction, tl.where(cell == below + 1, fraction, 0))
             point += 1
     else:
         weights = tl.where((cell >= origin) & (cell < origin + points), share, 0)

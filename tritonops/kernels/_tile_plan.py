@@ -7,6 +7,9 @@ as far as the group's spare slots allow. Groups don't share slots, so the plan i
 The second launch has a job for each slot and each tile, for every block of channels. A part leaves its sums in its
 slot, and the last to finish adds all of them in their order. No program waits for another.
 
+Registers have no room for a second copy of the sums. So after every `BLOCK_TERMS` terms a job moves them to memory that
+it owns, its slot or else its tile of the gradient, and goes on from what rounding left over.
+
 The workspace is int32. After the operator's own tables it holds:
 
 - jobs [slots + tiles, 2]: the tile, or -1 for nothing to do, and `parts * 256 + part`;
@@ -23,7 +26,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
-from tritonops.kernels._math import cdiv
+from tritonops.kernels._math import INFINITY, cdiv
 
 GROUP_TILES, GROUP_SLOTS = 32, 32  # at most; a tile can have no more parts than a word has bits
 ROI_LOAD = 8  # what it costs to turn to a RoI, in bins
@@ -34,6 +37,7 @@ _TILES, _SLOTS, _ROI_LOAD = tl.constexpr(GROUP_TILES), tl.constexpr(GROUP_SLOTS)
 _SCANNED = tl.constexpr(4)  # words of hits are made at once
 WORDS = tl.constexpr(32)  # of hits are read at once
 NO_HIT = tl.constexpr(32 * WORDS.value)
+BLOCK_TERMS = tl.constexpr(256)
 
 
 class Plan(NamedTuple):
@@ -211,15 +215,50 @@ def take_first_hit(words) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def join_parts(work, plan, job, sums) -> tuple[tl.tensor, tl.tensor]:
-    """From this job's sums, a 3-D block: the tile's, and whether this program has them and must store them."""
+def _slots(work, plan, job, sums) -> tuple[tl.tensor, tl.tensor]:
+    """The first slot of a split tile, and the places of the sums in a slot."""
+    place = tl.arange(0, sums.shape[0])[:, None, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :, None]
+    place = place * sums.shape[2] + tl.arange(0, sums.shape[2])[None, None, :]
+    slots = (work + plan.sums_at).to(tl.pointer_type(sums.dtype))
+    return slots + (job.block * plan.slots + job.slot - job.part) * sums.numel, place
+
+
+@triton.jit
+def _move(sums, out, inside, filled) -> tl.tensor:
+    """Adds to `out` as much of the sums as its type can hold, and returns the rest. What isn't finite stays behind."""
+    held = tl.load(out, inside & filled, other=0).to(sums.dtype)
+    total = (held + sums).to(out.dtype.element_ty).to(sums.dtype)
+    total = tl.where(tl.abs(total) < INFINITY, total, held)
+    tl.debug_barrier()
+    tl.store(out, total, inside)
+    tl.debug_barrier()
+    return sums - tl.where(tl.abs(total) < INFINITY, total - held, 0)
+
+
+@triton.jit
+def set_aside(work, plan, job, sums, moves, tile, ADD: tl.constexpr) -> tl.tensor:
+    """Moves a job's sums to memory, as it has `moves` times before, and returns what is left of them."""
+    if job.parts > 1:
+        slots, place = _slots(work, plan, job, sums)
+        sums = _move(sums, slots + job.part * sums.numel + place, place >= 0, moves > 0)
+    else:
+        # The compiler can't tell that this is 0, so it doesn't hold the addresses in registers throughout the loops.
+        out, inside = _cells(tile, moves >> 31)
+        sums = _move(sums, out, inside, (moves > 0) | ADD)
+    return sums
+
+
+@triton.jit
+def join_parts(work, plan, job, sums, moves) -> tuple[tl.tensor, ...]:
+    """From this job's sums, a 3-D block: the tile's, whether this program has them and must store them, and whether
+    some were set aside in the gradient."""
     complete = job.parts == 1
     if job.parts > 1:
-        place = tl.arange(0, sums.shape[0])[:, None, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :, None]
-        place = place * sums.shape[2] + tl.arange(0, sums.shape[2])[None, None, :]
         first_slot = job.slot - job.part
-        slots = (work + plan.sums_at).to(tl.pointer_type(sums.dtype))
-        slots += (job.block * plan.slots + first_slot) * sums.numel
+        slots, place = _slots(work, plan, job, sums)
+        if moves > 0:
+            sums += tl.load(slots + job.part * sums.numel + place)
+            tl.debug_barrier()
         tl.store(slots + job.part * sums.numel + place, sums)
         tl.debug_barrier()  # one thread reports for all
         arrived = tl.atomic_add(_arrivals(work, plan) + first_slot * plan.blocks + job.block, 1, sem="acq_rel")
@@ -230,15 +269,24 @@ def join_parts(work, plan, job, sums) -> tuple[tl.tensor, tl.tensor]:
         while part < job.parts:
             sums += tl.load(slots + part * sums.numel + place, cache_modifier=".cg")
             part += 1
-    return sums, complete
+    return sums, complete, (moves > 0) & (job.parts == 1)
 
 
 @triton.jit
-def store_tile(maps, image, channel, y, x, sums, exists, height, width, ADD: tl.constexpr) -> None:
-    """`channel` is int64, and `exists` for those that do. With `ADD` the sums join those of earlier rounds."""
+def _cells(tile, shift) -> tuple[tl.tensor, tl.tensor]:
+    maps, image, channel, y, x, exists, height, width = tile
+    channel, y, x = channel + shift, y + shift, x + shift
     cells = y.to(tl.int64) * maps.y_stride + x.to(tl.int64) * maps.x_stride
     out = maps.data + image.to(tl.int64) * maps.image_stride + channel * maps.channel_stride + cells
-    inside = exists & ((y < height) & (x < width))
-    if ADD:
-        sums += tl.load(out, inside)
+    return out, exists & ((y < height) & (x < width))
+
+
+@triton.jit
+def store_tile(tile, sums, add) -> None:
+    """`tile` is `(maps, image, channel, y, x, exists, height, width)`. `channel` is int64, and `exists` for those that
+    do. With `add` the sums join what is there."""
+    out, inside = _cells(tile, 0)
+    if add:
+        sums += tl.load(out, inside).to(sums.dtype)
+        tl.debug_barrier()
     tl.store(out, sums, inside)

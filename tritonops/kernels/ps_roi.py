@@ -11,14 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tritonops.kernels._exact import add_compensated, pair_of_argument
 from tritonops.kernels._math import cdiv, rounded, triton_dtype
 from tritonops.kernels._rois import load_roi
 from tritonops.kernels._taps import Sizes, cell_weights, load_bin, may_reach, tap, tap_count
 from tritonops.kernels._tile_plan import (
+    BLOCK_TERMS,
     cells_between,
     join_parts,
     locate_tile,
     plan_rounds,
+    set_aside,
     store_tile,
     take_job,
     tiles_of_group,
@@ -38,7 +41,7 @@ def ps_roi_kernel(
     RULE: tl.constexpr, DTYPE: tl.constexpr, CHANNELS: tl.constexpr, BINS: tl.constexpr, TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Pools a block of one RoI's bins, for a block of one class's channels."""
-    factor, std = rounded(scale, DTYPE), rounded(trans_std, DTYPE)
+    factor, std = pair_of_argument(scale, DTYPE), pair_of_argument(trans_std, DTYPE)
     _images, height, width, rows, columns, group_rows, group_columns, classes, class_depth, _parts, _samples = sizes
     bin_blocks, program = tl.cdiv(rows * columns, BINS), tl.program_id(0)
     roi, program = (program % count).to(tl.int64), program // count
@@ -90,7 +93,7 @@ def ps_roi_backward_kernel(
     job = take_job(work, plan)
     if job.tile < 0:
         return
-    factor, std = rounded(scale, DTYPE), rounded(trans_std, DTYPE)
+    factor, std = pair_of_argument(scale, DTYPE), pair_of_argument(trans_std, DTYPE)
     _images, height, width, rows, columns, group_rows, group_columns, classes, class_depth, _parts, _samples = sizes
     image, top, left = locate_tile(job.tile, height, width, HEIGHT, WIDTH)
     group, block = job.block % (group_rows * group_columns), job.block // (group_rows * group_columns)
@@ -102,9 +105,12 @@ def ps_roi_backward_kernel(
     first_column, own_columns = _bins_of(group % group_columns, group_columns, columns)
     own_bins = own_rows * own_columns
     planes = grad.data + channel * grad.channel_stride
+    plane = channel[:, None, None] * group_rows * group_columns + group
+    tile = result, image, plane, y, x, member[:, None, None] < class_depth, height, width
 
     # A candidate is one of the group's bins in one RoI. A block of them starts at bin `first_bin` of `first_roi`.
     total = tl.zeros((CHANNELS, HEIGHT, WIDTH), DTYPE)
+    terms, moves = 0, tl.full((), 0, tl.int32)
     lane = tl.arange(0, CANDIDATES)
     count = plan.rois
     first_roi, first_bin = tl.where(own_bins > 0, job.part, count).to(tl.int64), tl.full((), 0, tl.int32)
@@ -139,15 +145,18 @@ def ps_roi_backward_kernel(
                 )
                 weight = cell_weights(y_axis, y, height, RULE) * cell_weights(x_axis, x, width, RULE)
                 total = tl.where(weight > 0, total + upstream[:, None, None] * weight, total)
+                terms += 1
+                if terms == BLOCK_TERMS:
+                    total = set_aside(work, plan, job, total, moves, tile, False)
+                    terms, moves = 0, moves + 1
                 pending = tl.where(lane == hit, CANDIDATES, pending)
                 hit = tl.min(pending)
         first_roi += (first_bin + CANDIDATES) // own_bins * job.parts
         first_bin = (first_bin + CANDIDATES) % own_bins
 
-    total, complete = join_parts(work, plan, job, total)
+    total, complete, held = join_parts(work, plan, job, total, moves)
     if complete:
-        plane = channel[:, None, None] * group_rows * group_columns + group
-        store_tile(result, image, plane, y, x, total, member[:, None, None] < class_depth, height, width, False)
+        store_tile(tile, total, held)
 
 
 @kernel(unit=["maps.x_stride"])
@@ -156,7 +165,7 @@ def ps_roi_trans_backward_kernel(
     RULE: tl.constexpr, DTYPE: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr, TAPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums the gradients of a block of one RoI's and class's offsets, over the bins and channels that use each."""
-    factor, std = rounded(scale, DTYPE), rounded(trans_std, DTYPE)
+    factor, std = pair_of_argument(scale, DTYPE), pair_of_argument(trans_std, DTYPE)
     _images, height, width, rows, columns, group_rows, group_columns, classes, class_depth, parts, _samples = sizes
     roi, program = (tl.program_id(0) % count).to(tl.int64), tl.program_id(0) // count
     offset_class = (program % classes).to(tl.int64)
@@ -167,6 +176,7 @@ def ps_roi_trans_backward_kernel(
 
     x_total = tl.zeros((CHANNELS, PARTS, 1), DTYPE)
     y_total = tl.zeros((CHANNELS, PARTS, 1), DTYPE)
+    x_lost, y_lost = tl.zeros_like(x_total), tl.zeros_like(y_total)
     step = 0
     while step < most * most:
         is_own = (part < parts * parts) & (step // most < own_rows) & (step % most < own_columns)
@@ -189,8 +199,8 @@ def ps_roi_trans_backward_kernel(
             x_slope = _weighted_sum(planes, wanted, maps, y_axis, x_axis, height, width, RULE, "x", TAPS)
             y_slope = _weighted_sum(planes, wanted, maps, y_axis, x_axis, height, width, RULE, "y", TAPS)
             # A bin that outputs NaN has no slope, and the NaN that comes back to it must stop here.
-            x_total += tl.where(x_slope == 0, 0, upstream * x_slope * x_reach)
-            y_total += tl.where(y_slope == 0, 0, upstream * y_slope * y_reach)
+            x_total, x_lost = add_compensated(x_total, x_lost, tl.where(x_slope == 0, 0, upstream * x_slope * x_reach))
+            y_total, y_lost = add_compensated(y_total, y_lost, tl.where(y_slope == 0, 0, upstream * y_slope * y_reach))
             first_member += CHANNELS
         step += 1
 
@@ -218,17 +228,20 @@ def _weighted_sum(
     DTYPE: tl.constexpr = x_axis[1].dtype
     y_taps, x_taps = tl.max(tap_count(y_axis, RULE)), tl.max(tap_count(x_axis, RULE))
     total = tl.zeros((planes.shape[0], planes.shape[1], TAPS), DTYPE)
+    lost = tl.zeros_like(total)
     first_tap = 0
     while first_tap < x_taps:
         x, x_weight = tap(x_axis, first_tap + tl.arange(0, TAPS)[None, None, :], width, RULE, SLOPE == "x")
-        strip = tl.zeros(total.shape, DTYPE)
         number = tl.full((), 0, tl.int32)
         while number < y_taps:
-            y, y_weight = tap(y_axis, number, height, RULE, SLOPE == "y")
-            offset = y.to(tl.int64) * maps.y_stride + x.to(tl.int64) * maps.x_stride
-            strip += y_weight * tl.load(planes + offset, wanted & (y_weight != 0) & (x_weight != 0), other=0).to(DTYPE)
-            number += 1
-        total += x_weight * strip
+            strip, stop = tl.zeros(total.shape, DTYPE), tl.minimum(number + BLOCK_TERMS, y_taps)
+            while number < stop:
+                y, y_weight = tap(y_axis, number, height, RULE, SLOPE == "y")
+                offset = y.to(tl.int64) * maps.y_stride + x.to(tl.int64) * maps.x_stride
+                values = tl.load(planes + offset, wanted & (y_weight != 0) & (x_weight != 0), other=0)
+                strip += y_weight * values.to(DTYPE)
+                number += 1
+            total, lost = add_compensated(total, lost, x_weight * strip)
         first_tap += TAPS
     return tl.sum(total, 2, keep_dims=True)
 

@@ -15,6 +15,7 @@ from tritonops.kernels._bins import cell_range, round_half_away
 from tritonops.kernels._math import cdiv, divide, rounded, triton_dtype
 from tritonops.kernels._rois import load_roi
 from tritonops.kernels._tile_plan import (
+    BLOCK_TERMS,
     NO_HIT,
     WORDS,
     between_rounds,
@@ -22,6 +23,7 @@ from tritonops.kernels._tile_plan import (
     locate_tile,
     own_hits,
     plan_rounds,
+    set_aside,
     store_tile,
     take_first_hit,
     take_job,
@@ -136,7 +138,9 @@ def roi_pool_backward_kernel(
     planes = grad.data + channel * grad.channel_stride
     argmax += channel
 
+    tile = result, image, channel, y, left + step, channel < channels, height, width
     total = tl.zeros((HEIGHT, WIDTH, CHANNELS), DTYPE)
+    terms, moves = 0, tl.full((), 0, tl.int32)
     first_word = 0
     while first_word * 32 < plan.rois:
         hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
@@ -159,12 +163,16 @@ def roi_pool_backward_kernel(
                     total = tl.where(place == step, total + tl.where(in_row, upstream.to(DTYPE), 0), total)
                     notes += channels
                     column += 1
+                    terms += 1
+                    if terms == BLOCK_TERMS:
+                        total = set_aside(work, plan, job, total, moves, tile, ADD)
+                        terms, moves = 0, moves + 1
                 row += 1
         first_word += WORDS
 
-    total, complete = join_parts(work, plan, job, total)
+    total, complete, held = join_parts(work, plan, job, total, moves)
     if complete:
-        store_tile(result, image, channel, y, left + step, total, channel < channels, height, width, ADD)
+        store_tile(tile, total, held | ADD)
 
 
 @triton.jit
