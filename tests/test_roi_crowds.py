@@ -104,13 +104,19 @@ def limit(monkeypatch):
 
 
 @compiled_only
-@every_pool
 @pytest.mark.parametrize(
-    ("layout", "dtype"), [(NCHW, torch.float32), (NHWC, torch.float16), (NCHW, torch.bfloat16), (NHWC, torch.float64)]
+    ("name", "layout", "dtype"),
+    [
+        # Splitting is shared code and each variant a compilation, so the other types and layouts are dealt out.
+        *((name, NCHW, torch.float32) for name in POOLS),
+        ("roi_align", NHWC, torch.float64),
+        ("roi_pool", NHWC, torch.float16),
+        ("ps_roi", NCHW, torch.bfloat16),
+    ],
 )
-def test_several_crowded_spots(kernel, pool, layout, dtype, monkeypatch):
+def test_several_crowded_spots(kernel, name, layout, dtype, monkeypatch):
     x = feature_map(2, 144, HEIGHT, WIDTH).to(dtype, memory_format=layout)
-    assert len(check(kernel, monkeypatch, pool, x, crowds(4, 100), 3).parts) >= 3
+    assert len(check(kernel, monkeypatch, POOLS[name], x, crowds(4, 100), 3).parts) >= 3
 
 
 @compiled_only
