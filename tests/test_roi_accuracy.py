@@ -104,8 +104,8 @@ def test_gradient_of_many_bins_on_one_cell(route, pool, count, bins):
 def test_a_tile_that_is_not_split_keeps_its_sums_in_the_gradient(kernel, dtype, monkeypatch):
     rois, upstream = torch.tensor([[0.0, 1, 1, 1, 1]] * 300), torch.full((300, 1, 7, 7), 0.1).to(dtype)
     monkeypatch.setattr(_tile_plan, "SUMS_BYTES", 0)
-    monkeypatch.setattr("tritonops.kernels.roi_pool.plan_rounds", _tile_plan.plan_rounds.__wrapped__)
-    check(kernel, roi_pool, torch.ones(1, 1, 2, 2, dtype=dtype), rois, 7, upstream=upstream)
+    monkeypatch.setattr("tritonops.kernels.ps_roi.plan_rounds", _tile_plan.plan_rounds.__wrapped__)
+    check(kernel, psroi, torch.ones(1, 1, 2, 2, dtype=dtype), rois, 7, upstream=upstream)
 
 
 def test_fractions_at_column_300(route):

@@ -7,8 +7,8 @@ as far as the group's spare slots allow. Groups don't share slots, so the plan i
 The second launch has a job for each slot and each tile, for every block of channels. A part leaves its sums in its
 slot, and the last to finish adds all of them in their order. No program waits for another.
 
-Registers have no room for a second copy of the sums. So after every `BLOCK_TERMS` terms a job moves them to memory that
-it owns, its slot or else its tile of the gradient, and goes on from what rounding left over.
+Where registers have no room for a second copy of the sums, after every `BLOCK_TERMS` terms a job moves them to memory
+that it owns, its slot or else its tile of the gradient, and goes on from what rounding left over.
 
 The workspace is int32. After the operator's own tables it holds:
 

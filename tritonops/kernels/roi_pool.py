@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops.kernels._bins import cell_range, round_half_away
+from tritonops.kernels._exact import add_compensated
 from tritonops.kernels._math import cdiv, divide, rounded, triton_dtype
 from tritonops.kernels._rois import load_roi
 from tritonops.kernels._tile_plan import (
@@ -23,7 +24,6 @@ from tritonops.kernels._tile_plan import (
     locate_tile,
     own_hits,
     plan_rounds,
-    set_aside,
     store_tile,
     take_first_hit,
     take_job,
@@ -140,7 +140,7 @@ def roi_pool_backward_kernel(
 
     tile = result, image, channel, y, left + step, channel < channels, height, width
     total = tl.zeros((HEIGHT, WIDTH, CHANNELS), DTYPE)
-    terms, moves = 0, tl.full((), 0, tl.int32)
+    terms, earlier = 0, tl.zeros_like(total)  # unlike its peers, this kernel has registers for a second copy
     first_word = 0
     while first_word * 32 < plan.rois:
         hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
@@ -165,14 +165,14 @@ def roi_pool_backward_kernel(
                     column += 1
                     terms += 1
                     if terms == BLOCK_TERMS:
-                        total = set_aside(work, plan, job, total, moves, tile, ADD)
-                        terms, moves = 0, moves + 1
+                        earlier, total = add_compensated(earlier, 0.0, total)
+                        terms = 0
                 row += 1
         first_word += WORDS
 
-    total, complete, held = join_parts(work, plan, job, total, moves)
+    total, complete, _held = join_parts(work, plan, job, earlier + total, 0)
     if complete:
-        store_tile(tile, total, held | ADD)
+        store_tile(tile, total, ADD)
 
 
 @triton.jit
