@@ -163,7 +163,8 @@ class _Bins:
         corners = boxes[:, [[2, 1], [4, 3]]].astype(dtype) * np.full(
             2, options.scale if scales_first else 1, np.float64
         )
-        exact_start, self.exact_length = (pair[roi] for pair in self._extent(*corners.swapaxes(0, 1), options.scale))
+        extent = self._extent(corners[:, 0], corners[:, 1], options.scale)
+        exact_start, self.exact_length = (pair[roi] for pair in extent)
         self.exact_side = self.exact_length / bins
         self.exact_corner = index * self.exact_side + exact_start
         if trans is not None:
