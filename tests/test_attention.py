@@ -219,8 +219,8 @@ def test_crowded_gradient_repeats_in_deterministic_mode(kernel, monkeypatch):
 
 
 @compiled_only
-@pytest.mark.parametrize("crowd", [32, 256])
-def test_crowds_of_every_size_side_by_side(kernel, crowd):
+@pytest.mark.parametrize(("crowd", "deterministic"), [(32, True), (256, True), (32, False)])
+def test_crowds_of_every_size_side_by_side(kernel, crowd, deterministic):
     """Runs on either side of each length at which the pieces change, on neighbouring cells, and some off the map."""
     lengths = torch.tensor([40, 33, 32, 31, 257, 256, 1, 1023, 1024, 16385, 2])
     cell = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(19084, generator=generator())]
@@ -228,8 +228,17 @@ def test_crowds_of_every_size_side_by_side(kernel, crowd):
     locations[..., 0] = (cell.view(4771, 1, 1, 4) - 1.25) / 8
     locations[..., 1] = 0.625
     args = value, shapes, starts, locations, weights
-    with deterministic_algorithms(), overridden(ms_deform_attn_backward_crowd=crowd):
+    with deterministic_algorithms(deterministic), overridden(ms_deform_attn_backward_crowd=crowd):
         assert_same(kernel(both_passes, *args, wrt=(0,)), expected_of(*args)[:2])
+
+
+@pytest.mark.parametrize("samples", [128, 129, 256, 257])
+def test_every_spare_row_is_added_once(route, samples):
+    """All samples fall between the same four cells, with terms whose sums are exact."""
+    weights = torch.arange(1.0, samples + 1).view(1, samples, 1, 1, 1)
+    args = torch.ones(1, 4, 1, 2), [(2, 2)], [0], torch.full((*weights.shape, 2), 0.5), weights
+    gradient = route(both_passes, *args, wrt=(0,), upstream=torch.ones_like)[1]
+    exactly(gradient, torch.full((1, 4, 1, 2), samples * (samples + 1) / 8))
 
 
 def test_work_in_several_pieces(route, monkeypatch):
@@ -324,13 +333,13 @@ def test_location_gradient_on_a_nearly_flat_map(route):
 
 
 @compiled_only
-def test_thousands_of_samples_on_one_cell_add_up_in_deterministic_mode(route):
+@pytest.mark.usefixtures("either_mode")
+def test_thousands_of_samples_on_one_cell_add_up(route):
     def attend(value, locations):
         return tritonops.ms_deform_attn(value, [(8, 8)], [0], locations, torch.ones_like(locations[..., 0]))
 
     value, locations, ones = torch.ones(1, 64, 1, 2), torch.full((1, 5000, 1, 1, 4, 2), 0.43), torch.ones(1, 5000, 2)
-    with deterministic_algorithms():
-        actual = route(with_gradient, attend, value, locations, upstream=ones)
+    actual = route(with_gradient, attend, value, locations, upstream=ones)
     assert_same(actual, with_gradient(attend, value.double(), locations.double(), upstream=ones))
 
 

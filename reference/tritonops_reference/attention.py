@@ -9,6 +9,7 @@ from tritonops_reference._types import Array, compute_type
 
 CHUNK_VALUES = 2**18  # samples times channels that are worked on at once
 MAX_SIDE = 2**24
+SHORT_SUM = 128  # longer sums are taken in float64
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def ms_deform_attn(value: Array, shapes: Array, starts: Array, locations: Array,
         for samples in _chunks(value[image], shapes, starts, locations[image], dtype):
             weight = np.where(samples.valid, weights[image, samples.queries], np.nan)
             factor = (samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1)
+            factor = _for_summing(factor)
             out[image, samples.queries] = (factor @ samples.read(cells)).reshape(len(weight), -1)
     return out
 
@@ -74,6 +76,11 @@ def ms_deform_attn_backward(
         if value_grad.size:
             value_grad[image] = total.reshape(value.shape[1:])
     return gradients
+
+
+def _for_summing(terms: Array) -> Array:
+    """In a type that can add up the last axis."""
+    return terms.astype(np.float64) if terms.shape[-1] > SHORT_SUM else terms
 
 
 def _cells(maps: Array, dtype: np.dtype) -> Array:
@@ -136,4 +143,4 @@ def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
     y_step = lower_left - upper_left + right * twist
     terms = upper_left + right * upper_step + down * y_step, upper_step + down * twist, y_step
     touches = samples.on_map.any((-2, -1))
-    return [np.where(touches, np.einsum("qhlpc,qhc->qhlp", term, upstream), 0) for term in terms]
+    return [np.where(touches, np.einsum("qhlpc,qhc->qhlp", term, _for_summing(upstream)), 0) for term in terms]

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tritonops.kernels._attention_crowds import TERMS, clear_share, ledger_parts
 from tritonops.kernels._math import all_finite
+from tritonops.kernels._rounding import add_compensated, product_error
 from tritonops.kernels.common.launch import kernel
 from tritonops.ops import attention
 
@@ -62,8 +64,12 @@ class Sizes(NamedTuple):
 def attend_kernel(
     out, value, levels, locations, weights, sizes,
     HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
+    LONG: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes a block of `out`. The points keep their own sums through all levels, and are added up once."""
+    """Writes a block of `out`. The points keep their own sums through all levels, and are added up once.
+
+    If those sums are `LONG`, they are compensated.
+    """
     image, head, query = _own_queries(sizes, QUERIES)
     maps, real = head_of(value, image, head), query < sizes.queries
     out += ((image * sizes.queries + query) * sizes.heads + head) * HEAD_SIZE
@@ -72,6 +78,7 @@ def attend_kernel(
         channel = first_channel + tl.arange(0, CHANNELS)
         present = channel < HEAD_SIZE
         total = tl.zeros((QUERIES, POINTS, CHANNELS), DTYPE)
+        lost = total
         level = tl.full((), 0, tl.int64)
         while level < sizes.levels:
             start, height, width, fits = _load_level(levels, level, sizes.cells)
@@ -85,18 +92,60 @@ def attend_kernel(
                 shares = _shares(down, right)
                 for corner in tl.static_range(4):
                     found = read_rows(maps, value, cell[corner], on_map[corner], channel, present).to(DTYPE)
-                    total = tl.fma((shares[corner] * weight)[:, :, None], found, total)
+                    factor = (shares[corner] * weight)[:, :, None]
+                    if LONG:
+                        total, lost = add_compensated(total, lost, factor * found)
+                    else:
+                        total = tl.fma(factor, found, total)
                 first_point += POINTS
             level += 1
         tl.store(out[:, None] + channel[None, :], tl.sum(total, 1), real[:, None] & present[None, :])
 
 
+@kernel(threads=32, aligned=["sum_values", "spare_values"])
+def attend_count_kernel(
+    sums, crowds, sum_values, spare_values, programs, levels, locations, weights, sizes,
+    DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first `programs` draw the samples' tickets. Clearing the sums is bound by memory, and hides that."""
+    clear_share(sums, sum_values)
+    clear_share(crowds.spares, spare_values)
+    if tl.program_id(0) < programs:
+        image, head, query = _own_queries(sizes, QUERIES)
+        counts = ledger_parts(crowds)[0] + (image * sizes.heads + head) * sizes.cells
+        level = tl.full((), 0, tl.int64)
+        while level < sizes.levels:
+            start, height, width, _fits = _load_level(levels, level, sizes.cells)
+            first_point = 0
+            while first_point < sizes.points:
+                point = first_point + tl.arange(0, POINTS)
+                place = image, query, head, level, point
+                live = (query < sizes.queries)[:, None] & (point < sizes.points)[None, :]
+                x, y, _weight = _load_samples(locations, weights, place, sizes, live, DTYPE)
+                cell, on_map, _down, _right = _locate(x, y, start, height, width)
+                used = _by_corner(on_map)
+                ticket = tl.atomic_add(counts + _by_corner(cell), 1, used, sem="relaxed")
+                tl.store(crowds.tickets + 4 * _flat_index(place, sizes)[:, :, None] + tl.arange(0, 4), ticket, used)
+                first_point += POINTS
+            level += 1
+
+
+@triton.jit
+def _by_corner(four) -> tl.tensor:
+    """As one block, in which neighbouring counters are one access."""
+    corner = tl.arange(0, 4)[None, None, :]
+    upper = tl.where(corner == 0, four[0][:, :, None], four[1][:, :, None])
+    return tl.where(corner < 2, upper, tl.where(corner == 2, four[2][:, :, None], four[3][:, :, None]))
+
+
 @kernel(threads=32, aligned=["grad", "value"], unit=["grad.channel_stride", "value.channel_stride"])
 def attend_backward_kernel(
-    value_grad, location_grad, weight_grad, keys, factors, grad, value, levels, locations, weights, sizes,
+    value_grad, crowds, location_grad, weight_grad, keys, factors, grad, value, levels, locations, weights, sizes,
     HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes the gradients of locations and weights, and adds atomically to `value_grad`. Any may be None.
+
+    With `crowds`, a term whose ticket is late goes to a spare row instead.
 
     For `attend_gather_kernel` it can instead note each sample's upper and lower pair of cells: their `factors`, and as
     a key the right one's place in [images, heads, cells + 1]. A pair that is off the map gets -1.
@@ -129,14 +178,18 @@ def attend_backward_kernel(
                     tl.store(location_grad + 2 * sample + 1, tl.where(valid, y_slope * (weight * height), 0), live)
             if value_grad is not None:
                 sums = value_grad + (image * sizes.cells * sizes.heads + head) * HEAD_SIZE
-                for first_channel in range(0, HEAD_SIZE, CHANNELS):
-                    channel = first_channel + tl.arange(0, CHANNELS)
-                    present = channel < HEAD_SIZE
-                    upstream = _upstream(grad_rows, grad, real, channel, present).to(DTYPE)
-                    for corner in tl.static_range(4):
-                        factor = tl.where(on_map[corner], shares[corner] * weight, 0)[:, :, None]
-                        target = (sums + cell[corner].to(tl.int64) * sizes.heads * HEAD_SIZE)[:, :, None] + channel
-                        tl.atomic_add(target, factor * upstream, (factor != 0) & present, sem="relaxed")
+                for corner in tl.static_range(4):
+                    factor = tl.where(on_map[corner], shares[corner] * weight, 0)
+                    if crowds is not None:
+                        turn = tl.load(crowds.tickets + 4 * sample + corner, on_map[corner], 0) // TERMS
+                        if tl.max(turn) > 0:
+                            firsts = ledger_parts(crowds)[1] + (image * sizes.heads + head) * sizes.cells
+                            spare = (tl.load(firsts + cell[corner], turn > 0, 0) + turn - 1).to(tl.int64)
+                            spares, late = crowds.spares + spare * HEAD_SIZE, tl.where(turn > 0, factor, 0)
+                            _add_to_rows(spares, late, grad_rows, grad, real, HEAD_SIZE, CHANNELS)
+                        factor = tl.where(turn > 0, 0, factor)
+                    rows = sums + cell[corner].to(tl.int64) * sizes.heads * HEAD_SIZE
+                    _add_to_rows(rows, factor, grad_rows, grad, real, HEAD_SIZE, CHANNELS)
             if keys is not None:
                 for corner in tl.static_range(4):
                     tl.store(factors + 4 * sample + corner, tl.where(on_map[corner], shares[corner] * weight, 0), live)
@@ -145,6 +198,16 @@ def attend_backward_kernel(
                     tl.store(keys + 2 * sample + pair, tl.where(on_map[2 * pair] | on_map[2 * pair + 1], key, -1), live)
             first_point += POINTS
         level += 1
+
+
+@triton.jit
+def _add_to_rows(rows, factor, grad_rows, grad, live, HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr) -> None:
+    """Adds `factor` times its query's upstream gradient to each sample's row."""
+    for first_channel in range(0, HEAD_SIZE, CHANNELS):
+        channel = first_channel + tl.arange(0, CHANNELS)
+        present = channel < HEAD_SIZE
+        terms = factor[:, :, None] * _upstream(grad_rows, grad, live, channel, present).to(factor.dtype)
+        tl.atomic_add(rows[:, :, None] + channel, terms, (factor != 0)[:, :, None] & present, sem="relaxed")
 
 
 @triton.jit
@@ -222,24 +285,11 @@ def _axis(location, size) -> tuple[tl.tensor, ...]:
         whole, rest = 0, product - 0.5
     else:
         whole = tl.maximum(tl.floor(product), -1)
-        rest = tl.where(product < 0, product + 0.5, product - whole - 0.5) + _product_error(location, side, product)
+        rest = tl.where(product < 0, product + 0.5, product - whole - 0.5) + product_error(location, side, product)
         whole = whole.to(tl.int32)
     carry = tl.floor(rest)
     cell = whole + carry.to(tl.int32)
     return cell, rest - carry, (cell >= 0) & (cell < size), (cell >= -1) & (cell < size - 1)
-
-
-@triton.jit
-def _product_error(a, b, product) -> tl.tensor:
-    """Dekker's exact `a * b - product`, in float32. A lone `fma` would do, but the interpreter's rounds twice."""
-    a_high, b_high = _twelve_bits(a), _twelve_bits(b)
-    a_low, b_low = a - a_high, b - b_high
-    return tl.fma(a_low, b_low, tl.fma(a_low, b_high, tl.fma(a_high, b_low, tl.fma(a_high, b_high, -product))))
-
-
-@triton.jit
-def _twelve_bits(x) -> tl.tensor:
-    return (x.to(tl.int32, bitcast=True) & -4096).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -272,6 +322,7 @@ def _slopes(
     """
     DTYPE: tl.constexpr = down.dtype
     plain, along_x, along_y = tl.zeros_like(down), tl.zeros_like(down), tl.zeros_like(down)
+    plain_lost, x_lost, y_lost = plain, plain, plain
     down, right = down[:, :, None], right[:, :, None]
     for first_channel in range(0, HEAD_SIZE, CHANNELS):
         channel = first_channel + tl.arange(0, CHANNELS)
@@ -283,8 +334,9 @@ def _slopes(
         lower_step = read_rows(maps, value, cell[3], on_map[3], channel, present).to(DTYPE) - lower_left
         twist = lower_step - upper_step
         y_step = tl.fma(right, twist, lower_left - upper_left)
-        plain += tl.sum(tl.fma(down, y_step, tl.fma(right, upper_step, upper_left)) * upstream, 2)
-        along_x += tl.sum(tl.fma(down, twist, upper_step) * upstream, 2)
-        along_y += tl.sum(y_step * upstream, 2)
+        read = tl.fma(down, y_step, tl.fma(right, upper_step, upper_left))
+        plain, plain_lost = add_compensated(plain, plain_lost, tl.sum(read * upstream, 2))
+        along_x, x_lost = add_compensated(along_x, x_lost, tl.sum(tl.fma(down, twist, upper_step) * upstream, 2))
+        along_y, y_lost = add_compensated(along_y, y_lost, tl.sum(y_step * upstream, 2))
     touches = on_map[0] | on_map[1] | on_map[2] | on_map[3]
     return tl.where(touches, plain, 0), tl.where(touches, along_x, 0), tl.where(touches, along_y, 0)

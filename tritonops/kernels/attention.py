@@ -1,5 +1,6 @@
 """Multi-scale deformable attention: one launch forward, and one backward that adds to the value's gradient atomically.
 
+Where a cell could get many samples, three small launches around that one keep its sums short.
 Under `torch.use_deterministic_algorithms` that gradient instead sorts the samples by cell and gathers them.
 """
 
@@ -10,15 +11,32 @@ import torch
 from torch import Tensor
 
 from tritonops._dtypes import compute_dtype
+from tritonops.kernels._attention_crowds import (
+    CLEARED,
+    COUNTERS,
+    TERMS,
+    Crowds,
+    attend_allot_kernel,
+    attend_merge_kernel,
+)
 from tritonops.kernels._attention_gather import CELLS, attend_gather_kernel, attend_pieces_kernel
-from tritonops.kernels._attention_samples import Levels, Rows, Samples, Sizes, attend_backward_kernel, attend_kernel
+from tritonops.kernels._attention_samples import (
+    Levels,
+    Rows,
+    Samples,
+    Sizes,
+    attend_backward_kernel,
+    attend_count_kernel,
+    attend_kernel,
+)
 from tritonops.kernels._lists import list_grid
-from tritonops.kernels._math import next_power_of_2, triton_dtype
+from tritonops.kernels._math import cdiv, next_power_of_2, triton_dtype
 from tritonops.kernels._runs import sorted_runs
 from tritonops.kernels.common.tuning import tuning
 from tritonops.ops.attention import Gradients, empty_gradient, empty_output
 
 MAX_POINTS, MAX_CHANNELS = 4, 32  # of a block
+SHORT_SUM = 128  # forward compensates sums that may have more terms
 SORTED_SAMPLES = 2**22  # the most that are sorted at once, unless one image has more
 MAX_SORTED_SAMPLES = 2**30  # each has two keys, and torch sorts fewer than 2**31
 
@@ -28,7 +46,8 @@ def ms_deform_attn(value: Tensor, shapes: Tensor, starts: Tensor, locations: Ten
     if not (out.numel() and weights.numel()):
         return out.zero_()
     grid, sampling = _sampling(value, shapes, starts, locations, weights)
-    attend_kernel.launch(grid, out, *sampling)
+    sizes = sampling[4]
+    attend_kernel.launch(grid, out, *sampling, sizes.levels * (sizes.points + MAX_POINTS) > SHORT_SUM)
     return out
 
 
@@ -54,15 +73,40 @@ def ms_deform_attn_backward(
         return value_grad, location_grad, weight_grad
 
     dtype = compute_dtype(value, locations, weights)
-    # First, so that the device clears it while the host prepares the launch.
-    sums = value.new_zeros(value.shape, dtype=dtype) if wanted[0] else value.new_empty(0)
-    location_grad, weight_grad = empty_gradient(locations, wanted[1]), empty_gradient(weights, wanted[2])
     grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    images, cells, heads, channels = value.shape
+    # The sums come first, so that the device clears them while the host prepares the rest.
+    if wanted[0] and weights.numel() > TERMS.value * images * heads:
+        sums = value.new_empty(value.shape, dtype=dtype)
+        crowds = _clear_and_count(sums, weights.numel(), grid[0], sampling)
+    else:
+        sums, crowds = value.new_zeros(value.shape, dtype=dtype) if wanted[0] else value.new_empty(0), None
+    location_grad, weight_grad = empty_gradient(locations, wanted[1]), empty_gradient(weights, wanted[2])
     attend_backward_kernel.launch(
-        grid, sums if wanted[0] else None, location_grad if wanted[1] else None, weight_grad if wanted[2] else None,
-        None, None, _by_head(grad, value.shape[3]), *sampling,
+        grid, sums if wanted[0] else None, crowds, location_grad if wanted[1] else None,
+        weight_grad if wanted[2] else None, None, None, _by_head(grad, channels), *sampling,
     )  # fmt: skip
+    if crowds is not None:
+        attend_merge_kernel.launch(
+            (crowds.spare_count,), sums, crowds, cells, heads, channels, _block(channels, MAX_CHANNELS)
+        )
     return sums if dtype == value.dtype else sums.to(value.dtype), location_grad, weight_grad
+
+
+def _clear_and_count(sums: Tensor, samples: int, programs: int, sampling: tuple[Any, ...]) -> Crowds:
+    """Zeroes `sums`, and gives out the tickets and the spare rows."""
+    _, levels, locations, weights, sizes, channels, dtype, query_block, point_block, _ = sampling
+    counters, spare_count = sums.numel() // channels, 4 * samples // TERMS.value
+    integer = torch.int32 if max(counters, 4 * samples) < 2**31 else torch.int64
+    ledger = sums.new_zeros(2 * counters + spare_count + 1, dtype=integer)
+    crowds = Crowds(ledger, ledger.new_empty(4 * samples), sums.new_empty(spare_count, channels), counters, spare_count)
+    lengths = counters * channels, spare_count * channels
+    attend_count_kernel.launch(
+        (max(programs, cdiv(max(lengths), CLEARED.value)),), sums, crowds, *lengths, programs,
+        levels, locations, weights, sizes, dtype, query_block, point_block,
+    )  # fmt: skip
+    attend_allot_kernel.launch((cdiv(counters, COUNTERS.value),), crowds)
+    return crowds
 
 
 def _sort_and_gather(
@@ -78,7 +122,7 @@ def _sort_and_gather(
     grid, sampling = _sampling(value, shapes, starts, locations, weights)
     value_grad, *slopes = [gradient if gradient.numel() else None for gradient in gradients]
     upstream, crowd = _by_head(grad, channels), tuning().ms_deform_attn_backward_crowd
-    attend_backward_kernel.launch(grid, None, *slopes, keys, factors, upstream, *sampling)
+    attend_backward_kernel.launch(grid, None, None, *slopes, keys, factors, upstream, *sampling)
 
     runs, slots = sorted_runs(keys, key_count, factors, channels, crowd)
     sizes = Sizes(cells, queries, heads, levels, points)
