@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tritonops_reference._types import Array, compute_type
-from tritonops_reference.overlap import Boxes, overlap, overlap_slopes
+from tritonops_reference.overlap import Boxes, finite_or_nan, overlap, overlap_slopes
 
 BLOCK = 1 << 14  # a block's temporaries stay in the processor's cache
 
@@ -69,7 +69,7 @@ def box_loss(boxes1: Array, boxes2: Array, measure: str, eps: float, summed: boo
 @np.errstate(all="ignore")
 def box_loss_backward(grad: Array, boxes: Array, others: Array, measure: str, eps: float) -> Array:
     slopes = np.concatenate(overlap_slopes(*_pair(boxes, others), measure, eps, pad=eps))
-    return (-grad.reshape(-1) * slopes).T.reshape(boxes.shape)
+    return (-finite_or_nan(grad.reshape(-1)) * slopes).T.reshape(boxes.shape)
 
 
 def _pair(first: Array, second: Array) -> tuple[Boxes, Boxes]:

@@ -41,8 +41,9 @@ def box_overlap_backward(grad: Array, boxes: Array, others: Array, measure: str,
     d_low, d_high = np.zeros((2, 2, *upstream.shape[:2]))
     with np.errstate(all="ignore"):
         for (images, rows, columns), a, b in _blocks(boxes, others, fmt):
+            weight = finite_or_nan(upstream[images, rows, columns])
             for total, slope in zip((d_low, d_high), overlap_slopes(a, b, measure, eps), strict=True):
-                total[:, images, rows] += (slope * upstream[images, rows, columns]).sum(axis=-1)
+                total[:, images, rows] += (slope * weight).sum(axis=-1, dtype=np.float64)
         if fmt == "xyxy":
             gradient = [*d_low, *d_high]
         elif fmt == "xywh":
@@ -72,7 +73,7 @@ def overlap(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0) -> Arr
 
 
 def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0) -> tuple[Array, Array]:
-    """The derivatives of `overlap` by `a.low` and `a.high`.
+    """The derivatives of `overlap` by `a.low` and `a.high`. They are NaN if either box is out of range.
 
     A measure depends on `a` through four vectors: its size and centre, and the sizes of the intersection and the
     hull. `by_x` is the derivative by x. That of an area by its size is the size reversed, `size[::-1]`.
@@ -103,12 +104,24 @@ def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0)
 
     by_size = (0 if measure == "second" else by_union) * a.size[::-1] + by_aspect
     by_common = np.where(common > 0, (_ratio(1, union) - (0 if one_box else by_union)) * common[::-1], 0)
+    by_size = by_size + _nan_if_out_of_range(a) + _nan_if_out_of_range(b)
     # The inner of two edges moves the intersection and the outer one the hull. Equal edges do half of each.
     low_inside, high_inside = _step(a.low, b.low), _step(b.high, a.high)
     return (
         by_centre / 2 - by_size - low_inside * by_common - (1 - low_inside) * by_hull,
         by_centre / 2 + by_size + high_inside * by_common + (1 - high_inside) * by_hull,
     )
+
+
+def finite_or_nan(upstream: Array) -> Array:
+    """Which infinities a gradient keeps would depend on the order of its terms."""
+    return np.where(np.isinf(upstream), np.nan, upstream)
+
+
+def _nan_if_out_of_range(boxes: Boxes) -> Array:
+    """0 for a box whose corners are finite, and so small that its areas and squared lengths can't overflow."""
+    reach = np.maximum(np.abs(boxes.low), np.abs(boxes.high)).max(axis=0)
+    return np.where(reach <= 2.0 ** (np.finfo(reach.dtype).maxexp // 2 - 2), np.zeros_like(reach), np.nan)
 
 
 def _common_size(a: Boxes, b: Boxes) -> Array:

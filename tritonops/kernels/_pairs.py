@@ -41,8 +41,13 @@ def overlap(a, b, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> t
 
 @triton.jit
 def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> tuple[tl.tensor, ...]:
-    """`upstream` times the derivatives of `overlap` by `a`'s x1, y1, x2 and y2. `d_term` is that product for a term."""
+    """`upstream` times the derivatives of `overlap` by `a`'s x1, y1, x2 and y2. `d_term` is that product for a term.
+
+    All four are NaN if `upstream` isn't finite or either box is out of range.
+    """
     USES_HULL: tl.constexpr = MEASURE == "generalized" or MEASURE == "distance" or MEASURE == "complete"
+    poison = _nan_if_out_of_range(a) + _nan_if_out_of_range(b) + 0 * upstream
+    upstream += poison  # it reaches every edge through `d_union`
     common_width, common_height, intersection, union = _intersect(a, b, MEASURE)
     union = _padded(union, eps, PADDED)
     per_union = _reciprocal(union)
@@ -58,7 +63,7 @@ def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.cons
 
     d_intersection = upstream * per_union
     if MEASURE == "second":
-        d_union = tl.zeros_like(d_union)
+        d_union = poison
     elif MEASURE != "first":
         d_intersection -= d_union
     d_common_width = tl.where(common_width > 0, d_intersection * common_height, 0)
@@ -90,6 +95,14 @@ def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.cons
         d_x1, d_x2 = d_x1 - (1 - left) * d_hull_width, d_x2 + (1 - right) * d_hull_width
         d_y1, d_y2 = d_y1 - (1 - top) * d_hull_height, d_y2 + (1 - bottom) * d_hull_height
     return d_x1, d_y1, d_x2, d_y2
+
+
+@triton.jit
+def _nan_if_out_of_range(box) -> tl.tensor:
+    """Otherwise 0. Within the limit, no sum of two areas or two squared sides overflows."""
+    limit = tl.full((), 2.0**510 if box.x1.dtype == tl.float64 else 2.0**62, box.x1.dtype)
+    reach = maximum(maximum(tl.abs(box.x1), tl.abs(box.y1)), maximum(tl.abs(box.x2), tl.abs(box.y2)))
+    return tl.where(reach <= limit, 0.0, float("nan"))
 
 
 @triton.jit

@@ -88,6 +88,8 @@ def overlap_gradient(a, b, upstream, OVER: tl.constexpr) -> tuple[tl.tensor, ...
     a, b = _widened(a), _widened(b)
     common = _intersection(a, b)
     per_whole = 1 / _whole(a, b, common, OVER)
+    if OVER != "union":
+        per_whole += 0 * common  # one box's area doesn't show that the other is NaN
     d_whole = -upstream * (common * per_whole) * per_whole
     d_common = upstream * per_whole - d_whole if OVER == "union" else upstream * per_whole
     d_area = tl.zeros_like(d_whole) if OVER == "second" else d_whole
