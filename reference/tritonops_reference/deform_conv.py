@@ -8,6 +8,7 @@ import numpy as np
 from tritonops_reference._types import Array, compute_type
 
 CHUNK_VALUES = 2**19  # samples times channels that are worked on at once
+SHORT_SUM = 512  # a matrix product adds up no more terms than this at a time
 
 # The four cells around a sample, from the one above and to its left.
 DOWN, RIGHT = np.array([0, 0, 1, 1]), np.array([0, 1, 0, 1])
@@ -59,7 +60,7 @@ def deform_conv2d(
         for image in range(len(input)):
             cells = _cells(input[image], offset, weight)
             for samples in _chunks(image, input, offset, weight, mask, stride, padding, dilation, dtype):
-                products = matrices @ samples.blend(samples.read(cells), len(matrices)).swapaxes(1, 2)
+                products = _product(matrices, samples.blend(samples.read(cells), len(matrices)).swapaxes(1, 2))
                 out[image][:, samples.row, samples.column] = products.reshape(len(weight), -1)
     if bias is not None:
         out += bias[:, None, None]
@@ -79,30 +80,44 @@ def deform_conv2d_backward(
     input_grad = np.zeros((images, height, width, channels if wants_input else 0), dtype)
     offset_grad = np.zeros(offset.shape, dtype)
     mask_grad = np.zeros((images, offset.shape[1] // 2, *offset.shape[2:]), dtype)
-    weight_grad = np.zeros((outputs, kernel_height, kernel_width, group_channels), dtype)
+    weight_grad = np.zeros((outputs, kernel_height, kernel_width, group_channels))
 
     if weight.size:
         matrices = _matrices(weight, channels, dtype)
         groups = len(matrices)
         for image in range(images):
             cells = _cells(input[image], offset, weight)
+            map_grad = np.zeros(input_grad[image].size)  # float64: a cell may sum thousands of samples
             for samples in _chunks(image, input, offset, weight, mask, stride, padding, dilation, dtype):
                 positions, taps, offset_groups, _ = samples.cell.shape
                 here = image, slice(None), samples.row, samples.column
                 upstream = grad[here].astype(dtype).reshape(positions, groups, -1).swapaxes(0, 1)
-                sample_grad = (upstream @ matrices).reshape(groups, positions, taps, -1).transpose(1, 2, 0, 3)
+                sample_grad = _product(upstream, matrices).reshape(groups, positions, taps, -1).transpose(1, 2, 0, 3)
                 sample_grad = sample_grad.reshape(positions, taps, offset_groups, -1)
                 values = samples.read(cells)
                 if wants_input and cells.size:
-                    _spread(input_grad[image].reshape(-1), samples, sample_grad)
+                    _spread(map_grad, samples, sample_grad)
                 if wants_offset or wants_mask:
                     offset_grad[here], mask_grad[here] = _offset_and_mask_gradients(samples, values, sample_grad)
                 if wants_weight:
-                    weight_grad += (upstream.swapaxes(1, 2) @ samples.blend(values, groups)).reshape(weight_grad.shape)
+                    products = _product(upstream.swapaxes(1, 2), samples.blend(values, groups))
+                    weight_grad += products.reshape(weight_grad.shape)
+            input_grad[image] = map_grad.reshape(input_grad.shape[1:])
 
     bias_grad = grad.sum((0, 2, 3), np.float64)
     gradients = input_grad.transpose(0, 3, 1, 2), offset_grad, weight_grad.transpose(0, 3, 1, 2), bias_grad, mask_grad
     return tuple(gradient if needed else np.empty(0) for gradient, needed in zip(gradients, wanted, strict=True))
+
+
+def _product(first: Array, second: Array) -> Array:
+    """`first @ second`. A long sum is taken in blocks, which are added in float64."""
+    depth = first.shape[-1]
+    if depth <= SHORT_SUM:
+        return first @ second
+    total = (first[..., :SHORT_SUM] @ second[..., :SHORT_SUM, :]).astype(np.float64)
+    for start in range(SHORT_SUM, depth, SHORT_SUM):
+        total += first[..., start : start + SHORT_SUM] @ second[..., start : start + SHORT_SUM, :]
+    return total.astype(np.result_type(first, second))
 
 
 def _matrices(weight: Array, channels: int, dtype: np.dtype) -> Array:
@@ -156,15 +171,20 @@ def _spread(total: Array, samples: Samples, sample_grad: Array) -> None:
     for corner in range(4):
         used = samples.on_map[..., corner] & (factor[..., corner] != 0)
         target = samples.cell[used, corner, None] * channels + np.arange(channels)
-        np.add.at(total, target.ravel(), (sample_grad[used] * factor[used, corner, None]).ravel())
+        np.add.at(
+            total, target.ravel(), np.multiply(sample_grad[used], factor[used, corner, None], dtype=total.dtype).ravel()
+        )
 
 
 def _offset_and_mask_gradients(samples: Samples, values: Array, sample_grad: Array) -> tuple[Array, Array]:
     """Each as [positions, channels]. On a whole coordinate the slope is that towards the next higher one."""
-    share_grad = np.where(samples.on_map, (values @ sample_grad[..., None])[..., 0], 0)
-    y_slope, x_slope = np.where(DOWN, 1, -1) * samples.x_share, np.where(RIGHT, 1, -1) * samples.y_share
+    # Cells are subtracted first, or a nearly flat map would leave only rounding.
+    y_steps, x_steps = values[..., 2:, :] - values[..., :2, :], values[..., 1::2, :] - values[..., ::2, :]
+    parts = (y_steps, samples.x_share[..., :2]), (x_steps, samples.y_share[..., ::2]), (values, samples.share)
+    touches = samples.on_map.any(-1, keepdims=True)
     y_grad, x_grad, mask_grad = (
-        np.where(factor != 0, factor * share_grad, 0).sum(-1) for factor in (y_slope, x_slope, samples.share)
+        np.where(touches & (share != 0), share * _product(terms, sample_grad[..., None])[..., 0], 0).sum(-1)
+        for terms, share in parts
     )
     offset_grad = np.stack([y_grad, x_grad], -1) * samples.mask
     return offset_grad.swapaxes(1, 2).reshape(len(values), -1), mask_grad.swapaxes(1, 2).reshape(len(values), -1)

@@ -60,11 +60,24 @@ def _stretches(box: Array, cells: tuple[int, ...], pixels: tuple[int, ...], padd
     for first, last, size, extent in zip(firsts, lasts, sizes, pixels, strict=True):
         start = int(np.clip(first, 0, extent))
         stop = max(int(np.clip(last + 1, 0, extent)), start)
-        position = size / (last - first + real(1)) * (np.arange(start, stop, dtype=real) - first + 0.5) - 0.5
-        position = position.clip(0, size - real(1))
-        before = position.astype(np.int64)
-        stretches.append(Stretch(slice(start, stop), before, np.minimum(before + 1, int(size) - 1), position % 1))
+        whole, share = _positions(np.arange(start, stop, dtype=real) - first + 0.5, size, last - first + real(1))
+        before, end = whole.clip(0, size - real(1)).astype(np.int64), int(size) - 1
+        share = np.where((whole >= 0) & (before < end), share, 0)
+        stretches.append(Stretch(slice(start, stop), before, np.minimum(before + 1, end), share))
     return stretches
+
+
+def _positions(centres: Array, cells: Array, pixels: Array) -> tuple[Array, Array]:
+    """`centres * cells / pixels - 0.5` as a whole number and a fraction, which gets back what float32 rounded off."""
+    step = cells / pixels
+    whole, fraction = np.divmod(step * centres - 0.5, 1)
+    if centres.dtype == np.float64:
+        return whole, fraction
+    exact_step = np.float64(step)  # its products with float32 numbers are exact
+    step_error = np.float32(cells - exact_step * pixels) / pixels
+    product_error = (exact_step * centres.astype(np.float64) - step * centres).astype(np.float32)
+    carry, fraction = np.divmod(fraction + (product_error + step_error * centres), 1)
+    return whole + carry, fraction
 
 
 def masks_to_boxes(masks: Array) -> Array:

@@ -106,30 +106,36 @@ def deform_slope_kernel(
     on_map = _corners_on_map(y, x, sizes.height, sizes.width, live & finite)
     features += ((place[0] * sizes.height + y) * sizes.width + x) * sizes.channels
 
-    upper_left = tl.zeros((SAMPLES, CHANNELS), DTYPE)
-    upper_right, lower_left, lower_right = upper_left, upper_left, upper_left
+    shares = (1 - down) * (1 - right), (1 - down) * right, down * (1 - right), down * right
+    plain = tl.zeros((SAMPLES, CHANNELS), DTYPE)
+    along_y, along_x = plain, plain
     first = 0
     while first < sizes.offset_channels:
         lane = first + tl.arange(0, CHANNELS)
         channel, present = offset_group.to(tl.int32) * sizes.offset_channels + lane, lane < sizes.offset_channels
         source = in_patches(patch_grad, sample[:, None], channel[None, :], sizes)
         grad = tl.load(source, live[:, None] & present[None, :], other=0)
-        upper_left += grad * _corner(features, 0, on_map[0], channel, present, sizes).to(DTYPE)
-        upper_right += grad * _corner(features, 1, on_map[1], channel, present, sizes).to(DTYPE)
-        lower_left += grad * _corner(features, 2, on_map[2], channel, present, sizes).to(DTYPE)
-        lower_right += grad * _corner(features, 3, on_map[3], channel, present, sizes).to(DTYPE)
+        upper_left = _corner(features, 0, on_map[0], channel, present, sizes).to(DTYPE)
+        upper_right = _corner(features, 1, on_map[1], channel, present, sizes).to(DTYPE)
+        lower_left = _corner(features, 2, on_map[2], channel, present, sizes).to(DTYPE)
+        lower_right = _corner(features, 3, on_map[3], channel, present, sizes).to(DTYPE)
+        # Cells are subtracted before channels are summed, or a nearly flat map would leave only rounding.
+        along_y += grad * _between(lower_left - upper_left, lower_right - upper_right, right)
+        along_x += grad * _between(upper_right - upper_left, lower_right - lower_left, down)
+        plain += grad * _between(
+            _between(upper_left, upper_right, right), _between(lower_left, lower_right, right), down
+        )
         first += CHANNELS
 
-    sums = tl.sum(upper_left, 1), tl.sum(upper_right, 1), tl.sum(lower_left, 1), tl.sum(lower_right, 1)
-    shares = (1 - down) * (1 - right), (1 - down) * right, down * (1 - right), down * right
     index = offset_group * sizes.samples + sample
     plane = tl.num_programs(0) // tl.cdiv(sizes.samples, SAMPLES) * sizes.samples.to(tl.int64)
-    tl.store(slopes + index, scale * _weighted(sums, (right - 1, -right, 1 - right, right), on_map), live)
-    tl.store(slopes + plane + index, scale * _weighted(sums, (down - 1, 1 - down, -down, down), on_map), live)
-    tl.store(slopes + 2 * plane + index, _weighted(sums, shares, on_map), live)
+    touches = on_map[0] | on_map[1] | on_map[2] | on_map[3]
+    tl.store(slopes + index, scale * tl.where(touches, tl.sum(along_y, 1), 0), live)
+    tl.store(slopes + plane + index, scale * tl.where(touches, tl.sum(along_x, 1), 0), live)
+    tl.store(slopes + 2 * plane + index, tl.where(touches, tl.sum(plain, 1), 0), live)
 
     square = ((offset_group * sizes.images + place[0]) * (sizes.height + 1) + y + 1) * (sizes.width + 1) + x + 1
-    tl.store(keys + index, tl.where(on_map[0] | on_map[1] | on_map[2] | on_map[3], square, -1), live)
+    tl.store(keys + index, tl.where(touches, square, -1), live)
     for corner in tl.static_range(4):
         tl.store(factors + 4 * index + corner, shares[corner] * scale, live)
 
@@ -202,9 +208,7 @@ def in_patches(patches, sample, channel, sizes, PARTS: tl.constexpr = 1) -> tl.t
 
 
 @triton.jit
-def _weighted(sums, weights, on_map) -> tl.tensor:
-    """A cell of weight 0 is left out, so that an infinity in it doesn't make NaN."""
-    total = tl.zeros_like(sums[0])
-    for corner in tl.static_range(4):
-        total += tl.where(on_map[corner] & (weights[corner] != 0), weights[corner] * sums[corner], 0)
-    return total
+def _between(first, second, fraction) -> tl.tensor:
+    """An end of weight 0 is left out, so that an infinity in it doesn't make NaN."""
+    share = fraction[:, None]
+    return tl.where(share == 1, 0, first) * (1 - share) + tl.where(share == 0, 0, second) * share

@@ -12,6 +12,7 @@ from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Matrices
 
 PROGRAMS_PER_PROCESSOR = 64  # backward cuts long sums into chunks until about this many exist
+MAX_TERMS = 128  # that a lane adds up in one chunk: more could round past the tolerance
 
 # The strides that are worth a binary of their own when they are 1, in kernels of these parameters.
 BOX_UNITS = ("first.column_stride", "second.column_stride")
@@ -30,11 +31,13 @@ def row_starts(matrices, batch, row) -> tl.tensor:
     return matrices.data + (batch * matrices.batch_stride + row * matrices.row_stride)
 
 
-def column_chunks(row_programs: int, columns: int, tile_columns: int, min_tiles: int) -> tuple[int, int]:
+def column_chunks(
+    row_programs: int, columns: int, tile_columns: int, min_tiles: int, terms_per_tile: int = 1
+) -> tuple[int, int]:
     """The number of chunks into which backward cuts a row's sum, and the columns in each."""
     wanted_chunks = cdiv(PROGRAMS_PER_PROCESSOR * tuning().processors, row_programs)
     tiles_per_chunk = cdiv(cdiv(columns, tile_columns), wanted_chunks)
-    chunk_columns = max(tiles_per_chunk, min_tiles) * tile_columns
+    chunk_columns = min(max(tiles_per_chunk, min_tiles), MAX_TERMS // terms_per_tile) * tile_columns
     return cdiv(columns, chunk_columns), chunk_columns
 
 

@@ -6,9 +6,28 @@ import torch
 from torch import Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
+# The most terms that one product adds up. A library may add them one after another, each rounding by 2**-24 of the sum.
+DEPTH, HALF_DEPTH = 512, 16384
 
 
 def multiply(first: Tensor, second: Tensor) -> Tensor:
+    """`torch.bmm`, with a long sum cut into blocks that torch then adds as a tree."""
+    groups, rows, depth = first.shape
+    limit = HALF_DEPTH if first.dtype in HALVES else DEPTH
+    if depth <= limit or first.dtype == torch.float64:
+        return _multiply(first, second)
+    fewest = -(-depth // limit)
+    # Blocks that divide the depth save a product for the rest.
+    blocks = next((count for count in range(fewest, 2 * fewest) if depth % count == 0), depth // limit)
+    size = min(depth // blocks, limit)
+    end = blocks * size
+    left = first[:, :, :end].unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
+    right = second[:, :end].unflatten(1, (blocks, size)).flatten(0, 1)
+    total = _multiply(left, right).view(groups, blocks, rows, second.shape[2]).sum(1)
+    return total if end == depth else total.add_(_multiply(first[:, :, end:], second[:, end:]))
+
+
+def _multiply(first: Tensor, second: Tensor) -> Tensor:
     """With a float32 result the partial sums are float32 too, whatever torch's flags allow for half results."""
     if first.dtype not in HALVES:
         return torch.bmm(first, second)

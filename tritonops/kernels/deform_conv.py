@@ -18,7 +18,7 @@ from tritonops.kernels._deform_gather import deform_gather_kernel, deform_pieces
 from tritonops.kernels._deform_samples import Sizes, Window, deform_sample_kernel, deform_slope_kernel
 from tritonops.kernels._lists import list_grid
 from tritonops.kernels._math import cdiv
-from tritonops.kernels._products import has_half_products, multiply
+from tritonops.kernels._products import DEPTH, has_half_products, multiply
 from tritonops.kernels._runs import sorted_runs
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Maps
@@ -62,6 +62,8 @@ class _Convolution:
         """Runs of images, each with its dense [N, H, W, C] map and its tiles. Only a large image has several tiles."""
         images, _, rows, columns = self.offset.shape
         per_position = self.taps * (self.channels + NOTES_PER_SAMPLE * self.offset_groups) + self.outputs
+        if self.operand_dtype == torch.float32:  # the blocks of a long product
+            per_position += self.weight.numel() // DEPTH
         positions = TILE_VALUES // per_position
         across, down = _even_step(columns, positions), _even_step(rows, positions // columns)
         per_image = max(per_position * rows * columns, self.input.numel() // images)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tritonops.kernels._lists import list_and_start, list_grid
 from tritonops.kernels._math import all_finite, cdiv, divide, rounded, triton_dtype
+from tritonops.kernels._rounding import add_compensated, product_error
 from tritonops.kernels.boxes import load_four
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.tuning import tuning
@@ -18,11 +19,20 @@ CELLS, BANDS = tl.constexpr(32), tl.constexpr(64)
 
 @triton.jit
 def _span(low, high, cells, padding) -> tuple[tl.tensor, ...]:
-    """The first and last pixel of a side that has grown with the padding, and the padded mask's cells per pixel."""
+    """The first and last pixel of a side that has grown with the padding, and the padded mask's cells per pixel.
+
+    That step is followed by what float32 rounded off it.
+    """
     size = (cells + 2 * padding).to(low.dtype)
     centre, reach = (high + low) * 0.5, (high - low) * 0.5 * divide(size, cells.to(low.dtype))
     first, last = _truncate(centre - reach), _truncate(centre + reach)
-    return first, last, divide(size, last - first + 1)
+    pixels = last - first + 1
+    step = divide(size, pixels)
+    if step.dtype == tl.float64:
+        step_rest = tl.zeros_like(step)
+    else:
+        step_rest = divide(size - step * pixels - product_error(step, pixels, step * pixels), pixels)
+    return first, last, step, step_rest
 
 
 @triton.jit
@@ -40,12 +50,19 @@ def _load_spans(boxes, index, rows, columns, padding, DTYPE: tl.constexpr) -> tu
 @triton.jit
 def _taps(pixel, span, cells, padding) -> tuple[tl.tensor, ...]:
     """Whether the box covers each pixel, the two cells of the unpadded mask that it blends, and the second's share."""
-    first, last, step = span
+    first, last, step, step_rest = span
     place, end = pixel.to(first.dtype), cells + 2 * padding - 1
     covered = (place >= first) & (place <= last)
-    position = tl.where(covered, tl.minimum(tl.maximum(step * (place - first + 0.5) - 0.5, 0), end.to(first.dtype)), 0)
-    before = position.to(tl.int32)
-    return covered, before - padding, tl.minimum(before + 1, end) - padding, position - tl.floor(position)
+    centre = place - first + 0.5
+    product = step * centre
+    whole = tl.floor(product - 0.5)
+    share = product - 0.5 - whole
+    if share.dtype != tl.float64:  # far into a large mask, the product has rounded away part of the share
+        share += product_error(step, centre, product) + step_rest * centre
+        whole, share = whole + tl.floor(share), share - tl.floor(share)
+    before = tl.where(covered, tl.minimum(tl.maximum(whole, 0), end.to(whole.dtype)), 0).to(tl.int32)
+    share = tl.where(covered & (whole >= 0) & (before < end), share, 0)
+    return covered, before - padding, tl.minimum(before + 1, end) - padding, share
 
 
 @triton.jit
@@ -100,7 +117,7 @@ def _weight(taps, cell) -> tl.tensor:
 @triton.jit
 def _pixel_range(span, low_cell, high_cell, extent) -> tuple[tl.tensor, tl.tensor]:
     """Pixels from the first to before the second include all that blend the padded mask's cells in that range."""
-    first, last, step = span
+    first, last, step, _ = span
     slack = 2 + 1e-6 * (tl.abs(first) + tl.abs(last))
     start, stop = first + (low_cell - 0.5) / step - slack, first + (high_cell + 1.5) / step + slack
     start, stop, limit = tl.maximum(start, first), tl.minimum(stop, last + 1), extent.to(first.dtype)
@@ -117,17 +134,21 @@ def _paste_backward_kernel(grad, boxes, result, rows, columns, padding, height, 
     if finite and y_span[0] <= y_span[1] and x_span[0] <= x_span[1]:
         top, bottom = _pixel_range(y_span, row + padding, row + padding, height)
         left, right = _pixel_range(x_span, first_cell + padding, first_cell + padding + CELLS - 1, width)
+        total_lost = total
         while left < right:
             x = left + tl.arange(0, COLUMNS)
             sums, start = tl.zeros((COLUMNS,), DTYPE), top
+            lost = sums
             while start < bottom:
                 y = start + tl.arange(0, ROWS)[:, None]
                 weight = _weight(_taps(y, y_span, rows, padding), row)
                 pixels = image + y.to(tl.int64) * grad.y_stride + x.to(tl.int64) * grad.x_stride
-                sums += tl.sum(tl.load(pixels, (weight > 0) & (y < bottom) & (x < right), 0).to(DTYPE) * weight, 0)
+                terms = tl.load(pixels, (weight > 0) & (y < bottom) & (x < right), 0).to(DTYPE) * weight
+                sums, lost = add_compensated(sums, lost, tl.sum(terms, 0))
                 start += ROWS
             weights = _weight(_taps(x[None, :], x_span, columns, padding), cell[:, None])
-            total += tl.sum(tl.where(weights > 0, weights * sums[None, :], 0), 1)
+            shares = tl.where(weights > 0, weights * sums[None, :], 0)
+            total, total_lost = add_compensated(total, total_lost, tl.sum(shares, 1))
             left += COLUMNS
     tl.store(result + line * columns + cell, total, cell < columns)
 

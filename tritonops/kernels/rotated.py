@@ -169,7 +169,7 @@ def rotated_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, over: 
     if not grad.numel():
         return grad.new_zeros(*batch, rows, numbers)
     row_programs = math.prod(batch) * cdiv(rows, LANES.value)
-    chunks, chunk_columns = column_chunks(row_programs, columns, LANES.value, min_tiles=1)
+    chunks, chunk_columns = column_chunks(row_programs, columns, LANES.value, min_tiles=1, terms_per_tile=LANES.value)
     sums = grad.new_empty(*batch, chunks, rows, numbers)
     rotated_overlap_backward_kernel.launch(
         (row_programs * chunks,), as_matrices(grad, batch), as_matrices(boxes, batch), as_matrices(others, batch),
