@@ -1,6 +1,7 @@
 """The case table as pytest parameters."""
 
 import pytest
+import torch
 
 from tritonops.testing.cases import TABLE
 from tritonops.testing.gradients import evaluate
@@ -22,3 +23,14 @@ def samples(where=lambda entry, sample: True):
 
 def run(route, entry, arguments, launches=True, **options):
     return route(evaluate, entry, arguments, launches=launches and entry.has_kernel, **options)
+
+
+class Calling(torch.nn.Module):
+    """A function of tensors as the module that exporters want."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, inputs):
+        return self.function(*inputs)

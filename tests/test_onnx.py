@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import tritonops
 from tests.routes import reference
+from tests.table import Calling
 from tritonops import _onnx
 from tritonops._op import OPERATORS
 from tritonops.compat import mmcv
@@ -18,15 +19,6 @@ from tritonops.testing.inputs import clustered_boxes, distinct_scores, generator
 from tritonops.testing.tensors import tensors_in
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="a GPU machine needn't have it; the dev extra does")
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, inputs):
-        return self.function(*inputs)
 
 
 def check(function, example, *others):

@@ -11,7 +11,7 @@ from torch.export import Dim
 
 import tritonops
 from tests.routes import reference
-from tests.table import entries
+from tests.table import Calling, entries
 from tests.test_table_torch import OperatorCalls
 from tritonops._op import OPERATORS
 from tritonops.testing.agreement import assert_same
@@ -133,15 +133,6 @@ def test_tracing_freezes_no_size_or_count():
     for shape in (1, 5, 20), (1, 20, 6):
         with pytest.raises(NotImplementedError, match="would freeze"):
             traced(tritonops.compat.ultralytics.non_max_suppression, torch.zeros(shape))
-
-
-class Calling(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, inputs):
-        return self.function(*inputs)
 
 
 @entries(lambda entry: entry.compiles)

@@ -1,7 +1,7 @@
 """Classification and box losses. Each is one pass forward and one backward, and its sum repeats bit for bit."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -76,7 +76,7 @@ def _checked_box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, reduction: s
 
 
 def _reduced(loss: Tensor, reduction: str, count: int) -> Tensor:
-    return loss / torch.sym_max(count, 1) if reduction == "mean" else loss
+    return loss / cast(int, torch.sym_max(count, 1)) if reduction == "mean" else loss
 
 
 @operator("losses")

@@ -13,7 +13,8 @@ _switching = threading.RLock()  # the setting is the whole process's
 
 def on_kernel_at_full_precision(operator: Operator[..., Any], args: Sequence[Any]) -> Any:
     """With TF32 allowed, the products in `deform_conv2d` would miss float32's tolerance on a healthy device."""
-    libraries: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: Any = torch.backends
+    libraries = [backends.cuda.matmul, backends.mkldnn.matmul]
     with _switching:
         chosen = [library.fp32_precision for library in libraries]
         try:
