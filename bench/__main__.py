@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.report import Report, end_on_sigterm_as_on_ctrl_c
 from bench.stage import ROOT
-from tritonops.testing import machine
+from tritonops.diagnostics import machine
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -10,8 +10,8 @@ import tritonops
 from bench import workloads
 from bench.peers import CompileBudget
 from bench.race import Race
-from tritonops.testing import machine
-from tritonops.testing.cases import TABLE
+from tritonops._cases import TABLE
+from tritonops.diagnostics import machine
 
 DEVICE = machine.best_device()
 FUNCTIONS = {entry.name: entry.function for entry in TABLE}

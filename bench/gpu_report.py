@@ -15,14 +15,14 @@ import torch
 
 from bench.report import Report, end_on_sigterm_as_on_ctrl_c
 from bench.stage import ROOT
-from tritonops.testing import machine
+from tritonops.diagnostics import machine
 
 # The shares of the time limit by which the tests end, so that a slow or hanging one can't starve the timings after it.
 FIRST_TESTS_SHARE, TESTS_SHARE = 0.3, 0.75
 FIRST_PASS = ("-m", "first_pass")
 TIMING_SECONDS = 180  # kept for the benchmarks themselves: peers are compiled only in the time beyond it
 # Neither needs a GPU. The second would find the docs out of step with an earlier report's file.
-IGNORED = ("tests/test_targets.py", "tests/test_bench_results.py")
+IGNORED = ("tests/contract/test_targets.py", "tests/project/test_bench_results.py")
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:

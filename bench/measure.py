@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from bench.results import Cost
-from tritonops.testing.launches import recorded_launches
+from tritonops.diagnostics.launches import recorded_launches
 
 WARM_UP_SECONDS = 0.05
 MIN_ROUNDS = 3

@@ -17,9 +17,9 @@ from bench.anonymous import anonymous
 from bench.measure import Call
 from bench.peers import CompileBudget
 from bench.results import Peer
-from tritonops.testing.agreement import assert_same
-from tritonops.testing.inputs import generator
-from tritonops.testing.tensors import map_tensors, tensors_in
+from tritonops._cases.inputs import generator
+from tritonops._core.tensors import map_tensors, tensors_in
+from tritonops.diagnostics.agreement import assert_same
 
 NOTE_CHARACTERS = 300
 

@@ -13,7 +13,7 @@ import torch
 
 from bench import results, tables
 from bench.stage import ROOT, Properties, run_stage
-from tritonops.testing import machine
+from tritonops.diagnostics import machine
 
 
 class Report:

@@ -16,7 +16,7 @@ from torchvision.ops import boxes
 
 import tritonops
 from examples import shapes
-from tritonops.testing.tensors import tensors_in
+from tritonops._core.tensors import tensors_in
 
 WAITING = (
     "aten::_local_scalar_dense",

@@ -9,8 +9,8 @@ from torch import Tensor
 import tritonops
 from bench.race import Race
 from bench.workloads import both_passes, workload
-from tritonops.testing.cases.attention import Shapes, attention, with_grid_sample
-from tritonops.testing.inputs import generator
+from tritonops._cases.deformable.attention import Shapes, attention, with_grid_sample
+from tritonops._cases.inputs import generator
 
 
 def pyramid(height: int, width: int, levels: int) -> Shapes:

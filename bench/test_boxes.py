@@ -9,7 +9,7 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import both_passes, sweep, workload
-from tritonops.testing.inputs import clustered_boxes, spoiled
+from tritonops._cases.inputs import clustered_boxes, spoiled
 
 IOUS = ("box_iou", "generalized_box_iou", "distance_box_iou", "complete_box_iou")
 

@@ -4,7 +4,7 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import both_passes, workload
-from tritonops.testing.cases.deform_conv import convolution
+from tritonops._cases.deformable.deform_conv import convolution
 
 
 @workload("deform_conv2d", model="DCNv2 R50", size="3 x 3 on 256 x 50 x 84")

@@ -7,10 +7,10 @@ from bench.peers import torchvision
 from bench.race import Race
 from bench.test_roi_align import level, proposals, tolerance
 from bench.workloads import both_passes, workload
+from tritonops._cases.deformable.deform_conv import convolution
+from tritonops._cases.inputs import clustered_boxes, labels
+from tritonops._cases.roi.inputs import feature_map
 from tritonops.compat import mmcv
-from tritonops.testing.cases._rois import feature_map
-from tritonops.testing.cases.deform_conv import convolution
-from tritonops.testing.inputs import clustered_boxes, labels
 
 
 @workload("compat.mmcv.bbox_overlaps", model="Faster R-CNN R50-FPN", size="100 objects x 2,000 proposals")

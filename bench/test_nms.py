@@ -8,7 +8,7 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import sweep, workload
-from tritonops.testing import inputs
+from tritonops._cases import inputs
 
 
 def detections(count: int, seed: int = 0) -> tuple[Tensor, Tensor]:

@@ -13,9 +13,9 @@ from bench.peers import torchvision
 from bench.race import Race
 from bench.test_nms import detections
 from bench.workloads import workload
+from tritonops._cases import inputs
 from tritonops.compat import mmcv, ultralytics
-from tritonops.testing import inputs
-from tritonops.testing.agreement import assert_same
+from tritonops.diagnostics.agreement import assert_same
 
 PYRAMID = [201600, 50400, 12600, 3150, 819]  # Faster R-CNN R50-FPN at 800 x 1344
 

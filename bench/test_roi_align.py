@@ -11,9 +11,9 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import both_passes, sweep, workload
-from tritonops.testing.cases._rois import as_list, feature_map
-from tritonops.testing.inputs import IMAGE_SIZE, generator
-from tritonops.testing.tensors import tensors_in
+from tritonops._cases.inputs import IMAGE_SIZE, generator
+from tritonops._cases.roi.inputs import as_list, feature_map
+from tritonops._core.tensors import tensors_in
 
 
 def level(stride: int) -> Tensor:

@@ -8,8 +8,8 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import both_passes, workload
-from tritonops.testing.cases._rois import feature_map
-from tritonops.testing.inputs import clustered_boxes, generator, labels
+from tritonops._cases.inputs import clustered_boxes, generator, labels
+from tritonops._cases.roi.inputs import feature_map
 
 
 def proposals(count: int, stride: int) -> list[Tensor]:

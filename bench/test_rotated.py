@@ -12,11 +12,11 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import both_passes, workload
+from tritonops._cases.boxes.rotated_inputs import in_degrees, rotated_boxes
+from tritonops._cases.inputs import distinct_scores, generator
+from tritonops._cases.roi.inputs import feature_map
+from tritonops._core.tensors import tensors_in
 from tritonops.compat import mmcv
-from tritonops.testing.cases._rois import feature_map
-from tritonops.testing.cases._rotated import in_degrees, rotated_boxes
-from tritonops.testing.inputs import distinct_scores, generator
-from tritonops.testing.tensors import tensors_in
 
 TILE = (1024, 1024)
 

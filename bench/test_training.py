@@ -10,7 +10,7 @@ import tritonops
 from bench.peers import torchvision
 from bench.race import Race
 from bench.workloads import both_passes, sweep, workload
-from tritonops.testing.inputs import IMAGE_SIZE, clustered_boxes, generator
+from tritonops._cases.inputs import IMAGE_SIZE, clustered_boxes, generator
 
 BOX_LOSSES = ("generalized_box_iou_loss", "distance_box_iou_loss", "complete_box_iou_loss")
 

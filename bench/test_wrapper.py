@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from bench.stage import ROOT
 from bench.wrapper import over_the_bound
-from tritonops.testing import machine
+from tritonops.diagnostics import machine
 
 
 def test_wrapper_overhead(record_property: Callable[[str, object], None]) -> None:

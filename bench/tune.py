@@ -17,11 +17,11 @@ from bench import measure
 from bench.measure import Call
 from bench.race import prepared
 from bench.stage import ROOT
+from tritonops._core.tensors import map_tensors
+from tritonops.diagnostics import machine
+from tritonops.diagnostics.agreement import assert_same
+from tritonops.diagnostics.launches import recorded_launches
 from tritonops.kernels.common.tuning import SETTINGS, overridden, tuning
-from tritonops.testing import machine
-from tritonops.testing.agreement import assert_same
-from tritonops.testing.launches import recorded_launches
-from tritonops.testing.tensors import map_tensors
 
 SECONDS = 0.05  # of timed rounds, for each value on each workload
 MIN_GAIN = 0.03  # less may be noise

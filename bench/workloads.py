@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 import bench
-from tritonops.testing.table import Entry
+from tritonops._cases.entry import Entry
 
 Benchmark = Callable[..., None]
 

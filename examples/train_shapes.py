@@ -3,6 +3,7 @@
 import argparse
 
 import torch
+from tqdm import tqdm
 
 import tritonops
 from examples import shapes
@@ -13,7 +14,7 @@ def train(steps: int, device: str) -> None:
     model = shapes.mask_rcnn(rpn_post_nms_top_n_train=64, box_batch_size_per_image=32).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     recent = []
-    for step in range(1, steps + 1):
+    for step in tqdm(range(1, steps + 1), unit="step", leave=False):
         batch = [shapes.draw((64, 64), objects) for objects in (1, 2, 2, 3)]
         targets = [{key: value.to(device) for key, value in target.items()} for _, target in batch]
         losses = model([image.to(device) for image, _ in batch], targets)
@@ -23,7 +24,7 @@ def train(steps: int, device: str) -> None:
         optimizer.step()
         recent.append(loss.detach())
         if step % 10 == 0 or step == steps:
-            print(f"step {step:4} of {steps}: loss {torch.stack(recent).mean():.3f}", flush=True)
+            tqdm.write(f"step {step:4}: loss {torch.stack(recent).mean():.3f}")
             recent.clear()
 
 

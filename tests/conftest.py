@@ -7,8 +7,8 @@ import hypothesis
 import pytest
 import torch
 
-from tests.large_memory import alone_on
-from tritonops.testing.interpreter import prepare_once_a_launch
+from tests.support.large_memory import alone_on
+from tritonops.diagnostics.interpreter import prepare_once_a_launch
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -41,7 +41,7 @@ def pytest_configure(config):
 
 
 def pytest_report_header():
-    from tests import routes
+    from tests.support import routes
 
     return f"kernels run on: {routes.RUNNER}"
 
@@ -52,7 +52,7 @@ def pytest_itemcollected(item):
 
 
 def pytest_runtest_setup(item):
-    from tests import routes
+    from tests.support import routes
 
     interpreted = routes.RUNNER == "interpreter" and item.get_closest_marker("kernel")
     if interpreted and item.get_closest_marker("compiled_only"):
@@ -64,7 +64,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def kernel():
-    from tests import routes
+    from tests.support import routes
 
     return routes.kernel
 
@@ -72,7 +72,7 @@ def kernel():
 @pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
 def route(request):
     """Runs the test once on each route."""
-    from tests import routes
+    from tests.support import routes
 
     return getattr(routes, request.param)
 
@@ -80,7 +80,7 @@ def route(request):
 @pytest.fixture(autouse=True)
 def _large_memory(request, tmp_path_factory):
     """Only on a GPU: on the host, memory that is never touched costs nothing."""
-    from tests import routes
+    from tests.support import routes
 
     if routes.RUNNER == "gpu" and all(map(request.node.get_closest_marker, ("kernel", "large_memory"))):
         # The workers' temporary folders share a parent.

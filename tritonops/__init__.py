@@ -1,7 +1,11 @@
 """Object detection operators: a Triton kernel on GPUs, a NumPy reference elsewhere, and the same answer on both."""
 
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
 from tritonops import compat
-from tritonops._backend import backend
+from tritonops._core.routing import backend
 from tritonops.compat.torchvision import Patch, patch_torchvision
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.boxes import (
@@ -39,9 +43,10 @@ from tritonops.ops.roi_align import RoIAlign, roi_align
 from tritonops.ops.roi_pool import RoIPool, roi_pool
 from tritonops.ops.rpn import rpn_proposals
 from tritonops.ops.soft_nms import non_max_suppression_with_scores
-from tritonops.testing import verification as _verification
-from tritonops.testing.comparison import Comparison, compare
-from tritonops.testing.verification import MismatchError, Verification, verify
+
+if TYPE_CHECKING:
+    from tritonops.diagnostics.comparison import Comparison, compare
+    from tritonops.diagnostics.verification import MismatchError, Verification, verify
 
 __version__ = "0.1.0"
 
@@ -98,4 +103,26 @@ __all__ = [
     "verify",
 ]
 
-_verification.verify_from_environment()
+# Training code has no use for the diagnostics, so they load on first use.
+_DIAGNOSTICS = {
+    "Comparison": "comparison",
+    "compare": "comparison",
+    "MismatchError": "verification",
+    "Verification": "verification",
+    "verify": "verification",
+}
+
+if not TYPE_CHECKING:  # a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _DIAGNOSTICS:
+            raise AttributeError(f"module 'tritonops' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tritonops.diagnostics.{_DIAGNOSTICS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_DIAGNOSTICS})
+
+
+if os.environ.get("TRITONOPS_VERIFY"):
+    importlib.import_module("tritonops.diagnostics.verification").verify_from_environment()

@@ -2,18 +2,17 @@
 
 import argparse
 import atexit
-import itertools
 import json
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-from tritonops.testing import check, machine, mismatch_file, tables, verification
-from tritonops.testing.runner import NO_TRITON, find_runner
-from tritonops.testing.tensors import tensors_in
+from tqdm import tqdm
 
-AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2
+from tritonops.diagnostics import check, machine, rendering, verification
+from tritonops.diagnostics.replay import AGREES, CANNOT_TELL, DIFFERS, replay
+from tritonops.diagnostics.runner import find_runner
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -27,7 +26,7 @@ def main(arguments: list[str] | None = None) -> int:
     replaying.add_argument("file", type=Path, metavar="FILE")
     options = parser.parse_args(arguments)
     if options.command == "replay":
-        return _replay(options.file)
+        return replay(options.file)
     if unknown := [name for name in options.operators if name not in check.ENTRIES]:
         checking.error(f"OPERATOR must be one of {', '.join(check.ENTRIES)}; got {unknown[0]!r}")
     if options.jobs < 1:
@@ -40,16 +39,17 @@ def _cores() -> int:
 
 
 def _check(names: list[str], jobs: int, as_json: bool) -> int:
-    runner, done = find_runner(), itertools.count(1)
+    runner = find_runner()
     where = f"Kernels run on: {runner.description if runner else 'nothing'}"
     where += ", because torch finds no GPU" if runner and machine.best_device().type == "cpu" else ""
     print(where, file=sys.stderr, flush=True)
+    with tqdm(total=len(check.PRIMITIVES) + len(names), unit="row", leave=False, mininterval=0) as bar:
 
-    def progress(row: check.Row) -> None:
-        total = len(check.PRIMITIVES) + len(names)
-        sys.stderr.write(f"[{next(done):2}/{total}] {row['name']}: {'ok' if row['passed'] else 'FAILED'}\n")
+        def progress(row: check.Row) -> None:
+            bar.set_postfix_str(f"{row['name']}: {'ok' if row['passed'] else 'FAILED'}", refresh=False)
+            bar.update()
 
-    report = check.check(runner, names, jobs, progress)
+        report = check.check(runner, names, jobs, progress)
     print(json.dumps(report, indent=1) if as_json else _as_text(report, where))
     rows = report["primitives"] + report["operators"]
     return AGREES if report["passed"] else CANNOT_TELL if all(row["passed"] for row in rows) else DIFFERS
@@ -66,40 +66,8 @@ def _as_text(report: dict[str, Any], where: str) -> str:
         for row in rows
     ]
     failures = [f"{row['name']} [{fault['case']}]: {fault['message']}" for row in rows for fault in row["failures"]]
-    parts = [f"{machine.summary(report)}\n{where}", tables.as_text(table), "\n".join(failures), report["verdict"]]
+    parts = [f"{machine.summary(report)}\n{where}", rendering.as_text(table), "\n".join(failures), report["verdict"]]
     return "\n\n".join(filter(None, parts))
-
-
-def _replay(path: Path) -> int:
-    try:
-        saved = mismatch_file.load(path)
-    except (OSError, ValueError) as error:
-        return _give_up(str(error))
-    print(f"Saved on {machine.summary(saved.machine)}\n{saved.message}\n", flush=True)
-    call, runner = saved.call, find_runner()
-    try:  # first, because a kernel trusts its arguments
-        expected = tensors_in(call.on_reference())
-    except Exception as error:
-        return _give_up(f"{path} is damaged: its arguments don't fit {call.name} ({type(error).__name__}: {error})")
-    if drift := saved.reference and call.disagreement(expected, saved.reference):
-        print(f"The reference here differs from the saved one: {drift}")
-    if runner is None:
-        return _give_up(f"the kernel can't run here: {NO_TRITON}")
-    try:
-        actual = tensors_in(runner.launch(call, saved.deterministic))
-    except Exception as error:
-        print(f"Here, on {runner.description}, the kernel FAILS: {type(error).__name__}: {error}")
-        return DIFFERS
-    if problem := call.disagreement(actual, expected):
-        print(f"Here, on {runner.description}, the kernel DIFFERS from the reference: {problem}")
-        return DIFFERS
-    print(f"Here, on {runner.description}, the kernel agrees with the reference.")
-    return AGREES
-
-
-def _give_up(reason: str) -> int:
-    print(f"error: {reason}", file=sys.stderr)
-    return CANNOT_TELL
 
 
 if __name__ == "__main__":

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int, detached
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._sizes import unusual
-from tritonops._transforms import refuse_tracing
+from tritonops._core.checks import check_tensor, checked_flag, checked_float, checked_host_values, checked_int, detached
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.sizes import unusual
+from tritonops._core.transforms import refuse_tracing
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 from tritonops.ops.yolo import yolo_detections
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int, checked_items
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._sizes import unusual
+from tritonops._core.checks import check_tensor, checked_float, checked_int, checked_items
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.sizes import unusual
 
 MAX_SAMPLES = 64  # along a side of a bin: its time, and a reference's memory, grow with the square
 
@@ -96,16 +96,3 @@ def checked_sampling_ratio(value: Any) -> int:
 def checked_scale(name: str, value: Any) -> float:
     """A finite factor, not negative, from the boxes' coordinates to the map's."""
     return checked_float(name, value, 0, sys.float_info.max)
-
-
-def is_channels_last(features: Tensor) -> bool:
-    """Whether neighbouring channels lie closer in memory than neighbouring columns, as they do in slices too."""
-    _, channel_stride, _, x_stride = features.stride()
-    return channel_stride < x_stride and features.shape[1] > 1
-
-
-def empty_features(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    """An uninitialised [N, C, H, W] map with the type and device of `like`, to hold a gradient."""
-    if channels_last:
-        return torch.empty(*shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
-    return like.new_empty(*shape)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
-from tritonops._op import Operator
+from tritonops._core.dtypes import compute_dtype
+from tritonops._core.wrapper import Operator
 
 
 def empty_matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:

@@ -6,16 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops import _backend
-from tritonops._checks import check_tensor, checked_host_values
-from tritonops._dtypes import FLOATS, INTEGERS
-from tritonops._op import operator
-from tritonops._sizes import unusual
+from tritonops._core import routing
+from tritonops._core.checks import check_tensor, checked_host_values
+from tritonops._core.dtypes import EXACT_CELLS, FLOATS, INTEGERS
+from tritonops._core.outputs import AttentionGradients, empty_attention_output, empty_gradient
+from tritonops._core.sizes import unusual
+from tritonops._core.wrapper import operator
 
-MAX_SIDE = 2**24  # up to here a float32 location can tell the cells apart
 MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
-
-Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def ms_deform_attn(
@@ -67,15 +65,15 @@ def _checked_integers(name: str, given: Any, shape: tuple[int, ...], device: tor
     in_place = tensor.device == device
     readable = tensor.is_cpu and type(tensor) is Tensor and not torch.compiler.is_compiling()
     if readable and in_place and tensor is given:
-        readable = not _backend.uses_kernel(_backend.choice.name, device)  # if it does, the CPU stands for a device
+        readable = not routing.uses_kernel(routing.choice.name, device)  # if it does, the CPU stands for a device
     placed = tensor if in_place else checked_host_values(name, tensor, tensor.dtype, device)
     return placed, tensor.tolist() if readable else []
 
 
 def _check_levels(shapes: Sequence[Sequence[int]], starts: Sequence[int], cells: int) -> None:
     for level, ((height, width), start) in enumerate(zip(shapes, starts, strict=True)):
-        if not (0 <= height <= MAX_SIDE and 0 <= width <= MAX_SIDE):
-            raise ValueError(f"spatial_shapes must be in [0, {MAX_SIDE}], got {height} x {width} for level {level}")
+        if not (0 <= height <= EXACT_CELLS and 0 <= width <= EXACT_CELLS):
+            raise ValueError(f"spatial_shapes must be in [0, {EXACT_CELLS}], got {height} x {width} for level {level}")
         if not 0 <= start <= cells - height * width:
             raise ValueError(
                 f"spatial_shapes and level_start_index must keep each level within the {cells} cells of value, "
@@ -83,29 +81,19 @@ def _check_levels(shapes: Sequence[Sequence[int]], starts: Sequence[int], cells:
             )
 
 
-def empty_output(value: Tensor, weights: Tensor) -> Tensor:
-    images, _, heads, channels = value.shape
-    return value.new_empty(images, weights.shape[1], heads * channels)
-
-
-def empty_gradient(tensor: Tensor, wanted: bool) -> Tensor:
-    """An operator can't return `None`, so an unwanted gradient has no elements."""
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format) if wanted else tensor.new_empty(0)
-
-
-@operator("attention")
+@operator("deformable.attention")
 def _ms_deform_attn(
     value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor,
 ) -> Tensor:  # fmt: skip
-    return empty_output(value, attention_weights)
+    return empty_attention_output(value, attention_weights)
 
 
-@operator("attention")
+@operator("deformable.attention")
 def _ms_deform_attn_backward(
     grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
-) -> Gradients:  # fmt: skip
+) -> AttentionGradients:  # fmt: skip
     first, second, third = map(empty_gradient, (value, sampling_locations, attention_weights), wanted)
     return first, second, third
 

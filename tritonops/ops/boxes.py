@@ -7,9 +7,16 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float, checked_int, checked_items
-from tritonops._dtypes import compute_dtype
-from tritonops._op import operator
+from tritonops._core.checks import (
+    check_choice,
+    check_one_device,
+    check_tensor,
+    checked_float,
+    checked_int,
+    checked_items,
+)
+from tritonops._core.dtypes import compute_dtype
+from tritonops._core.wrapper import operator
 
 UPRIGHT_FORMATS = ("xyxy", "xywh", "cxcywh")
 ROTATED_FORMATS = ("xywhr", "cxcywhr", "xyxyxyxy")
@@ -144,7 +151,7 @@ def degenerate_boxes(boxes: Tensor) -> Tensor:
     return _degenerate_boxes(boxes)
 
 
-@operator("boxes")
+@operator("boxes.boxes")
 def _degenerate_boxes(boxes: Tensor) -> Tensor:
     return boxes.new_empty(boxes.shape[0], dtype=torch.bool)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float, checked_int, detached
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._op import operator
+from tritonops._core.checks import check_tensor, checked_flag, checked_float, checked_int, detached
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.wrapper import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 
 
@@ -69,7 +69,7 @@ def combined_non_max_suppression(
     return CombinedNonMaxSuppression(*outputs)
 
 
-@operator("combined_nms")
+@operator("nms.combined_nms")
 def _combined_nms(
     boxes: Tensor, scores: Tensor, per_class: int, total: int, iou_threshold: float, score_threshold: float, clip: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

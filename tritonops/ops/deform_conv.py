@@ -8,16 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tritonops._checks import check_tensor, checked_int
-from tritonops._dtypes import FLOATS
-from tritonops._op import operator
-from tritonops._sizes import unusual
-from tritonops.ops._rois import check_features, empty_features, is_channels_last
+from tritonops._core.checks import check_tensor, checked_int
+from tritonops._core.dtypes import FLOATS
+from tritonops._core.outputs import (
+    DeformConvGradients,
+    empty_deform_conv_gradients,
+    empty_deform_conv_output,
+    group_count,
+)
+from tritonops._core.sizes import unusual
+from tritonops._core.wrapper import operator
+from tritonops.ops._rois import check_features
 
 MAX_SIDE = 2**30 - 1  # a position plus a clamped offset then fits in 32 bits
 
 Pair = int | Sequence[int]
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 def deform_conv2d(
@@ -154,40 +159,20 @@ def _output_side(side: int, taps: int, stride: int, padding: int, dilation: int)
     return (padded - span) // stride + 1
 
 
-def group_count(channels: int, weight: Tensor) -> int:
-    return channels // weight.shape[1] if weight.shape[1] != 0 else 1
-
-
-def empty_output(input: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
-    return input.new_empty(input.shape[0], weight.shape[0], *offset.shape[2:])
-
-
-def empty_gradients(tensors: Sequence[Tensor | None], wanted: Sequence[bool]) -> Gradients:
-    """For input, offset, weight, bias and mask. An operator can't return `None`, so unwanted ones have no elements."""
-    input = tensors[0]
-    assert input is not None
-    first = empty_features(input, input.shape, is_channels_last(input)) if wanted[0] else input.new_empty(0)
-    offset, weight, bias, mask = (
-        tensor.new_empty(tensor.shape) if tensor is not None and needed else input.new_empty(0)
-        for tensor, needed in zip(tensors[1:], wanted[1:], strict=True)
-    )
-    return first, offset, weight, bias, mask
-
-
-@operator("deform_conv")
+@operator("deformable.deform_conv")
 def _deform_conv2d(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
 ) -> Tensor:  # fmt: skip
-    return empty_output(input, offset, weight)
+    return empty_deform_conv_output(input, offset, weight)
 
 
-@operator("deform_conv")
+@operator("deformable.deform_conv")
 def _deform_conv2d_backward(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],
-) -> Gradients:  # fmt: skip
-    return empty_gradients((input, offset, weight, bias, mask), wanted)
+) -> DeformConvGradients:  # fmt: skip
+    return empty_deform_conv_gradients((input, offset, weight, bias, mask), wanted)
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

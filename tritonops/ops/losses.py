@@ -6,9 +6,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_broadcast, check_choice, check_tensor, checked_float
-from tritonops._dtypes import FLOATS, INTEGERS, compute_dtype
-from tritonops._op import operator
+from tritonops._core.checks import check_broadcast, check_choice, check_tensor, checked_float
+from tritonops._core.dtypes import FLOATS, INTEGERS, compute_dtype
+from tritonops._core.wrapper import operator
 
 REDUCTIONS = ("none", "mean", "sum")
 _TARGET_TYPES = (*FLOATS, *INTEGERS, torch.bool)
@@ -79,12 +79,12 @@ def _reduced(loss: Tensor, reduction: str, count: int) -> Tensor:
     return loss / cast(int, torch.sym_max(count, 1)) if reduction == "mean" else loss
 
 
-@operator("losses")
+@operator("losses.losses")
 def _focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, summed: bool) -> Tensor:
     return inputs.new_empty(() if summed else inputs.shape, dtype=compute_dtype(inputs, targets))
 
 
-@operator("losses")
+@operator("losses.losses")
 def _focal_loss_backward(
     grad: Tensor, inputs: Tensor, targets: Tensor, alpha: float, gamma: float, of_targets: bool
 ) -> Tensor:
@@ -92,12 +92,12 @@ def _focal_loss_backward(
     return inputs.new_empty(inputs.shape, dtype=(targets if of_targets else inputs).dtype)
 
 
-@operator("losses")
+@operator("losses.losses")
 def _box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, eps: float, summed: bool) -> Tensor:
     return boxes1.new_empty(() if summed else boxes1.shape[:-1], dtype=compute_dtype(boxes1, boxes2))
 
 
-@operator("losses")
+@operator("losses.losses")
 def _box_loss_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str, eps: float) -> Tensor:
     """The gradient of `boxes`. The measures are symmetric, so that of `others` is the same with the two swapped."""
     return boxes.new_empty(boxes.shape)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._op import operator, unknown_size
+from tritonops._core.checks import check_tensor, checked_flag, checked_float
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.wrapper import operator, unknown_size
 
 
 def marching_cubes(
@@ -44,7 +44,7 @@ def marching_cubes(
     return vertex_lists, list(faces.split_with_sizes([size.shape[1] for size in sizes]))
 
 
-@operator("marching_cubes", syncs=True)
+@operator("meshes.marching_cubes", syncs=True)
 def _marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list[Tensor]:
     """All vertices, faces and crossed edges, the range whose middle is each isolevel, then each mesh's size.
 
@@ -61,7 +61,7 @@ def _marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> lis
     ]
 
 
-@operator("marching_cubes")
+@operator("meshes.marching_cubes")
 def _marching_cubes_backward(grad: Tensor, volumes: Tensor, edges: Tensor, ranges: Tensor, local: bool) -> Tensor:
     """The gradient with the isolevels held fixed, before it is rounded to the volumes' type."""
     return grad.new_empty(volumes.shape)

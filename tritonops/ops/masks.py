@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int
-from tritonops._dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
-from tritonops._op import operator
-from tritonops._sizes import unusual
+from tritonops._core.checks import check_tensor, checked_float, checked_int
+from tritonops._core.dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
+from tritonops._core.sizes import unusual
+from tritonops._core.wrapper import operator
 
 MAX_SIDE = 2**23  # pixel centres are exact in float32 up to here
 MAX_PIXELS, MAX_PADDING = 2**36, 2**10
@@ -64,19 +64,19 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     return _masks_to_boxes(masks.detach())
 
 
-@operator("masks")
+@operator("masks.masks")
 def _masks_to_boxes(masks: Tensor) -> Tensor:
     return masks.new_empty(masks.shape[0], 4, dtype=torch.float32)
 
 
-@operator("masks")
+@operator("masks.masks")
 def _paste_masks(
     masks: Tensor, boxes: Tensor, height: int, width: int, padding: int, threshold: float | None
 ) -> Tensor:
     return masks.new_empty(masks.shape[0], 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
 
 
-@operator("masks")
+@operator("masks.masks")
 def _paste_masks_backward(grad: Tensor, boxes: Tensor, rows: int, columns: int, padding: int) -> Tensor:
     return grad.new_empty(grad.shape[0], 1, rows, columns)
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_float
-from tritonops._op import operator
+from tritonops._core.checks import check_tensor, checked_flag, checked_float
+from tritonops._core.wrapper import operator
 
 
 def match_boxes(
@@ -37,6 +37,6 @@ def match_boxes(
     )
 
 
-@operator("matching")
+@operator("assignment.matching")
 def _match_boxes(gt_boxes: Tensor, anchors: Tensor, high: float, low: float, allow_low_quality: bool) -> Tensor:
     return anchors.new_empty(anchors.shape[0], dtype=torch.int64)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tritonops._checks import check_one_device, checked_float, checked_int, checked_items
+from tritonops._core.checks import check_one_device, checked_float, checked_int, checked_items
 from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rois, checked_scale, is_pooled_map
 from tritonops.ops.roi_align import checked_sampling, pyramid_roi_align
 

@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_int, no_boxes_as
-from tritonops._dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
-from tritonops._op import operator, unknown_size
-from tritonops._sizes import unusual
+from tritonops._core.checks import check_tensor, checked_float, checked_int, no_boxes_as
+from tritonops._core.dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
+from tritonops._core.sizes import unusual
+from tritonops._core.wrapper import operator, unknown_size
 
 MAX_BOXES = 2**30  # the kernels number an image's boxes in 32 bits
 LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool, *WIDE_UNSIGNED)
@@ -127,14 +127,14 @@ def rotated_nms(
     return _nms_rotated(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs, fmt)
 
 
-@operator("nms", syncs=True)
+@operator("nms.nms", syncs=True)
 def _nms_rotated(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
 ) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-@operator("nms", syncs=True)
+@operator("nms.nms", syncs=True)
 def _nms(
     boxes: Tensor,
     scores: Tensor,
@@ -147,7 +147,7 @@ def _nms(
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-@operator("nms")
+@operator("nms.nms")
 def _nms_padded(
     boxes: Tensor,
     scores: Tensor,

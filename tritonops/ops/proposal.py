@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._checks import (
+from tritonops._core.checks import (
     check_tensor,
     checked_flag,
     checked_float,
@@ -15,9 +15,9 @@ from tritonops._checks import (
     checked_items,
     detached,
 )
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._op import operator
-from tritonops._sizes import differ, unusual
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.sizes import differ, unusual
+from tritonops._core.wrapper import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 
 MAX_ANCHORS = 256  # their sizes travel as kernel arguments
@@ -144,7 +144,7 @@ def _checked_im_info(im_info: Any, cls_prob: Tensor, bbox_pred: Tensor) -> Tenso
     )
 
 
-@operator("proposal")
+@operator("nms.proposal")
 def _multi_proposal(
     cls_prob: Tensor,
     bbox_pred: Tensor,

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from tritonops._checks import check_one_device, check_tensor, checked_flag, checked_float, checked_int
-from tritonops._dtypes import FLOATS
-from tritonops._op import operator
+from tritonops._core.checks import check_one_device, check_tensor, checked_flag, checked_float, checked_int
+from tritonops._core.dtypes import FLOATS
+from tritonops._core.outputs import empty_features, is_channels_last
+from tritonops._core.wrapper import operator
 from tritonops.ops._rois import (
     MAX_SAMPLES,
     check_pooled_features,
@@ -18,8 +19,6 @@ from tritonops.ops._rois import (
     checked_rois,
     checked_sampling_ratio,
     checked_scale,
-    empty_features,
-    is_channels_last,
 )
 
 MAX_SPLIT = 2**15  # bins, groups or parts along one side: kernels multiply two such numbers in int32
@@ -204,7 +203,7 @@ def _checked_split(name: str, value: Any, low: int = 0) -> int:
     return checked_int(name, value, low, MAX_SPLIT)
 
 
-@operator("ps_roi")
+@operator("roi.ps_roi")
 def _ps_roi(
     data: Tensor, rois: Tensor, trans: Tensor | None,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
@@ -213,7 +212,7 @@ def _ps_roi(
     return data.new_empty(rois.shape[0], data.shape[1] // (groups[0] * groups[1]), *bins)
 
 
-@operator("ps_roi")
+@operator("roi.ps_roi")
 def _ps_roi_backward(
     grad: Tensor, rois: Tensor, trans: Tensor | None, shape: Sequence[int], channels_last: bool,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
@@ -221,7 +220,7 @@ def _ps_roi_backward(
     return empty_features(grad, shape, channels_last)
 
 
-@operator("ps_roi")
+@operator("roi.ps_roi")
 def _ps_roi_trans_backward(
     grad: Tensor, data: Tensor, rois: Tensor, trans: Tensor,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,

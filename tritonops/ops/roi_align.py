@@ -5,16 +5,15 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from tritonops._checks import check_one_device, checked_flag
-from tritonops._op import operator
+from tritonops._core.checks import check_one_device, checked_flag
+from tritonops._core.outputs import empty_features, is_channels_last
+from tritonops._core.wrapper import operator
 from tritonops.ops._rois import (
     check_pooled_features,
     checked_output_size,
     checked_rois,
     checked_sampling_ratio,
     checked_scale,
-    empty_features,
-    is_channels_last,
 )
 
 fx.wrap("roi_align")  # a traced module records the call, since its checks need real tensors
@@ -80,7 +79,7 @@ def checked_sampling(sampling_ratio: Any, aligned: Any) -> tuple[int, bool]:
     return checked_sampling_ratio(sampling_ratio), checked_flag("aligned", aligned)
 
 
-@operator("roi_align")
+@operator("roi.roi_align")
 def _roi_align(
     input: Tensor, rois: Tensor, bins_y: int, bins_x: int, scale: float, sampling_ratio: int, aligned: bool
 ) -> Tensor:
@@ -88,7 +87,7 @@ def _roi_align(
     return input.new_empty(rois.shape[0], input.shape[1], bins_y, bins_x)
 
 
-@operator("roi_align")
+@operator("roi.roi_align")
 def pyramid_roi_align(
     features: list[Tensor], rois: Tensor, bins_y: int, bins_x: int,
     scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,
@@ -100,7 +99,7 @@ def pyramid_roi_align(
     return features[0].new_empty(rois.shape[0], features[0].shape[1], bins_y, bins_x)
 
 
-@operator("roi_align")
+@operator("roi.roi_align")
 def _roi_align_backward(
     grad: Tensor, rois: Tensor, templates: list[Tensor], channels_last: list[bool],
     scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._op import operator
-from tritonops.ops._rois import empty_features, is_channels_last
+from tritonops._core.outputs import empty_features, is_channels_last
+from tritonops._core.wrapper import operator
 
 
-@operator("roi_align_rotated")
+@operator("roi.roi_align_rotated")
 def roi_align_rotated(
     input: Tensor, rois: Tensor, bins: Sequence[int], scale: float, sampling_ratio: int, aligned: bool, clockwise: bool
 ) -> Tensor:
@@ -17,7 +17,7 @@ def roi_align_rotated(
     return input.new_empty(rois.shape[0], input.shape[1], *bins)
 
 
-@operator("roi_align_rotated")
+@operator("roi.roi_align_rotated")
 def _roi_align_rotated_backward(
     grad: Tensor, rois: Tensor, shape: Sequence[int], channels_last: bool,
     scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,

@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
-from tritonops._op import operator
-from tritonops._sizes import unusual
+from tritonops._core.outputs import empty_features, empty_roi_pool_outputs, is_channels_last
+from tritonops._core.wrapper import operator
 from tritonops.ops._rois import (
     check_pooled_features,
     checked_output_size,
     checked_rois,
     checked_scale,
-    empty_features,
-    is_channels_last,
 )
 
 fx.wrap("roi_pool")  # a traced module records the call, since its checks need real tensors
@@ -56,20 +53,12 @@ class RoIPool(nn.Module):
         return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
 
 
-def empty_outputs(input: Tensor, boxes: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    """The maxima, and the cell `y * W + x` of each as [K, rows, columns, C], with -1 where there is none."""
-    count, (_, channels, height, width) = boxes.shape[0], input.shape
-    # With room for tiles that overhang the map.
-    index = torch.int64 if unusual(height * width >= 2**30, "a map of 2**30 cells") else torch.int32
-    return input.new_empty(count, channels, rows, columns), input.new_empty(count, rows, columns, channels, dtype=index)
-
-
-@operator("roi_pool")
+@operator("roi.roi_pool")
 def _roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float) -> tuple[Tensor, Tensor]:
-    return empty_outputs(input, boxes, rows, columns)
+    return empty_roi_pool_outputs(input, boxes, rows, columns)
 
 
-@operator("roi_pool")
+@operator("roi.roi_pool")
 def _roi_pool_backward(
     grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
 ) -> Tensor:

@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_float, checked_host_values, checked_int, checked_items, detached
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._op import operator
-from tritonops._sizes import differ
+from tritonops._core.checks import (
+    check_tensor,
+    checked_float,
+    checked_host_values,
+    checked_int,
+    checked_items,
+    detached,
+)
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.sizes import differ
+from tritonops._core.wrapper import operator
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 
 MAX_LEVELS = 32  # a kernel holds a counter for each in registers
@@ -78,7 +85,7 @@ def _checked_levels(anchors_per_level: Any, count: int) -> list[int]:
     return levels
 
 
-@operator("rpn")
+@operator("nms.rpn")
 def _rpn_proposals(
     objectness: Tensor,
     deltas: Tensor,

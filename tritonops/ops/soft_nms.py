@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from tritonops._checks import checked_float, checked_int, detached
-from tritonops._dtypes import FLOATS, compute_dtype
-from tritonops._op import operator, unknown_size
+from tritonops._core.checks import checked_float, checked_int, detached
+from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.wrapper import operator, unknown_size
 from tritonops.ops.nms import MAX_BOXES, check_candidates, greedy_nms
 
 
@@ -48,7 +48,7 @@ def non_max_suppression_with_scores(
     return indices.int(), selected
 
 
-@operator("soft_nms", syncs=True)
+@operator("nms.soft_nms", syncs=True)
 def soft_nms(
     boxes: Tensor,
     scores: Tensor,

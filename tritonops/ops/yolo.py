@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from tritonops._dtypes import compute_dtype
-from tritonops._op import operator
+from tritonops._core.dtypes import compute_dtype
+from tritonops._core.wrapper import operator
 
 
-@operator("yolo")
+@operator("nms.yolo")
 def yolo_detections(
     prediction: Tensor,
     allowed: Tensor | None,

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tritonops._checks import check_tensor, checked_flag, checked_int
-from tritonops._dtypes import FLOATS
+from tritonops._core.checks import check_tensor, checked_flag, checked_int
+from tritonops._core.dtypes import FLOATS
 from tritonops.ops import deform_conv
 from tritonops.ops._rois import check_features
 from tritonops.ops.deform_conv import Pair

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_float
-from tritonops._dtypes import FLOATS, INTEGERS
+from tritonops._core.checks import check_choice, check_one_device, check_tensor, checked_float
+from tritonops._core.dtypes import FLOATS, INTEGERS
 from tritonops.ops import losses
 
 

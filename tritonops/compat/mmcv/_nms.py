@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._checks import (
+from tritonops._core.checks import (
     check_choice,
     check_one_device,
     check_tensor,
@@ -18,7 +18,7 @@ from tritonops._checks import (
     detached,
     no_boxes_as,
 )
-from tritonops._dtypes import FLOATS, compute_dtype
+from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops.compat.mmcv._rotated import radian_format
 from tritonops.ops import soft_nms as soft
 from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms, rotated_nms

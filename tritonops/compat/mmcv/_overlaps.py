@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag, checked_int, no_boxes_as
-from tritonops._dtypes import compute_dtype
+from tritonops._core.checks import check_choice, check_one_device, check_tensor, checked_flag, checked_int, no_boxes_as
+from tritonops._core.dtypes import compute_dtype
 from tritonops.ops.overlap import box_overlap
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tritonops._checks import check_choice, check_one_device, checked_flag
+from tritonops._core.checks import check_choice, check_one_device, checked_flag
 from tritonops.ops import roi_align as upright
 from tritonops.ops import roi_align_rotated as rotated
 from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rows, checked_scale

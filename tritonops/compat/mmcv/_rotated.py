@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._checks import check_choice, check_one_device, check_tensor, checked_flag
+from tritonops._core.checks import check_choice, check_one_device, check_tensor, checked_flag
 from tritonops.ops.rotated import paired_rotated_overlap, rotated_overlap
 
 

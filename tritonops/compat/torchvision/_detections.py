@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tritonops._checks import checked_host_values
+from tritonops._core.checks import checked_host_values
 from tritonops.ops.nms import nms_padded
 
 Sizes = Sequence[tuple[int, int]]

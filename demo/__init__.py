@@ -1,1 +1,0 @@
-"""NMS on real detections, on the kernel and on the reference. Run it with `python -m demo`."""

@@ -1,0 +1,1 @@
+"""Types, and arithmetic whose bits are the same on every machine."""

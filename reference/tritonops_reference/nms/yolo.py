@@ -1,0 +1,45 @@
+"""YOLO's final detections."""
+
+import numpy as np
+
+from tritonops_reference.common.types import Array, compute_type
+from tritonops_reference.nms.nms import best_first, greedy
+
+
+@np.errstate(all="ignore")
+def yolo_detections(
+    prediction: Array,
+    allowed: Array | None,
+    classes: int,
+    conf_threshold: float,
+    iou_threshold: float,
+    agnostic: bool,
+    multi_label: bool,
+    max_candidates: int,
+    limit: int,
+) -> tuple[Array, Array, Array]:
+    """Rows [B, limit, 6 + extra] padded with zeros, their anchors padded with -1, and their number in each image."""
+    real = compute_type(prediction).type
+    images, channels, _ = prediction.shape
+    rows, kept_anchors = np.zeros((images, limit, 2 + channels - classes), real), np.full((images, limit), -1, np.int64)
+    for image, values in enumerate(prediction):
+        centres, sizes, scores, extras = np.split(values.astype(real).T, [2, 4, 4 + classes], axis=1)
+        anchor, label = _candidates(scores, real(conf_threshold), multi_label)
+        if allowed is not None:
+            anchor, label = anchor[allowed[label]], label[allowed[label]]
+        boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)[anchor]
+        order = best_first(scores[anchor, label])[:max_candidates]
+        kept = greedy(boxes, order, iou_threshold, limit=limit, labels=None if agnostic else label)
+        anchor, label = anchor[kept], label[kept]
+        rows[image, : len(kept)] = np.column_stack([boxes[kept], scores[anchor, label], label, extras[anchor]])
+        kept_anchors[image, : len(kept)] = anchor
+    return rows, kept_anchors, (kept_anchors >= 0).sum(axis=1, dtype=np.int64)
+
+
+def _candidates(scores: Array, threshold: np.floating, multi_label: bool) -> tuple[Array, Array]:
+    """The anchors and classes that pass, from `scores` [anchors, classes]."""
+    passes = scores > threshold
+    if multi_label:
+        return np.divmod(np.flatnonzero(passes), scores.shape[1])
+    anchor = np.flatnonzero(passes.any(axis=1))
+    return anchor, np.where(passes[anchor], scores[anchor], -np.inf).argmax(axis=1)

@@ -1,0 +1,92 @@
+"""MMCV's spellings of our operators: its argument orders, defaults and rules."""
+
+import pytest
+import torch
+import torchvision
+
+from tritonops._cases.deformable.deform_conv import convolution
+from tritonops._cases.roi.inputs import feature_map, seeded_rois
+from tritonops.compat import mmcv
+from tritonops.diagnostics.agreement import assert_same
+
+BOXES = torch.tensor([[0.0, 0, 4, 4], [2, 2, 4, 4]])
+OTHERS = torch.tensor([[2.0, 0, 6, 4], [3, 3, 3, 3]])
+
+
+@pytest.mark.parametrize(
+    ("mode", "offset", "expected"),
+    [
+        ("iou", 0, [[8 / 24, 0], [4 / 16, 0]]),
+        ("iof", 0, [[8 / 16, 0], [1, 0]]),
+        ("iou", 1, [[15 / 35, 1 / 25], [9 / 25, 1 / 9]]),
+        ("iof", 1, [[15 / 25, 1 / 25], [1, 1 / 9]]),
+    ],
+)
+def test_bbox_overlaps(route, mode, offset, expected):
+    expected = torch.tensor(expected)
+    assert_same(route(mmcv.bbox_overlaps, BOXES, OTHERS, mode, False, offset), expected)
+    assert_same(route(mmcv.bbox_overlaps, BOXES, OTHERS, mode, True, offset), expected.diag())
+
+
+def test_bbox_overlaps_adds_the_offset_after_widening(route):
+    box = torch.tensor([[2048, 2048, 2050, 2050]], dtype=torch.float16)
+    assert_same(route(mmcv.bbox_overlaps, box, box + 2, offset=1), torch.tensor([[1 / 17]]))
+
+
+def test_batched_nms_takes_a_function_as_its_type():
+    arguments = torch.tensor([[0.0, 0, 4, 2, 1]] * 2), torch.tensor([1.0, 2]), torch.zeros(2)
+    assert mmcv.batched_nms(*arguments, {"type": mmcv.nms_rotated, "iou_threshold": 0.5})[1].tolist() == [1]
+    with pytest.raises(NotImplementedError, match="nms_quadri"):
+        mmcv.batched_nms(*arguments, {"type": "nms_quadri", "iou_threshold": 0.5})
+
+
+def test_no_boxes_may_have_any_shape():
+    assert mmcv.nms_rotated(torch.zeros(0), torch.zeros(0), 0.1)[0].shape == (0, 6)
+    assert mmcv.bbox_overlaps(torch.zeros(0, 5), BOXES).shape == (0, 2)
+    empty = torch.tensor([])
+    assert [mmcv.bbox_overlaps(*pair).shape for pair in ((empty, BOXES), (BOXES, empty))] == [(0, 2), (2, 0)]
+    with pytest.raises(ValueError, match="bboxes2"):
+        mmcv.bbox_overlaps(BOXES, BOXES[:1], aligned=True)
+
+
+def test_roi_align_is_aligned_and_adaptive_by_default(route):
+    features, rois = feature_map(1, 2, 6, 7), seeded_rois(2, 1, 12, 14)
+    expected = torchvision.ops.roi_align(features, rois, 2, 0.5, -1, True)
+    assert_same(route(mmcv.RoIAlign(2, 0.5), features, rois), expected)
+    expected = torchvision.ops.roi_align(features, rois, 2, 0.5, 1, False)
+    assert_same(route(mmcv.roi_align, features, rois, 2, 0.5, 1, "avg", False), expected)
+
+
+def test_modules():
+    assert mmcv.RoIAlign(7).output_size == mmcv.RoIAlignRotated(7, 1).output_size == (7, 7)  # extractors index it
+    assert repr(mmcv.RoIAlignRotated(7, 0.25, 2)) == (
+        "RoIAlignRotated(output_size=(7, 7), spatial_scale=0.25, sampling_ratio=2, aligned=True, clockwise=False)"
+    )
+    for module in mmcv.RoIAlign, mmcv.RoIAlignRotated:
+        assert repr(module(spatial_scale=0.25, out_size=7, sample_num=2.0)) == repr(module(7, 0.25, 2))
+        with pytest.raises(TypeError, match="out_size"):
+            module(spatial_scale=0.25, out_size=7, output_size=7)
+    with pytest.raises(NotImplementedError, match="pool_mode"):
+        mmcv.RoIAlign(7, pool_mode="max")
+
+
+@pytest.mark.parametrize("weight", [None, torch.tensor([2.0, 3, 5])])
+def test_focal_loss_takes_labels_and_averages_over_rows(route, weight):
+    logits, labels = feature_map(4, 3), torch.tensor([2, 3, 0, -1])
+    positive = torch.tensor([[0.0, 0, 1], [0, 0, 0], [1, 0, 0], [0, 0, 0]])
+    losses = torchvision.ops.sigmoid_focal_loss(logits, positive, alpha=0.4, gamma=1.5)
+    losses *= 1 if weight is None else torch.tensor([[5], [1], [2], [1]])
+    for reduction, expected in ("none", losses), ("sum", losses.sum()), ("mean", losses.sum() / 4):
+        assert_same(route(mmcv.sigmoid_focal_loss, logits, labels, 1.5, 0.4, weight, reduction), expected)
+
+
+def test_deformable_convolutions(route):
+    steps = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
+    input, offset, weight, bias, *steps, mask = convolution(
+        (1, 4, 3, 4), 2, (2, 2), groups=2, offset_groups=4, **steps
+    ).values()
+    expected = torchvision.ops.deform_conv2d(input, offset, weight, None, *steps)
+    assert_same(route(mmcv.deform_conv2d, input, offset, weight, *steps, 2, 4, False, 64), expected)
+    expected = torchvision.ops.deform_conv2d(input, offset, weight, bias, *steps, mask)
+    assert_same(route(mmcv.modulated_deform_conv2d, input, offset, mask, weight, bias, *steps, 2, 4), expected)
+    assert route(mmcv.deform_conv2d, input, offset.half(), weight, *steps, 2, 4).dtype == torch.float16

@@ -1,0 +1,27 @@
+"""Modules that users pickled with a release still load, and compute what they did then."""
+
+import pytest
+import torch
+
+import tritonops
+from tests.support.fresh_process import ROOT
+from tritonops.diagnostics.agreement import assert_same
+
+# Rows of (module, arguments, result), from `torch.save` at commit 46581c3, after each module's first call.
+VERSION_1 = ROOT / "tests/formats/modules-v1.pt"
+
+
+def stored():
+    return torch.load(VERSION_1, weights_only=False)
+
+
+def test_every_module_class_is_stored():
+    public = [getattr(package, name) for package in (tritonops, tritonops.compat.mmcv) for name in package.__all__]
+    classes = {value for value in public if isinstance(value, type) and issubclass(value, torch.nn.Module)}
+    assert {type(module) for module, _, _ in stored()} == classes
+
+
+@pytest.mark.parametrize("row", range(8))
+def test_a_stored_module_gives_its_stored_result(route, row):
+    module, arguments, result = stored()[row]
+    assert_same(route(module.to(route.device), *arguments), result)

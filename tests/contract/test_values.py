@@ -1,0 +1,111 @@
+"""Every entry of the case table gives the same answer on both routes, in every type and layout."""
+
+import pkgutil
+
+import pytest
+import torch
+
+from tests.support.routes import reference
+from tests.support.table import entries, run, samples
+from tritonops._cases import TABLE
+from tritonops._cases.evaluation import evaluate
+from tritonops._core.tensors import map_tensors, tensors_in
+from tritonops.diagnostics.agreement import assert_same
+from tritonops.diagnostics.determinism import deterministic_algorithms
+
+
+def same_bits(first, second):
+    torch.testing.assert_close(tensors_in(first), tensors_in(second), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.first_pass
+@samples(lambda entry, sample: entry.has_kernel)
+def test_kernel_equals_reference(kernel, entry, sample):
+    arguments = sample.make()
+    expected = run(reference, entry, arguments)
+    for mode in entry.deterministic_modes:
+        with deterministic_algorithms(mode):
+            assert_same(run(kernel, entry, arguments, sample.launches), expected)
+    same_bits(arguments, sample.make())
+
+
+@samples(lambda entry, sample: entry.peer and sample.peer_agrees)
+def test_reference_equals_peer(entry, sample):
+    expected = evaluate(entry, sample.make(), pkgutil.resolve_name(entry.peer))
+    assert_same(run(reference, entry, sample.make()), expected)
+
+
+@pytest.mark.parametrize(
+    ("entry", "dtype"), [pytest.param(e, d, id=f"{e.name}-{str(d)[6:]}") for e in TABLE for d in e.dtypes]
+)
+def test_every_type_agrees_with_a_float64_run(route, entry, dtype):
+    arguments = entry.cast(entry.samples[0].make(), dtype)
+    widened = map_tensors(torch.Tensor.double, {k: v for k, v in arguments.items() if holds_floats(entry, k)})
+    outputs, gradients = run(route, entry, arguments)
+    exact_outputs, exact_gradients = run(reference, entry, arguments | widened)
+    if dtype.is_floating_point:
+        assert_same((outputs, gradients), (exact_outputs, exact_gradients))
+    else:  # whole coordinates may stay whole
+        assert_same(*map_tensors(lambda t: t if t.is_floating_point() else t.double(), (outputs, exact_outputs)))
+    promised = run(reference, entry, arguments)
+    assert [t.dtype for t in tensors_in((outputs, gradients))] == [t.dtype for t in tensors_in(promised)]
+
+
+def holds_floats(entry, argument):
+    tensors = tensors_in(entry.samples[0].make()[argument])
+    return bool(tensors) and all(tensor.is_floating_point() for tensor in tensors)
+
+
+def with_gaps(tensor):
+    """Every other element of a larger tensor, at an odd offset, with poison between."""
+    padded = tensor.new_full([2 * size + 1 for size in tensor.shape], torch.nan if tensor.is_floating_point() else 99)
+    return padded[(slice(1, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def reversed_dimensions(tensor):
+    order = list(range(tensor.dim()))[::-1]
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def misaligned(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def channels_last(tensor):
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
+
+
+@entries()
+@pytest.mark.parametrize("layout", [with_gaps, reversed_dimensions, misaligned])
+def test_any_layout(route, entry, layout):
+    check_layout(route, entry, layout)
+
+
+@entries(lambda entry: any(t.dim() == 4 for t in tensors_in(entry.samples[0].make())))
+def test_channels_last(route, entry):
+    check_layout(route, entry, channels_last)
+
+
+def check_layout(route, entry, layout):
+    arguments = entry.samples[0].make()
+    result = run(route, entry, map_tensors(layout, arguments), upstream_layout=layout)
+    assert_same(result, run(reference, entry, arguments))
+    assert all(output.is_contiguous() for output in tensors_in(result[0]))
+
+
+@entries(lambda entry: entry.differentiable)
+def test_upstream_gradient_with_zero_strides(route, entry):
+    def ones(tensor):
+        return tensor.new_ones(()).expand(tensor.shape)
+
+    arguments = entry.samples[0].make()
+    expected = run(reference, entry, arguments, upstream_layout=torch.ones_like)
+    assert_same(run(route, entry, arguments, upstream_layout=ones), expected)
+
+
+@entries(lambda entry: entry.has_kernel)
+def test_results_repeat_bit_for_bit(kernel, entry, monkeypatch):
+    with deterministic_algorithms(entry.float_atomics):
+        first = run(kernel, entry, entry.samples[0].make())
+        monkeypatch.setenv("PTXSIM_REVERSE", "1")  # the simulator then runs programs last to first
+        same_bits(run(kernel, entry, entry.samples[0].make()), first)

@@ -1,0 +1,44 @@
+"""What the docs state about the code is true, where a program can tell."""
+
+import re
+
+import pytest
+import torch
+
+import tritonops
+from tests.support.fresh_process import ROOT
+from tritonops._cases import TABLE
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+
+
+def test_the_api_table_is_the_case_table():
+    rows = re.findall(r"^\| \[`([\w.]+)`\]\S+( \*)? \|.*\| (.*) \| (.*) \| (\d) \|$", API, re.M)
+    assert {name: facts for name, *facts in rows} == {
+        entry.name: [
+            "" if entry.has_kernel else " *",
+            "floats, integers" if torch.int64 in entry.dtypes else "floats",
+            ", ".join(f"`{name}`" for name in entry.differentiable) or "none",
+            str(entry.syncs),
+        ]
+        for entry in TABLE
+    }
+
+
+def test_every_public_name_is_on_the_api_page():
+    modules = [tritonops, *(getattr(tritonops.compat, name) for name in tritonops.compat.__all__)]
+    assert [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", API)] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

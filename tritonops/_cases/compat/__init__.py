@@ -1,0 +1,1 @@
+"""Other libraries' spellings of operators that have cases of their own."""

@@ -1,0 +1,1 @@
+"""What every operator stands on: the wrapper, routing, the NumPy bridge, argument checks, types and output shapes."""

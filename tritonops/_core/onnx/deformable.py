@@ -1,0 +1,65 @@
+"""Deformable convolution, which ONNX has from opset 19 on, and deformable attention."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tritonops._core.dtypes import compute_dtype
+
+
+def deform_conv2d(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+) -> Tensor:  # fmt: skip
+    tensors = (input, weight, offset, bias, mask)
+    dtype = compute_dtype(*(tensor for tensor in tensors if tensor is not None))
+    out_channels, group_channels, rows, columns = map(int, weight.shape)
+    return torch.onnx.ops.symbolic(
+        "DeformConv",
+        [None if tensor is None else tensor.to(dtype) for tensor in tensors],
+        {
+            "strides": list(stride),
+            "pads": [*padding, *padding],
+            "dilations": list(dilation),
+            "group": int(input.shape[1]) // group_channels,
+            "offset_group": int(offset.shape[1]) // (2 * rows * columns),
+        },
+        dtype=dtype,
+        shape=(input.shape[0], out_channels, *offset.shape[2:]),
+        version=19,
+    ).to(input.dtype)
+
+
+def ms_deform_attn(
+    value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor,
+) -> Tensor:  # fmt: skip
+    """By gathering cells. `GridSample` would need each level's size when the graph is made."""
+    dtype = compute_dtype(value, sampling_locations, attention_weights)
+    images, cells, heads, channels = value.shape
+    table = torch.cat([value.to(dtype).reshape(-1, channels), value.new_zeros(1, channels, dtype=dtype)])
+    height, width = spatial_shapes.long()[:, :1], spatial_shapes.long()[:, 1:]
+    starts = level_start_index.long()[:, None]
+    first_cell = torch.arange(images, device=value.device).view(-1, 1, 1, 1, 1) * cells + starts
+    head = torch.arange(heads, device=value.device).view(-1, 1, 1)
+
+    x, y = sampling_locations.to(dtype).unbind(-1)
+    fits = (height >= 0) & (width >= 0) & (starts >= 0) & (starts + height * width <= cells)
+    weights = attention_weights.to(dtype).where(fits & (x.abs() < math.inf) & (y.abs() < math.inf), math.nan)
+    total = table.new_zeros(())
+    for row, row_share, has_row in _neighbours(y, height):
+        for column, column_share, has_column in _neighbours(x, width):
+            place = ((first_cell + row * width + column) * heads + head).where(fits & has_row & has_column, -1)
+            total = total + (table[place] * (weights * row_share * column_share)[..., None]).sum((3, 4))
+    return total.flatten(2).to(value.dtype)
+
+
+def _neighbours(location: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """The two cells around each location along an axis, with their shares and whether they are on the map."""
+    position = location * size.to(location.dtype) - 0.5
+    position = position.where((position > -2) & (position < size.to(location.dtype)), -2)
+    below = position.floor()
+    pairs = (below.long(), 1 - (position - below)), (below.long() + 1, position - below)
+    return [(cell, share, (cell >= 0) & (cell < size)) for cell, share in pairs]

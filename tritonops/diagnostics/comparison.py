@@ -1,0 +1,199 @@
+"""`compare`: one call on the kernel, the reference and other implementations, side by side."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tritonops._core.tensors import tensors_in
+from tritonops._core.wrapper import OPERATORS
+from tritonops.diagnostics import comparison_runs, nms_findings, rendering
+from tritonops.diagnostics.agreement import difference, largest_magnitude
+from tritonops.diagnostics.comparison_runs import Arguments, Run
+from tritonops.diagnostics.runner import find_runner
+
+
+def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":
+    """Runs `op(*args, **kwargs)` on the kernel, on the reference and, if it has the function, on torchvision.
+
+    The kernel runs on a GPU if there is one, wherever the tensors are, and otherwise in Triton's interpreter, which
+    suits small inputs only. Gradients are compared for the differentiable arguments of our functions and modules, for
+    tensors that require one, and for a module's parameters. The arguments and their `.grad` stay as they are.
+
+    Args:
+        op: a function or module of tritonops, or any function that calls them.
+    """
+    if not callable(op):
+        raise TypeError(f"op must be a function or a module, such as tritonops.nms, got {type(op).__name__}")
+    if isinstance(op, functools.partial):
+        return compare(op.func, *op.args, *args, **op.keywords | kwargs)
+    name, arguments = _name_of(op), Arguments.of(op, args, kwargs)
+    results = {"reference": comparison_runs.on_reference(op, arguments)}
+    if not results["reference"].calls and not (getattr(op, "__module__", None) or "").startswith("tritonops."):
+        raise ValueError(f"op must be or call an operator of tritonops, and {name} called none")
+    runner = find_runner(next((tensor.device for tensor in tensors_in(arguments.values)), None))
+    results["kernel"] = comparison_runs.on_kernel(op, arguments, runner)
+    if peer := comparison_runs.on_torchvision(op, arguments, runner.device if runner else torch.device("cpu")):
+        results["torchvision"] = peer
+    wrong_calls = [fault for call, answer in results["kernel"].calls if (fault := call.fault(answer))]
+    return Comparison(name, arguments, results, wrong_calls)
+
+
+class Comparison:
+    """What `compare` found. It is true if the kernel ran and each of its calls agrees with the reference.
+
+    Attributes:
+        outputs: what each implementation that ran returned, on the CPU: `"reference"`, `"kernel"`, `"torchvision"`.
+        gradients: for each of them, the gradients by argument name.
+        differences: for each but the reference, sentences on how it differs. The list is empty if it agrees.
+    """
+
+    def __init__(self, name: str, arguments: Arguments, results: dict[str, Run], wrong_calls: list[str]) -> None:
+        self._name, self._arguments, self._runs, self._wrong_calls = name, arguments, results, wrong_calls
+        self._reference = results["reference"]
+        self._ran = {title: run for title, run in results.items() if run.ran}
+        others = {title: run for title, run in self._ran.items() if run is not self._reference}
+        self._faults = {title: self._faults_of(run) for title, run in others.items()}
+        self._findings = {title: self._findings_of(run) for title, run in others.items()}
+        self.outputs: dict[str, Any] = {title: run.outputs for title, run in self._ran.items()}
+        self.gradients: dict[str, dict[str, Tensor]] = {title: run.gradients for title, run in self._ran.items()}
+        self.differences: dict[str, list[str]] = {
+            title: [*(f"{row} {text}" for row, text in faults.items()), *(f.text for f in self._findings[title])]
+            for title, faults in self._faults.items()
+        }
+        # The kernel is judged a call at a time, since the rest of a function can hide an error or magnify a rounding.
+        if "kernel" in self._ran:
+            self.differences["kernel"] = wrong_calls and (self.differences["kernel"] or wrong_calls)
+
+    def __bool__(self) -> bool:
+        return self.differences.get("kernel") == []
+
+    def against(self, function: Callable[..., Any], name: str | None = None) -> "Comparison":
+        """This comparison with one more column: `function`, called with the same arguments."""
+        if not callable(function):
+            raise TypeError(f"function must be callable, got {type(function).__name__}")
+        name = name or _name_of(function)
+        if name in self._runs:
+            raise ValueError(f"name must differ from those of the other columns, got {name!r}")
+        results = self._runs | {name: comparison_runs.as_it_is(function, self._arguments)}
+        return Comparison(self._name, self._arguments, results, self._wrong_calls)
+
+    def plot(self, image: Any = None) -> Any:
+        """A matplotlib figure with a column for each implementation: boxes for NMS, meshes, or else heat maps.
+
+        Args:
+            image: a backdrop for the boxes, as anything that `imshow` takes.
+        """
+        try:
+            from tritonops.diagnostics import plots
+        except ImportError as error:
+            raise ImportError("plot() needs matplotlib: pip install 'tritonops[plot]'") from error
+        kept = {title: self._contests_of(run) for title, run in self._ran.items()}
+        if kept["reference"]:
+            return plots.kept_boxes({title: found for title, found in kept.items() if found}, self._findings, image)
+        mesh_rows = {"output[0][0]", "output[1][0]"}
+        if self._name == "marching_cubes" and all(mesh_rows <= run.rows.keys() for run in self._ran.values()):
+            return plots.meshes(self.outputs, self.differences)
+        return plots.heat_maps({title: run.rows for title, run in self._ran.items()})
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [self._headline(), "", rendering.as_text(self._table()), *(f"\n{note}" for note in self._notes())]
+        )
+
+    def _repr_html_(self) -> str:
+        return rendering.as_html(self._headline(), self._table(), self._notes(), alarm="DIFFERS")
+
+    def _headline(self) -> str:
+        if "kernel" not in self._ran:
+            return f"{self._name}: the kernel did not run"
+        if not self._reference.calls and self:
+            return f"{self._name}: this call needs no kernel, so both routes are the same code"
+        verdict = f"{self._name}: the kernel {'agrees with' if self else 'DIFFERS from'} the reference"
+        differing = [title for title, found in self.differences.items() if found and title != "kernel"]
+        return verdict + "".join(f"; {title} differs" for title in differing)
+
+    def _table(self) -> list[list[str]]:
+        table = [["", *self._ran], ["", *(run.where for run in self._ran.values())]]
+        for row, expected in self._reference.rows.items():
+            cells = [
+                _closeness(self._runs[title].rows[row], expected)
+                if row not in faults
+                else ("DIFFERS" if self.differences[title] else "drifts")
+                for title, faults in self._faults.items()
+            ]
+            table.append([row, f"{str(expected.dtype).removeprefix('torch.')} {list(expected.shape)}", *cells])
+        return table
+
+    def _notes(self) -> list[str]:
+        notes = [f"{title}: {text}" for title, found in self.differences.items() for text in found]
+        notes += [f"{title} gave no result: {run.where}" for title, run in self._runs.items() if not run.ran]
+        if self and self._faults["kernel"]:
+            notes.append(f"kernel: each call agrees; the drift is rounding that the rest of {self._name} magnifies")
+        if not self._reference.gradients and self._reaches_a_gradient():
+            notes.append("gradients were not compared: no input requires one, or no output has one")
+        return notes + [stray for call, _ in self._reference.calls if (stray := call.stray_roi())]
+
+    def _reaches_a_gradient(self) -> bool:
+        return any(OPERATORS[call.name].differentiable for call, _ in self._reference.calls)
+
+    def _faults_of(self, run: Run) -> dict[str, str]:
+        rows, expected = run.rows, self._reference.rows
+        # As in `verify`, gradients are judged on the scale of the upstream ones that reach our operators.
+        scale = max((call.least_scale for call, _ in self._reference.calls if call.is_backward), default=1.0)
+        faults = {row: "is not among the reference's" for row in rows if row not in expected and row.startswith("out")}
+        for row, want in expected.items():
+            if row not in rows:
+                faults[row] = "is missing"
+            elif found := difference(_like(rows[row], want), want, 1.0 if row.startswith("output") else scale):
+                faults[row] = found.text
+        return faults
+
+    def _suppressions_of(self, run: Run) -> list[tuple[Any, list[Tensor], list[Tensor]]]:
+        """Each NMS call of the reference, with `run`'s answer to it and the reference's."""
+        wanted = [(call, results) for call, results in self._reference.calls if call.name in nms_findings.OPERATORS]
+        own = [results for call, results in run.calls if call.name in nms_findings.OPERATORS]
+        if own:
+            return [(call, got, results) for (call, results), got in zip(wanted, own, strict=False)][:1]
+        # A stranger's answer is among its outputs, at the places where the reference's is among ours.
+        ours, theirs = self._reference.rows, run.rows
+        for call, results in wanted:
+            rows = [next((row for row in ours if _identical(ours[row], result)), "") for result in results]
+            if all(row in theirs and _same_kind(theirs[row], ours[row]) for row in rows):
+                return [(call, [theirs[row] for row in rows], results)]
+        return []
+
+    def _findings_of(self, run: Run) -> list[nms_findings.Finding]:
+        found = self._suppressions_of(run)
+        return [f for call, got, want in found for f in nms_findings.findings(call.name, call.arguments, got, want)]
+
+    def _contests_of(self, run: Run) -> list[Any]:
+        found = self._suppressions_of(run)
+        return [pair for call, got, _ in found for pair in nms_findings.contests(call.name, call.arguments, got)]
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _like(actual: Tensor, expected: Tensor) -> Tensor:
+    """Another implementation may answer in another width, such as NumPy's float64."""
+    if actual.is_floating_point() != expected.is_floating_point() or actual.dtype == expected.dtype:
+        return actual
+    return actual if expected.dtype == torch.float64 else actual.to(expected.dtype)
+
+
+def _same_kind(a: Tensor, b: Tensor) -> bool:
+    return a.is_floating_point() == b.is_floating_point() and a.dim() == b.dim() and a.shape[1:] == b.shape[1:]
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _closeness(actual: Tensor, expected: Tensor) -> str:
+    if _identical(_like(actual, expected), expected):
+        return "identical"
+    return f"agrees, to {largest_magnitude(actual.double() - expected.double()):.1e}"

@@ -1,0 +1,187 @@
+"""Runs one call of a user's function in several ways, forward and backward."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import pickle
+import pkgutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import tritonops
+from tritonops._cases import TABLE
+from tritonops._cases.evaluation import leaf, seeded_upstream
+from tritonops._core import wrapper
+from tritonops._core.tensors import map_tensors, moved, tensors_in
+from tritonops.diagnostics.calls import Call
+from tritonops.diagnostics.runner import NO_TRITON, Runner, shared_worker
+from tritonops.diagnostics.worker import WorkerError
+
+Function = Callable[..., Any]
+MODULE_INPUTS = ("input", "x", "offset", "mask")  # the differentiable arguments of our modules
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """A private copy of a call's arguments, by name."""
+
+    values: dict[str, Any]
+    positional: tuple[str, ...]
+    differentiable: tuple[str, ...]  # besides the tensors that require a gradient
+
+    @classmethod
+    def of(cls, op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Arguments":
+        parameters: list[inspect.Parameter] = []
+        with contextlib.suppress(ValueError):  # a built-in has no signature
+            parameters += inspect.signature(op.forward if isinstance(op, nn.Module) else op).parameters.values()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(args)]
+        names += [f"args[{place}]" for place in range(len(names), len(args))]
+        values = dict(**dict(zip(names, args, strict=True)), **kwargs)
+        differentiable = next((entry.differentiable for entry in TABLE if entry.function is op), ())
+        if isinstance(op, nn.Module) and type(op).__module__.startswith("tritonops."):
+            differentiable = MODULE_INPUTS
+        return cls(_copied(values), tuple(names), differentiable)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One implementation's results, on the CPU."""
+
+    where: str  # what computed them, or why nothing did
+    ran: bool = True
+    outputs: Any = None
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+    calls: list[tuple[Call, list[Tensor]]] = field(default_factory=list)  # of our operators, with their results
+
+    @functools.cached_property
+    def rows(self) -> dict[str, Tensor]:
+        gradients = {f"gradient of {name}": gradient for name, gradient in self.gradients.items()}
+        return {name: tensor.detach().cpu() for name, tensor in named_tensors(self.outputs, "output")} | gradients
+
+
+def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    """The tensors, arrays and numbers inside `value`, as tensors."""
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, int | float):
+        yield name, torch.tensor(value, device="cpu")
+    elif isinstance(value, np.ndarray | np.number | np.bool_) and value.dtype.kind in "biuf":
+        yield name, torch.from_numpy(np.array(value))
+    elif is_dataclass(value):
+        for part in fields(value):
+            yield from named_tensors(getattr(value, part.name), f"{name}.{part.name}")
+    elif hasattr(value, "_fields"):
+        for key, item in value._asdict().items():
+            yield from named_tensors(item, f"{name}.{key}")
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from named_tensors(item, f"{name}[{key!r}]")
+
+
+@torch.inference_mode(False)
+def as_it_is(function: Function, arguments: Arguments, where: str = "") -> Run:
+    values = _copied(arguments.values)
+    values |= {name: map_tensors(leaf, values[name]) for name in arguments.differentiable if name in values}
+    inputs = dict(pair for name, value in values.items() for pair in named_tensors(value, name))
+    inputs |= dict(function.named_parameters()) if isinstance(function, nn.Module) else {}
+    inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    with torch.enable_grad(), _leaving_no_trace(function):
+        outputs = function(*[values.pop(name) for name in arguments.positional], **values)
+        gradients, tracked = {}, [tensor for _, tensor in named_tensors(outputs, "") if tensor.requires_grad]
+        if inputs and tracked:
+            upstream = [seeded_upstream(tensor) for tensor in tracked]
+            found = torch.autograd.grad(tracked, list(inputs.values()), upstream, allow_unused=True)
+            gradients = {name: gradient for name, gradient in zip(inputs, found, strict=True) if gradient is not None}
+    return Run(where, True, *map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients)))
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(function: Function) -> Iterator[None]:
+    """So that every run draws the same random numbers, and finds a module's running statistics as they were."""
+    buffers = [(buffer, buffer.clone()) for buffer in function.buffers()] if isinstance(function, nn.Module) else []
+    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        try:
+            yield
+        finally:
+            for buffer, before in buffers:
+                buffer.detach().copy_(before)
+
+
+def on_reference(op: Function, arguments: Arguments) -> Run:
+    return _answered_by(Call.on_reference, op, arguments, "NumPy")
+
+
+def on_kernel(op: Function, arguments: Arguments, runner: Runner | None) -> Run:
+    if runner is None:
+        return Run(NO_TRITON, ran=False)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+
+    def launch(call: Call) -> Any:
+        try:
+            return runner.launch(call, deterministic)
+        except Exception as error:
+            raise _KernelError(f"{call.name} failed with {type(error).__name__}: {error}") from error
+
+    try:
+        return _answered_by(launch, op, arguments, runner.description)
+    except _KernelError as error:
+        return Run(str(error), ran=False)
+
+
+class _KernelError(Exception):
+    pass
+
+
+def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> Run | None:
+    """None if it has no such name. It runs in a worker: there it is unpatched, and free to crash on a bad RoI."""
+    ours: Any = type(op) if isinstance(op, nn.Module) else op
+    name = getattr(ours, "__name__", "")
+    if getattr(tritonops, name, None) is not ours:
+        return None
+    try:
+        pkgutil.resolve_name(f"torchvision.ops:{name}")
+    except (ImportError, AttributeError, RuntimeError):  # the last: built for another torch
+        return None
+    module = copy.deepcopy(op).cpu() if isinstance(op, nn.Module) else None
+    arguments = replace(arguments, values=moved(arguments.values, "cpu"))
+    try:
+        return shared_worker().call(_torchvision, name, module, arguments, device)
+    except WorkerError as error:
+        return Run(str(error).splitlines()[0], ran=False)
+    except (pickle.PicklingError, AttributeError) as error:  # such as a module with a local function as a hook
+        return Run(f"the call can't be sent to its process: {error}", ran=False)
+
+
+def _torchvision(name: str, module: Any, arguments: Arguments, device: torch.device) -> Run:
+    import torchvision
+
+    peer = getattr(torchvision.ops, name)
+    if module is not None:  # ours has the same attributes, but for this cache
+        module.__class__, module.map_levels = peer, None
+        peer = module.to(device)
+    arguments = replace(arguments, values=moved(arguments.values, device))
+    return as_it_is(peer, arguments, f"{torchvision.__version__} on {device}")
+
+
+def _answered_by(answer: Callable[[Call], Any], op: Function, arguments: Arguments, where: str) -> Run:
+    calls = []
+
+    def intercept(operator: wrapper.Operator[..., Any], args: list[Any]) -> Any:
+        call = Call.of(operator, args)
+        before, result = call.copy(), answer(call)
+        calls.append((before, moved(tensors_in(result), "cpu", copy=True)))  # the function may change it in place
+        return result
+
+    with wrapper.answered_by(intercept):
+        return replace(as_it_is(op, arguments, where), calls=calls)
+
+
+def _copied(values: dict[str, Any]) -> dict[str, Any]:
+    """Tensors that aren't dense are left for the operator to refuse."""
+    return map_tensors(lambda t: moved(t, t.device, copy=True) if t.layout == torch.strided else t, values)

@@ -1,0 +1,79 @@
+"""The shapes that each operator's tensors must have. Kernels trust them, and a saved call skips the public checks.
+
+Tensor parameters are listed in order. A letter is one size wherever it stands, `_` is any size, a leading `*` is the
+same dimensions wherever it stands, and a leading `...` is any dimensions.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from tritonops._core.tensors import tensors_in
+from tritonops._core.wrapper import OPERATORS
+from tritonops.diagnostics.calls import Call
+
+_ATTENTION = "B _ H _, L 2, L, B Q H L P 2, B Q H L P"
+_CONVOLUTION = "B _ _ _, B _ Y X, O _ _ _, O, B _ Y X"
+SHAPES = {
+    "box_loss": "* 4, * 4",
+    "box_loss_backward": "..., * 4, * 4",
+    "box_overlap": "... _ 4, ... _ 4",
+    "box_overlap_backward": "... N M, ... N 4, ... M 4",
+    "combined_nms": "B N _ 4, B N _",
+    "deform_conv2d": _CONVOLUTION,
+    "deform_conv2d_backward": f"B O Y X, {_CONVOLUTION}",
+    "degenerate_boxes": "N 4",
+    "focal_loss": "*, *",
+    "focal_loss_backward": "..., *, *",
+    "marching_cubes": "_ _ _ _",
+    "marching_cubes_backward": "V 3, B _ _ _, V, B 2",
+    "masks_to_boxes": "_ _ _",
+    "match_boxes": "_ 4, _ 4",
+    "ms_deform_attn": _ATTENTION,
+    "ms_deform_attn_backward": f"B Q _, {_ATTENTION}",
+    "multi_proposal": "B _ Y X, B _ Y X, B 3",
+    "nms": "N 4, N, N",
+    "nms_padded": "B N 4, B N, B N",
+    "nms_rotated": "N 5, N, N",
+    "paired_rotated_overlap": "* K, * K",
+    "paired_rotated_overlap_backward": "*, * K, * K",
+    "paste_masks": "N 1 _ _, N 4",
+    "paste_masks_backward": "N 1 _ _, N 4",
+    "ps_roi": "_ _ _ _, K 5, K _ P P",
+    "ps_roi_backward": "K _ _ _, K 5, K _ P P",
+    "ps_roi_trans_backward": "K _ _ _, _ _ _ _, K 5, K _ P P",
+    "pyramid_roi_align": "B C _ _, _ 5",
+    "roi_align": "_ _ _ _, _ 5",
+    "roi_align_backward": "K _ _ _, K 5, B 0 _ _",
+    "roi_align_rotated": "_ _ _ _, _ 6",
+    "roi_align_rotated_backward": "K _ _ _, K 6",
+    "roi_pool": "_ _ _ _, _ 5",
+    "roi_pool_backward": "K C Y X, K 5, K Y X C",
+    "rotated_overlap": "... _ K, ... _ K",
+    "rotated_overlap_backward": "... N M, ... N K, ... M K",
+    "rpn_proposals": "B N, B N 4, N 4, B 2",
+    "soft_nms": "N 4, N, N",
+    "yolo_detections": "_ _ _, _",
+}
+
+
+def check_shapes(call: Call) -> None:
+    """Raises `ValueError`, naming the first tensor that doesn't fit."""
+    known: dict[str, Any] = {}
+    arguments = [
+        argument for argument in OPERATORS[call.name].overload._schema.arguments if "Tensor" in str(argument.type)
+    ]
+    for argument, shape in zip(arguments, SHAPES[call.name].split(", "), strict=True):
+        for tensor in tensors_in(call.arguments[argument.name]):
+            if not _fits(tensor, shape.split(), known):
+                raise ValueError(f"{argument.name} has shape {list(tensor.shape)}, which doesn't fit [{shape}] here")
+
+
+def _fits(tensor: Tensor, shape: list[str], known: dict[str, Any]) -> bool:
+    sizes: list[Any] = list(tensor.shape)
+    if shape[0] in ("*", "...") and (leading := len(sizes) - len(shape) + 1) >= 0:
+        sizes[:leading] = [sizes[:leading]]
+    return len(sizes) == len(shape) and all(
+        symbol in ("_", "...") or size == (int(symbol) if symbol.isdigit() else known.setdefault(symbol, size))
+        for symbol, size in zip(shape, sizes, strict=True)
+    )
