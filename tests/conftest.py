@@ -56,7 +56,7 @@ def pytest_runtest_setup(item):
 
     interpreted = routes.RUNNER == "interpreter" and item.get_closest_marker("kernel")
     if interpreted and item.get_closest_marker("compiled_only"):
-        pytest.skip("too large for the interpreter: needs ptxsim or a GPU")
+        pytest.skip("needs compiled kernels: ptxsim or a GPU")
     slow = item.get_closest_marker("slow") and (interpreted or "route" not in item.fixturenames)
     if slow and not item.config.getoption("--thorough"):
         pytest.skip("slow: `make test-thorough` runs it")

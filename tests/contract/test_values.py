@@ -104,6 +104,7 @@ def test_upstream_gradient_with_zero_strides(route, entry):
 
 
 @entries(lambda entry: entry.has_kernel)
+@pytest.mark.compiled_only  # the interpreter runs programs in one order, so it always repeats
 def test_results_repeat_bit_for_bit(kernel, entry, monkeypatch):
     with deterministic_algorithms(entry.float_atomics):
         first = run(kernel, entry, entry.samples[0].make())

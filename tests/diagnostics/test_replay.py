@@ -104,9 +104,14 @@ def test_a_file_of_version_1_opens_whole(kernel, replay):
 
 def test_saved_calls_still_fit_their_operators():
     """A file names an operator and its arguments. To change those, first teach `mismatch_file.load` the old ones."""
-    released = json.loads((FORMATS / "operators-v1.json").read_text())
-    ours = [op for op in OPERATORS.values() if op.declaration.__module__.startswith("tritonops.")]
-    assert {op.name: list(op.parameters) for op in ours} == released
+    for name, parameters in json.loads((FORMATS / "operators-v1.json").read_text()).items():
+        assert set(mismatch_file.from_version_1(name, dict.fromkeys(parameters))) == set(OPERATORS[name].parameters)
+
+
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("mismatches-v1/*.npz")), ids=lambda path: path.stem)
+def test_renamed_arguments_of_version_1_keep_their_meaning(path):
+    saved = mismatch_file.load(path)
+    assert saved.call.disagreement(saved.call.on_reference(), saved.reference) is None
 
 
 def rewritten(path, arrays=(), **changes):
@@ -123,7 +128,7 @@ def with_cut_header(path):
 
 
 def test_a_call_whose_tensors_dont_fit_each_other_is_damaged(tmp_path, replay):
-    call = Call.of(OPERATORS["nms"], [clustered_boxes(40), torch.ones(2), 0.5, None, None, None, "plain"])
+    call = Call.of(OPERATORS["nms"], [clustered_boxes(40), torch.ones(2), 0.5, None, None, None, False, False])
     mismatch = mismatch_file.Mismatch(call, [], [], "", machine.describe(torch.device("cpu")), False)
     status, text = replay(mismatch_file.save(mismatch, tmp_path))
     assert (status, "is damaged: ValueError: scores has shape [2]" in text) == (2, True)
@@ -164,7 +169,7 @@ def with_flipped_bit(path):
         (with_cut_header, "is damaged"),
         (lambda path: rewritten(path, arguments={}), "is damaged"),
         (lambda path: rewritten(path, machine=None), "is damaged"),
-        (lambda path: rewritten(path, format_version=2), "has format version 2"),
+        (lambda path: rewritten(path, format_version=3), "has format version 3"),
         (lambda path: rewritten(path, operator="teleport"), "'teleport', which this release doesn't have"),
     ],
 )

@@ -24,12 +24,14 @@ def empty_features(like: Tensor, shape: Sequence[int], channels_last: bool) -> T
     return like.new_empty(*shape)
 
 
-def empty_roi_pool_outputs(input: Tensor, boxes: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    """The maxima, and the cell `y * W + x` of each as [K, rows, columns, C], with -1 where there is none."""
+def empty_roi_pool_outputs(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int) -> tuple[Tensor, Tensor]:
+    """The maxima, and the cell `y * W + x` of each as [K, bins_y, bins_x, C], with -1 where there is none."""
     count, (_, channels, height, width) = boxes.shape[0], input.shape
     # With room for tiles that overhang the map.
     index = torch.int64 if unusual(height * width >= 2**30, "a map of 2**30 cells") else torch.int32
-    return input.new_empty(count, channels, rows, columns), input.new_empty(count, rows, columns, channels, dtype=index)
+    return input.new_empty(count, channels, bins_y, bins_x), input.new_empty(
+        count, bins_y, bins_x, channels, dtype=index
+    )
 
 
 def empty_attention_output(value: Tensor, weights: Tensor) -> Tensor:

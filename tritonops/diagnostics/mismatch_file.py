@@ -19,7 +19,19 @@ from tritonops.diagnostics import machine
 from tritonops.diagnostics.calls import Call
 from tritonops.diagnostics.saved_shapes import check_shapes
 
-FORMAT, FORMAT_VERSION = "tritonops-mismatch", 1
+FORMAT, FORMAT_VERSION = "tritonops-mismatch", 2
+_SAMPLES = {"samples": "sampling_ratio"}
+_RENAMED_IN_2 = {
+    "combined_nms": {"per_class": "max_per_class", "total": "max_output"},
+    "multi_proposal": {"threshold": "iou_threshold"},
+    "ps_roi": _SAMPLES,
+    "ps_roi_backward": _SAMPLES,
+    "ps_roi_trans_backward": _SAMPLES,
+    "roi_pool": {"rows": "bins_y", "columns": "bins_x"},
+    "rpn_proposals": {"nms_threshold": "iou_threshold"},
+    "soft_nms": {"min_score": "score_threshold", "tensorflow": "strict_threshold"},
+    "yolo_detections": {"conf_threshold": "score_threshold", "limit": "max_output"},
+}
 
 
 @dataclass(frozen=True)
@@ -71,6 +83,8 @@ def load(path: Path) -> Mismatch:
         try:
             with np.load(file, allow_pickle=False) as archive:
                 meta = _meta(archive)
+                if meta and meta["format_version"] == 1:
+                    meta |= {"format_version": 2, "arguments": from_version_1(meta["operator"], meta["arguments"])}
                 if meta and meta["format_version"] == FORMAT_VERSION and meta["operator"] in OPERATORS:
                     return _mismatch(meta, archive)
         except Exception as error:  # NumPy, zipfile and torch have no common type for damage
@@ -82,6 +96,16 @@ def load(path: Path) -> Mismatch:
     else:
         found = f"holds a call of {meta['operator']!r}, which this release doesn't have"
     raise ValueError(f"{path} {found}: upgrade tritonops")
+
+
+def from_version_1(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    upgraded = {_RENAMED_IN_2.get(operator, {}).get(name, name): value for name, value in arguments.items()}
+    if operator == "nms":
+        corners = upgraded.pop("corners")
+        upgraded |= {"inclusive": corners == "inclusive", "unordered": corners == "unordered"}
+    if operator == "soft_nms":
+        upgraded["unordered"] = arguments["tensorflow"]
+    return upgraded
 
 
 def _meta(archive: Any) -> dict[str, Any] | None:

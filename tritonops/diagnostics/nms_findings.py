@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from tritonops._core.bridge import to_numpy
-from tritonops_reference.boxes._rectangles import ANGLE_SIGNS, Rectangles, overlap, rectangles_of, turned
+from tritonops_reference.boxes._rectangles import Rectangles, overlap, rectangles_of, turned
 from tritonops_reference.common.types import compute_type
-from tritonops_reference.nms.nms import best_first, edges_of, paired_iou
+from tritonops_reference.nms.nms import Geometry, best_first, edges_of, paired_iou
 
 Array = np.ndarray
 OPERATORS = ("nms", "nms_rotated", "nms_padded", "combined_nms")
@@ -25,26 +25,27 @@ class Contest:
     labels: Array | None
     iou_threshold: float
     score_threshold: float | None
-    corners: str
+    geometry: Geometry
     name: Callable[[int], str] = "box {}".format
 
     def ious(self, box: int, others: Array) -> Array:
-        if self.corners in ANGLE_SIGNS:
+        if self.geometry.rotated_format:
             with np.errstate(all="ignore"):
                 pairs = self._rectangles(others), self._rectangles(np.full_like(others, box))
                 return np.nan_to_num(overlap(*pairs, "union"))
-        edges = edges_of(self.boxes[np.append(others, box)], self.corners == "unordered")
-        return np.nan_to_num(paired_iou(edges[:, :-1], edges[:, -1:], self.corners == "inclusive"))
+        edges = edges_of(self.boxes[np.append(others, box)], self.geometry.unordered)
+        return np.nan_to_num(paired_iou(edges[:, :-1], edges[:, -1:], self.geometry.inclusive))
 
     def outlines(self, indices: Array) -> Array:
         """[K, 4, 2]: the corners of these boxes, for drawing."""
-        if self.corners not in ANGLE_SIGNS:
+        if not self.geometry.rotated_format:
             return self.boxes[indices][:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
         shapes, signs = self._rectangles(indices), np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])[..., None]
         return np.stack([(shapes.centre + turned(sign * shapes.half, shapes.axis)).T for sign in signs], 1)
 
     def _rectangles(self, indices: Array) -> Rectangles:
-        return rectangles_of(self.boxes[indices], self.corners, compute_type(self.boxes))
+        assert self.geometry.rotated_format
+        return rectangles_of(self.boxes[indices], self.geometry.rotated_format, compute_type(self.boxes))
 
     def rival(self, box: int, among: Array, same_class: bool = True) -> tuple[int | None, Any]:
         """The box of `among` that overlaps `box` most, and their IoU."""
@@ -73,13 +74,14 @@ def contests(name: str, arguments: dict[str, Any], results: Sequence[Tensor]) ->
     boxes, scores, labels = to_numpy([arguments["boxes"], arguments["scores"], arguments.get("idxs")])
     rule, outputs = (arguments["iou_threshold"], arguments.get("score_threshold")), to_numpy(results)
     if scores.ndim == 1:
-        yield Contest(boxes, scores, labels, *rule, arguments.get("corners") or arguments["fmt"]), outputs[0]
+        geometry = Geometry(arguments.get("inclusive", False), arguments.get("unordered", False), arguments.get("fmt"))
+        yield Contest(boxes, scores, labels, *rule, geometry), outputs[0]
         return
     for image, count in enumerate(outputs[-1]):
         kept = [output[image, :count] for output in outputs[:-1]]
         if name == "nms_padded":
             classes = None if labels is None else labels[image]
-            yield Contest(boxes[image], scores[image], classes, *rule, "plain"), kept[0]
+            yield Contest(boxes[image], scores[image], classes, *rule, Geometry()), kept[0]
         else:
             yield _combined(boxes[image], scores[image], rule, arguments["clip"], *kept)
 
@@ -112,7 +114,8 @@ def _combined(
     def name(index: int) -> str:
         return f"box {index % count} of class {index // count}"
 
-    return Contest(boxes[:, [1, 0, 3, 2]], scores, labels, *rule, "unordered", name), np.array(indices, np.int64)
+    contest = Contest(boxes[:, [1, 0, 3, 2]], scores, labels, *rule, Geometry(unordered=True), name)
+    return contest, np.array(indices, np.int64)
 
 
 def _first_wrong_decision(contest: Contest, kept: Array, wanted: Array) -> tuple[str, int | None, int | None]:

@@ -71,12 +71,18 @@ def combined_non_max_suppression(
 
 @operator("nms.combined_nms")
 def _combined_nms(
-    boxes: Tensor, scores: Tensor, per_class: int, total: int, iou_threshold: float, score_threshold: float, clip: bool
+    boxes: Tensor,
+    scores: Tensor,
+    max_per_class: int,
+    max_output: int,
+    iou_threshold: float,
+    score_threshold: float,
+    clip: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     images = boxes.shape[0]
     return (
-        boxes.new_empty(images, total, 4, dtype=compute_dtype(boxes)),
-        boxes.new_empty(images, total, dtype=compute_dtype(scores)),
-        boxes.new_empty(images, total, dtype=torch.float32),
+        boxes.new_empty(images, max_output, 4, dtype=compute_dtype(boxes)),
+        boxes.new_empty(images, max_output, dtype=compute_dtype(scores)),
+        boxes.new_empty(images, max_output, dtype=torch.float32),
         boxes.new_empty(images, dtype=torch.int32),
     )

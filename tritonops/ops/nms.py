@@ -1,7 +1,6 @@
 """Non-maximum suppression."""
 
 from collections.abc import Collection
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -110,14 +109,15 @@ def greedy_nms(
     max_output: int | None = None,
     idxs: Tensor | None = None,
     score_threshold: float | None = None,
-    corners: Literal["plain", "inclusive", "unordered"] = "plain",
+    inclusive: bool = False,
+    unordered: bool = False,
 ) -> Tensor:
     """Every library's NMS of one image. The caller has checked all but `iou_threshold`.
 
-    With "inclusive" corners every side is one longer. With "unordered" ones, either end of a side may come first.
+    With `inclusive` corners every side is one longer. With `unordered` ones, either end of a side may come first.
     """
     iou_threshold = checked_float("iou_threshold", iou_threshold, 0, 1)
-    return _nms(boxes, scores, iou_threshold, max_output, idxs, score_threshold, corners)
+    return _nms(boxes, scores, iou_threshold, max_output, idxs, score_threshold, inclusive, unordered)
 
 
 def rotated_nms(
@@ -142,7 +142,8 @@ def _nms(
     max_output: int | None,
     idxs: Tensor | None,
     score_threshold: float | None,
-    corners: str,
+    inclusive: bool,
+    unordered: bool,
 ) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 

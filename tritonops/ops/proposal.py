@@ -155,7 +155,7 @@ def _multi_proposal(
     min_size: float,
     pre_nms_top_n: int,
     post_nms_top_n: int,
-    threshold: float,
+    iou_threshold: float,
     iou_loss: bool,
 ) -> tuple[Tensor, Tensor]:
     rows, dtype = cls_prob.shape[0] * post_nms_top_n, compute_dtype(cls_prob, bbox_pred)

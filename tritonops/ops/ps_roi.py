@@ -206,16 +206,16 @@ def _checked_split(name: str, value: Any, low: int = 0) -> int:
 @operator("roi.ps_roi")
 def _ps_roi(
     data: Tensor, rois: Tensor, trans: Tensor | None,
-    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
-    """`bins` and `groups` are (down, across). `samples` is 0 where the bin's size decides."""
+    """`bins` and `groups` are (down, across). `sampling_ratio` is 0 where the bin's size decides."""
     return data.new_empty(rois.shape[0], data.shape[1] // (groups[0] * groups[1]), *bins)
 
 
 @operator("roi.ps_roi")
 def _ps_roi_backward(
     grad: Tensor, rois: Tensor, trans: Tensor | None, shape: Sequence[int], channels_last: bool,
-    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
     return empty_features(grad, shape, channels_last)
 
@@ -223,7 +223,7 @@ def _ps_roi_backward(
 @operator("roi.ps_roi")
 def _ps_roi_trans_backward(
     grad: Tensor, data: Tensor, rois: Tensor, trans: Tensor,
-    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
     return trans.new_empty(trans.shape)
 

@@ -54,8 +54,8 @@ class RoIPool(nn.Module):
 
 
 @operator("roi.roi_pool")
-def _roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float) -> tuple[Tensor, Tensor]:
-    return empty_roi_pool_outputs(input, boxes, rows, columns)
+def _roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, Tensor]:
+    return empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
 
 
 @operator("roi.roi_pool")

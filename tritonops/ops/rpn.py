@@ -94,7 +94,7 @@ def _rpn_proposals(
     anchors_per_level: Sequence[int],
     pre_nms_top_n: int,
     post_nms_top_n: int,
-    nms_threshold: float,
+    iou_threshold: float,
     score_threshold: float,
     min_size: float,
 ) -> tuple[Tensor, Tensor, Tensor]:

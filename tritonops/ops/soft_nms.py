@@ -41,15 +41,36 @@ def non_max_suppression_with_scores(
     floor, sigma = checked_float("score_threshold", score_threshold), checked_float("soft_nms_sigma", soft_nms_sigma, 0)
     boxes, scores = detached(boxes), scores.detach()
     if sigma > 0:
-        indices, selected = soft_nms(boxes, scores, None, limit, "gaussian", 0.0, 2 * sigma, floor, False, True)
+        decay = "gaussian", 0.0, 2 * sigma
+        indices, selected = decayed_nms(boxes, scores, None, limit, decay, floor, strict_threshold=True, unordered=True)
     else:
-        indices = greedy_nms(boxes, scores, iou_threshold, max_output=limit, score_threshold=floor, corners="unordered")
+        indices = greedy_nms(boxes, scores, iou_threshold, max_output=limit, score_threshold=floor, unordered=True)
         selected = scores[indices].to(compute_dtype(scores))
     return indices.int(), selected
 
 
+def decayed_nms(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    max_output: int | None,
+    decay: tuple[str, float, float],
+    score_threshold: float,
+    *,
+    strict_threshold: bool = False,
+    inclusive: bool = False,
+    unordered: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Every library's soft-NMS: indices and decayed scores. `decay` is the method, its IoU threshold and its sigma.
+
+    A score below `score_threshold` is dropped after the first selection. With `strict_threshold`, it must be above
+    from the start. The corners are as in `greedy_nms`.
+    """
+    return _soft_nms(boxes, scores, idxs, max_output, *decay, score_threshold, strict_threshold, inclusive, unordered)
+
+
 @operator("nms.soft_nms", syncs=True)
-def soft_nms(
+def _soft_nms(
     boxes: Tensor,
     scores: Tensor,
     idxs: Tensor | None,
@@ -57,10 +78,10 @@ def soft_nms(
     method: str,
     iou_threshold: float,
     sigma: float,
-    min_score: float,
+    score_threshold: float,
+    strict_threshold: bool,
     inclusive: bool,
-    tensorflow: bool,
+    unordered: bool,
 ) -> tuple[Tensor, Tensor]:
-    """Indices and decayed scores, under MMCV's rules or TensorFlow's: the reference says how they differ."""
     selected = unknown_size()
     return boxes.new_empty(selected, dtype=torch.int64), boxes.new_empty(selected, dtype=compute_dtype(scores))

@@ -12,17 +12,17 @@ def yolo_detections(
     prediction: Tensor,
     allowed: Tensor | None,
     classes: int,
-    conf_threshold: float,
+    score_threshold: float,
     iou_threshold: float,
     agnostic: bool,
     multi_label: bool,
     max_candidates: int,
-    limit: int,
+    max_output: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded rows, the anchor of each, and counts. `allowed` is a mask of classes. Without anchors, `limit` is 0."""
+    """Padded rows, their anchors, and counts. `allowed` is a mask of classes. Without anchors, `max_output` is 0."""
     images, channels, _ = prediction.shape
     return (
-        prediction.new_empty(images, limit, 2 + channels - classes, dtype=compute_dtype(prediction)),
-        prediction.new_empty(images, limit, dtype=torch.int64),
+        prediction.new_empty(images, max_output, 2 + channels - classes, dtype=compute_dtype(prediction)),
+        prediction.new_empty(images, max_output, dtype=torch.int64),
         prediction.new_empty(images, dtype=torch.int64),
     )

@@ -33,7 +33,10 @@ class Samples:
 
 
 @np.errstate(all="ignore")
-def ms_deform_attn(value: Array, shapes: Array, starts: Array, locations: Array, weights: Array) -> Array:
+def ms_deform_attn(
+    value: Array, spatial_shapes: Array, level_start_index: Array, sampling_locations: Array, attention_weights: Array
+) -> Array:
+    shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     dtype = compute_type(value, locations, weights)
     images, queries, heads = weights.shape[:3]
     out = np.zeros((images, queries, heads * value.shape[3]), dtype)
@@ -49,9 +52,11 @@ def ms_deform_attn(value: Array, shapes: Array, starts: Array, locations: Array,
 
 @np.errstate(all="ignore")
 def ms_deform_attn_backward(
-    grad: Array, value: Array, shapes: Array, starts: Array, locations: Array, weights: Array, wanted: Sequence[bool]
-) -> tuple[Array, ...]:
+    grad: Array, value: Array, spatial_shapes: Array, level_start_index: Array,
+    sampling_locations: Array, attention_weights: Array, wanted: Sequence[bool],
+) -> tuple[Array, ...]:  # fmt: skip
     """The gradients of value, locations and weights. Those not `wanted` have no elements."""
+    shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     dtype = compute_type(value, locations, weights)
     value_grad, location_grad, weight_grad = gradients = tuple(
         np.zeros(array.shape if needed else 0, dtype)

@@ -1,19 +1,26 @@
-"""Greedy non-maximum suppression.
-
-`corners` names a convention. "plain" is (x1, y1, x2, y2). With "inclusive" the second corner is a pixel inside the
-box, so every side is one longer. With "unordered" either end of a side may come first. "clockwise" and
-"counterclockwise" are rotated boxes, (cx, cy, w, h, radians).
-"""
+"""Greedy non-maximum suppression."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from tritonops_reference.boxes._rectangles import ANGLE_SIGNS, Rectangles, meeting_pairs, overlap, rectangles_of
+from tritonops_reference.boxes._rectangles import Rectangles, meeting_pairs, overlap, rectangles_of
 from tritonops_reference.common.types import Array, compute_type
 
 # Pairs are examined BLOCK candidates by KEPT_BLOCK kept boxes at a time, which bounds memory and stays in cache.
 BLOCK, KEPT_BLOCK = 256, 2048
+
+
+class Geometry(NamedTuple):
+    """What the numbers of a box mean. By default they are (x1, y1, x2, y2)."""
+
+    inclusive: bool = False  # the second corner is a pixel inside the box, so every side is one longer
+    unordered: bool = False  # either end of a side may come first
+    rotated_format: str | None = None  # one that `rectangles_of` reads
+
+
+UPRIGHT = Geometry()
 
 
 def nms(
@@ -23,24 +30,31 @@ def nms(
     max_output: int | None = None,
     idxs: Array | None = None,
     score_threshold: float | None = None,
-    corners: str = "plain",
+    inclusive: bool = False,
+    unordered: bool = False,
 ) -> Array:
     """Indices of the boxes that are kept, best first. Boxes with different `idxs` leave each other alone."""
     order = best_first(scores, score_threshold)
-    if idxs is None or max_output is not None:
-        return greedy(boxes, order, iou_threshold, limit=max_output, labels=idxs, corners=corners)
-    # With no limit to reach, classes can be taken one after another, which spares most comparisons.
-    keep = np.zeros(len(boxes), bool)
-    for group in _whole_classes(order, idxs):
-        kept = greedy(boxes[group], np.arange(len(group)), iou_threshold, labels=idxs[group], corners=corners)
-        keep[group[kept]] = True
-    return order[keep[order]]
+    return _by_class(boxes, order, iou_threshold, max_output, idxs, Geometry(inclusive, unordered))
 
 
 def nms_rotated(
     boxes: Array, scores: Array, iou_threshold: float, max_output: int | None, idxs: Array | None, fmt: str
 ) -> Array:
-    return nms(boxes, scores, iou_threshold, max_output, idxs, None, fmt)
+    return _by_class(boxes, best_first(scores), iou_threshold, max_output, idxs, Geometry(rotated_format=fmt))
+
+
+def _by_class(
+    boxes: Array, order: Array, iou_threshold: float, max_output: int | None, idxs: Array | None, geometry: Geometry
+) -> Array:
+    if idxs is None or max_output is not None:
+        return greedy(boxes, order, iou_threshold, limit=max_output, labels=idxs, geometry=geometry)
+    # With no limit to reach, classes can be taken one after another, which spares most comparisons.
+    keep = np.zeros(len(boxes), bool)
+    for group in _whole_classes(order, idxs):
+        kept = greedy(boxes[group], np.arange(len(group)), iou_threshold, labels=idxs[group], geometry=geometry)
+        keep[group[kept]] = True
+    return order[keep[order]]
 
 
 def _whole_classes(order: Array, labels: Array) -> list[Array]:
@@ -83,10 +97,10 @@ def greedy(
     *,
     limit: int | None = None,
     labels: Array | None = None,
-    corners: str = "plain",
+    geometry: Geometry = UPRIGHT,
 ) -> Array:
     """Visits `order` and keeps each box that no kept box suppresses, until `limit` are kept."""
-    above = _comparison(boxes, corners, iou_threshold)
+    above = _comparison(boxes, geometry, iou_threshold)
 
     def is_suppressed(first: Array, second: Array) -> Array:
         return above(first, second, None if labels is None else labels[first, None] == labels[second])
@@ -109,12 +123,12 @@ def greedy(
     return kept[:count][:limit]
 
 
-def _comparison(boxes: Array, corners: str, threshold: float) -> Callable[[Array, Array, Array | None], Array]:
+def _comparison(boxes: Array, geometry: Geometry, threshold: float) -> Callable[[Array, Array, Array | None], Array]:
     """A function of candidates [N], earlier boxes [M] and `rivals` [N, M]: which rivals overlap by too much."""
-    if corners in ANGLE_SIGNS:
-        rectangles = rectangles_of(boxes, corners, compute_type(boxes))
+    if geometry.rotated_format:
+        rectangles = rectangles_of(boxes, geometry.rotated_format, compute_type(boxes))
         return lambda a, b, rivals: _rotated_overlap_above(rectangles.take(a), rectangles.take(b), threshold, rivals)
-    edges, inclusive = edges_of(boxes, corners == "unordered"), corners == "inclusive"
+    edges, inclusive = edges_of(boxes, geometry.unordered), geometry.inclusive
     return lambda a, b, rivals: _overlap_above(edges.take(a, 1), edges.take(b, 1), threshold, rivals, inclusive)
 
 

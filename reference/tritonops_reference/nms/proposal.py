@@ -6,7 +6,7 @@ import numpy as np
 
 from tritonops_reference.common.exp import exp
 from tritonops_reference.common.types import Array, compute_type
-from tritonops_reference.nms.nms import best_first, greedy
+from tritonops_reference.nms.nms import Geometry, best_first, greedy
 
 
 @np.errstate(all="ignore")
@@ -20,7 +20,7 @@ def multi_proposal(
     min_size: float,
     pre_nms_top_n: int,
     post_nms_top_n: int,
-    threshold: float,
+    iou_threshold: float,
     iou_loss: bool,
 ) -> tuple[Array, Array]:
     """RoIs [B * post_nms_top_n, 5] and their scores."""
@@ -48,7 +48,7 @@ def multi_proposal(
         scores[small | (cells >= np.trunc(extent / stride)).any(axis=1)] = -1
 
         order = best_first(np.where(sound, scores, -np.inf), -np.inf)[:pre_nms_top_n]
-        kept = greedy(boxes, order, threshold, limit=post_nms_top_n, corners="inclusive")
+        kept = greedy(boxes, order, iou_threshold, limit=post_nms_top_n, geometry=Geometry(inclusive=True))
         rois[image, :, 0] = image
         if len(kept):
             repeated = np.resize(kept, post_nms_top_n)

@@ -21,7 +21,7 @@ def rpn_proposals(
     anchors_per_level: Sequence[int],
     pre_nms_top_n: int,
     post_nms_top_n: int,
-    nms_threshold: float,
+    iou_threshold: float,
     score_threshold: float,
     min_size: float,
 ) -> tuple[Array, Array, Array]:
@@ -42,7 +42,7 @@ def rpn_proposals(
         passes = (boxes[:, 2:] - boxes[:, :2] >= real(min_size)).all(axis=1) & (scores >= real(score_threshold))
         passes &= np.isfinite(delta).all(axis=1) & np.isfinite(boxes).all(axis=1)
         order = best_first(logits)
-        kept = greedy(boxes, order[passes[order]], nms_threshold, limit=post_nms_top_n, labels=levels[chosen])
+        kept = greedy(boxes, order[passes[order]], iou_threshold, limit=post_nms_top_n, labels=levels[chosen])
         counts[image] = len(kept)
         out_boxes[image, : len(kept)], out_scores[image, : len(kept)] = boxes[kept], scores[kept]
     return out_boxes, out_scores, counts

@@ -18,18 +18,19 @@ def soft_nms(
     method: str,
     iou_threshold: float,
     sigma: float,
-    min_score: float,
+    score_threshold: float,
+    strict_threshold: bool,
     inclusive: bool,
-    tensorflow: bool,
+    unordered: bool,
 ) -> tuple[Array, Array]:
     """Indices in the order of selection, and the scores they had then.
 
-    MMCV drops scores below `min_score`, but only after the first selection. With `tensorflow`, scores must be above it
-    from the start, and either end of a side may come first.
+    MMCV drops scores below `score_threshold`, but only after the first selection. With `strict_threshold`, as in
+    TensorFlow, they must be above it from the start. `inclusive` and `unordered` are as in `Geometry`.
     """
-    edges, scores = edges_of(boxes, unordered=tensorflow), scores.astype(compute_type(scores))
-    floor = scores.dtype.type(min_score)
-    remaining = np.flatnonzero(scores > floor) if tensorflow else np.arange(len(scores))
+    edges, scores = edges_of(boxes, unordered), scores.astype(compute_type(scores))
+    floor = scores.dtype.type(score_threshold)
+    remaining = np.flatnonzero(scores > floor) if strict_threshold else np.arange(len(scores))
     selected: list[int] = []
     while len(remaining) and len(selected) != max_output:
         best = remaining[np.argmax(scores[remaining])]  # the first of equals, and NaN before all
@@ -42,7 +43,7 @@ def soft_nms(
         iou = paired_iou(edges[:, best, None], edges.take(rivals, axis=1), inclusive)
         weight = _weight(iou, method, iou_threshold, sigma).astype(scores.dtype)
         scores[rivals] = np.where(weight == 0, 0, scores[rivals] * weight)
-        remaining = remaining[scores[remaining] > floor if tensorflow else ~(scores[remaining] < floor)]
+        remaining = remaining[scores[remaining] > floor if strict_threshold else ~(scores[remaining] < floor)]
     indices = np.array(selected, np.int64)
     return indices, scores[indices]
 

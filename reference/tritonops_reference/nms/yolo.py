@@ -11,25 +11,28 @@ def yolo_detections(
     prediction: Array,
     allowed: Array | None,
     classes: int,
-    conf_threshold: float,
+    score_threshold: float,
     iou_threshold: float,
     agnostic: bool,
     multi_label: bool,
     max_candidates: int,
-    limit: int,
+    max_output: int,
 ) -> tuple[Array, Array, Array]:
-    """Rows [B, limit, 6 + extra] padded with zeros, their anchors padded with -1, and their number in each image."""
+    """Rows [B, max_output, 6 + extra] padded with zeros, their anchors padded with -1, and each image's count."""
     real = compute_type(prediction).type
     images, channels, _ = prediction.shape
-    rows, kept_anchors = np.zeros((images, limit, 2 + channels - classes), real), np.full((images, limit), -1, np.int64)
+    rows, kept_anchors = (
+        np.zeros((images, max_output, 2 + channels - classes), real),
+        np.full((images, max_output), -1, np.int64),
+    )
     for image, values in enumerate(prediction):
         centres, sizes, scores, extras = np.split(values.astype(real).T, [2, 4, 4 + classes], axis=1)
-        anchor, label = _candidates(scores, real(conf_threshold), multi_label)
+        anchor, label = _candidates(scores, real(score_threshold), multi_label)
         if allowed is not None:
             anchor, label = anchor[allowed[label]], label[allowed[label]]
         boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)[anchor]
         order = best_first(scores[anchor, label])[:max_candidates]
-        kept = greedy(boxes, order, iou_threshold, limit=limit, labels=None if agnostic else label)
+        kept = greedy(boxes, order, iou_threshold, limit=max_output, labels=None if agnostic else label)
         anchor, label = anchor[kept], label[kept]
         rows[image, : len(kept)] = np.column_stack([boxes[kept], scores[anchor, label], label, extras[anchor]])
         kept_anchors[image, : len(kept)] = anchor

@@ -51,8 +51,11 @@ class Batch(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def ps_roi(data: Array, rois: Array, trans: Array | None, *arguments: Any) -> Array:
-    options, dtype = Options(*arguments), _compute_type(data, rois, trans)
+def ps_roi(
+    data: Array, rois: Array, trans: Array | None,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
+) -> Array:  # fmt: skip
+    options, dtype = Options(rule, bins, groups, scale, sampling_ratio, trans_std), _compute_type(data, rois, trans)
     out = np.empty((len(rois), data.shape[1] // (options.groups[0] * options.groups[1]), *options.bins), data.dtype)
     pooled = _by_bin(out, trans)
     cells = for_gathering(_by_group(data, trans, options), pooled[..., :1].size)
@@ -65,10 +68,11 @@ def ps_roi(data: Array, rois: Array, trans: Array | None, *arguments: Any) -> Ar
 
 @np.errstate(all="ignore")
 def ps_roi_backward(
-    grad: Array, rois: Array, trans: Array | None, shape: Sequence[int], channels_last: bool, *arguments: Any
-) -> Array:
+    grad: Array, rois: Array, trans: Array | None, shape: Sequence[int], channels_last: bool,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
+) -> Array:  # fmt: skip
     """Each upstream value is spread over its bin's cells by their weights."""
-    options, dtype = Options(*arguments), _compute_type(grad, rois, trans)
+    options, dtype = Options(rule, bins, groups, scale, sampling_ratio, trans_std), _compute_type(grad, rois, trans)
     result = np.zeros(shape)
     cells, upstream = _by_group(result, trans, options), _by_bin(grad, trans)
     *steps, channel_step = (stride // result.itemsize for stride in cells.strides)
@@ -84,9 +88,12 @@ def ps_roi_backward(
 
 
 @np.errstate(all="ignore")
-def ps_roi_trans_backward(grad: Array, data: Array, rois: Array, trans: Array, *arguments: Any) -> Array:
+def ps_roi_trans_backward(
+    grad: Array, data: Array, rois: Array, trans: Array,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
+) -> Array:  # fmt: skip
     """An offset's gradient sums the slopes of the bins that it moves, times how far it moves them."""
-    options, dtype = Options(*arguments), _compute_type(data, rois, trans)
+    options, dtype = Options(rule, bins, groups, scale, sampling_ratio, trans_std), _compute_type(data, rois, trans)
     result, upstream, parts = np.zeros(trans.shape), _by_bin(grad, trans), trans.shape[2]
     cells = for_gathering(_by_group(data, trans, options), upstream[..., :1].size)
     for chunk, _, batches in _chunks(data.shape, rois, trans, options, dtype):

@@ -22,7 +22,10 @@ Strip = tuple[Array, tuple[Array, Array], Array]  # bins, cells as (y, x), and w
 
 
 @np.errstate(all="ignore")
-def roi_align_rotated(input: Array, rois: Array, bins: Sequence[int], *sampling: Any) -> Array:
+def roi_align_rotated(
+    input: Array, rois: Array, bins: Sequence[int], scale: float, sampling_ratio: int, aligned: bool, clockwise: bool
+) -> Array:
+    sampling = scale, sampling_ratio, aligned, clockwise
     dtype, (rows, columns), channels = compute_type(input, rois), bins, input.shape[1]
     cells = for_gathering(input.transpose(0, 2, 3, 1), len(rois) * rows * columns)
     out = np.empty((len(rois), channels, rows, columns), input.dtype)
@@ -36,8 +39,10 @@ def roi_align_rotated(input: Array, rois: Array, bins: Sequence[int], *sampling:
 
 @np.errstate(all="ignore")
 def roi_align_rotated_backward(
-    grad: Array, rois: Array, shape: Sequence[int], channels_last: bool, *sampling: Any
-) -> Array:
+    grad: Array, rois: Array, shape: Sequence[int], channels_last: bool,
+    scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
+) -> Array:  # fmt: skip
+    sampling = scale, sampling_ratio, aligned, clockwise
     dtype, (images, channels, height, width), bins = compute_type(grad, rois), shape, grad.shape[2:]
     cells = np.zeros((images, height, width, channels))
     for upstream, (image, _, strips) in zip(grad, _rois(rois, shape, bins, dtype, *sampling), strict=True):

@@ -17,20 +17,20 @@ from tritonops_reference.roi._bins import (
 
 
 @np.errstate(all="ignore")
-def roi_pool(input: Array, boxes: Array, rows: int, columns: int, scale: float) -> tuple[Array, Array]:
-    """The maxima [K, C, rows, columns], and the cell `y * W + x` of each as [K, rows, columns, C], or -1."""
+def roi_pool(input: Array, boxes: Array, bins_y: int, bins_x: int, scale: float) -> tuple[Array, Array]:
+    """The maxima [K, C, bins_y, bins_x], and the cell `y * W + x` of each as [K, bins_y, bins_x, C], or -1."""
     images, channels, height, width = input.shape
-    out = np.empty((len(boxes), channels, rows, columns), input.dtype)
-    argmax = np.full((len(boxes), rows, columns, channels), -1, np.int32 if height * width < 2**30 else np.int64)
-    cells = for_gathering(input.transpose(0, 2, 3, 1), len(boxes) * rows * columns)
+    out = np.empty((len(boxes), channels, bins_y, bins_x), input.dtype)
+    argmax = np.full((len(boxes), bins_y, bins_x, channels), -1, np.int32 if height * width < 2**30 else np.int64)
+    cells = for_gathering(input.transpose(0, 2, 3, 1), len(boxes) * bins_y * bins_x)
 
-    for chunk in roi_chunks(len(boxes), rows * columns):
+    for chunk in roi_chunks(len(boxes), bins_y * bins_x):
         rois = classify(boxes[chunk], images, scale, compute_type(input, boxes))
         start = round_half_away(rois.low)
         length = np.maximum(round_half_away(rois.high) - start + 1, 1)
-        roi, row, column = np.indices((len(start), rows, columns)).reshape(3, -1)
+        roi, row, column = np.indices((len(start), bins_y, bins_x)).reshape(3, -1)
         index, limit = np.stack([row, column], 1), np.array([height, width])
-        first, counts = cell_ranges(start[roi], length[roi], index, np.array([rows, columns]), limit)
+        first, counts = cell_ranges(start[roi], length[roi], index, np.array([bins_y, bins_x]), limit)
 
         out[chunk] = rois.fill[:, None, None, None]
         for bins, down, across in like_bins(counts * rois.valid[roi, None], channels):

@@ -15,7 +15,8 @@ def nms(
     max_output: int | None,
     idxs: Tensor | None,
     score_threshold: float | None,
-    corners: str,
+    inclusive: bool,
+    unordered: bool,
 ) -> Tensor:
     """The runtime sees ranks in place of scores, so it has no say in ties."""
     if compute_dtype(boxes) == torch.float64:
@@ -31,7 +32,7 @@ def nms(
     limits = (torch.tensor([value], device=order.device) for value in (2**31 - 1, iou_threshold, 0.5))
     selected = torch.onnx.ops.symbolic(
         "NonMaxSuppression",
-        (_plain(boxes[order].float(), corners)[None], by_class[None], *limits),
+        (_plain(boxes[order].float(), inclusive, unordered)[None], by_class[None], *limits),
         dtype=torch.int64,
         # Only an operator can make a size that depends on the data. This one lends its name, and is then dropped.
         shape=(ranks.nonzero().shape[0], 3),
@@ -51,12 +52,12 @@ def _members(labels: Tensor) -> Tensor:
     return classes == torch.arange(distinct.shape[0], device=labels.device)[:, None]
 
 
-def _plain(boxes: Tensor, corners: str) -> Tensor:
+def _plain(boxes: Tensor, inclusive: bool, unordered: bool) -> Tensor:
     """Two corners, with a point in place of any box that overlaps nothing. ONNX would turn an inverted one around."""
     low, high = boxes[:, :2], boxes[:, 2:]
-    if corners == "unordered":
+    if unordered:
         low, high = low.minimum(high), low.maximum(high)
-    if corners == "inclusive":
+    if inclusive:
         high = high + 1
     real = (low < high) & (low > -math.inf) & (high < math.inf)
     return torch.cat([low, high], 1).where(real[:, :1] & real[:, 1:], 0)

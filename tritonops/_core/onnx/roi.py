@@ -47,16 +47,16 @@ def pyramid_roi_align(
     return pooled
 
 
-def roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float) -> tuple[Tensor, None]:
+def roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, None]:
     """Only a backward pass needs the cells of the maxima."""
     dtype = compute_dtype(input, boxes)
     sound, valid, fill = _screened(boxes.to(dtype), input.shape[0], scale)
     pooled = torch.onnx.ops.symbolic(
         "MaxRoiPool",
         (input.to(dtype), sound),
-        {"pooled_shape": [rows, columns]},
+        {"pooled_shape": [bins_y, bins_x]},
         dtype=dtype,
-        shape=(boxes.shape[0], input.shape[1], rows, columns),
+        shape=(boxes.shape[0], input.shape[1], bins_y, bins_x),
     )
     return pooled.where(valid, fill).to(input.dtype), None
 

@@ -196,7 +196,7 @@ def _greedy(
         max_output=limit,
         idxs=idxs,
         score_threshold=floor if floor > 0 else None,
-        corners="inclusive" if _is_inclusive(offset) else "plain",
+        inclusive=_is_inclusive(offset),
     )
     return indices, scores[indices]
 
@@ -223,8 +223,9 @@ def _soft(
     iou_threshold, sigma = checked_float("iou_threshold", iou_threshold, 0, 1), checked_float("sigma", sigma, 0)
     if method == "gaussian" and sigma == 0:
         raise ValueError("sigma must be positive with method 'gaussian', got 0")
-    rules = (method, iou_threshold, sigma, checked_float("min_score", min_score), _is_inclusive(offset), False)
-    return soft.soft_nms(detached(boxes), detached(scores), idxs, limit, *rules)
+    floor, inclusive = checked_float("min_score", min_score), _is_inclusive(offset)
+    decay = method, iou_threshold, sigma
+    return soft.decayed_nms(detached(boxes), detached(scores), idxs, limit, decay, floor, inclusive=inclusive)
 
 
 def _sorted(_boxes: Tensor, scores: Tensor, _idxs: None, _limit: None) -> tuple[Tensor, Tensor]:

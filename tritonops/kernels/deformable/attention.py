@@ -41,7 +41,14 @@ SORTED_SAMPLES = 2**22  # the most that are sorted at once, unless one image has
 MAX_SORTED_SAMPLES = 2**30  # each has two keys, and torch sorts fewer than 2**31
 
 
-def ms_deform_attn(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+def ms_deform_attn(
+    value: Tensor,
+    spatial_shapes: Tensor,
+    level_start_index: Tensor,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+) -> Tensor:
+    shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     out = empty_attention_output(value, weights)
     if not (out.numel() and weights.numel()):
         return out.zero_()
@@ -52,9 +59,10 @@ def ms_deform_attn(value: Tensor, shapes: Tensor, starts: Tensor, locations: Ten
 
 
 def ms_deform_attn_backward(
-    grad: Tensor, value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor,
-    wanted: Sequence[bool],
+    grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
 ) -> AttentionGradients:  # fmt: skip
+    shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     if not (value.numel() and weights.numel()):
         value_grad, location_grad, weight_grad = map(empty_gradient, (value, locations, weights), wanted)
         return value_grad.zero_(), location_grad.zero_(), weight_grad.zero_()

@@ -1,6 +1,6 @@
 """The greedy NMS core: exact, bounded in memory, and free of host syncs.
 
-    plan = make_plan(boxes, images, length, max_output, labelled, corners)
+    plan = make_plan(boxes, images, length, max_output, labelled, geometry)
     ...  # a kernel fills the `Slots` in `plan.workspace`
     suppress(plan, iou_threshold, indices, counts)
 
@@ -24,11 +24,21 @@ from tritonops.kernels.nms._labels import BUCKETS
 from tritonops.kernels.nms._rotated_suppression import RECTANGLE_FIELDS
 from tritonops.kernels.nms._triangle import GROUP, mask_words
 
-ROTATED = ("clockwise", "counterclockwise")  # the values of `corners` that mean (cx, cy, w, h, radians)
 MAX_MASK_BYTES = 2**28
 MAX_IMAGES = MAX_MASK_BYTES // (4 * mask_words(1))  # with more, windows of one tile would pass MAX_MASK_BYTES
 MAX_SEGMENTED_TILES = 48  # if one class has them all, they take twice as long as in windows, and more beyond
 SEGMENT_SHARES = 32  # the programs that share a block's rows
+
+
+class Geometry(NamedTuple):
+    """What the numbers of a box mean."""
+
+    inclusive: bool = False  # the second corner is a pixel inside the box, so every side is one longer
+    unordered: bool = False  # either end of a side may come first
+    rotated_format: str | None = None  # as `boxes/_rectangles.py` names it; None for two corners
+
+
+UPRIGHT = Geometry()
 
 
 class Schedule(NamedTuple):
@@ -48,18 +58,20 @@ class Plan(NamedTuple):
     max_output: int
     dtype: tl.dtype
     labelled: bool
-    corners: str
+    geometry: Geometry
     schedule: Schedule
 
 
-def make_plan(like: Tensor, images: int, length: int, max_output: int, labelled: bool, corners: str = "plain") -> Plan:
+def make_plan(
+    like: Tensor, images: int, length: int, max_output: int, labelled: bool, geometry: Geometry = UPRIGHT
+) -> Plan:
     """For `length` candidates in each image. The table has the type that `like` is computed in."""
     dtype = triton_dtype(like)
     # Counts change with every call, but rounded they are few.
     tiles, limit = cdiv(length, TILE.value), cdiv(min(max_output, length), 32) * 32
-    schedule = _schedule(images, tiles, limit, labelled, corners in ROTATED, dtype, tuning())
+    schedule = _schedule(images, tiles, limit, labelled, geometry.rotated_format is not None, dtype, tuning())
     return Plan(
-        empty_workspace(like, schedule.size, dtype), images, length, max_output, dtype, labelled, corners, schedule
+        empty_workspace(like, schedule.size, dtype), images, length, max_output, dtype, labelled, geometry, schedule
     )
 
 
@@ -110,26 +122,26 @@ def empty_results(like: Tensor, images: int, max_output: int) -> tuple[Tensor, T
 
 def suppress(plan: Plan, iou_threshold: float, indices: Tensor, counts: Tensor) -> None:
     """Writes the sources of each image's first `max_output` kept candidates, padded with -1, and their number."""
-    workspace, images, length, width, dtype, labelled, corners, schedule = plan
+    workspace, images, length, width, dtype, labelled, geometry, schedule = plan
     windows, sweeps, segments_at, masks_at, _, columns, threads = schedule
-    limit = min(width, length)
+    limit, inclusive, rotated = min(width, length), geometry.inclusive, geometry.rotated_format is not None
     for first, tiles in windows:
         window = min(tiles * TILE.value, length - first * TILE.value)
         _windows.mask_kernel.launch(
             (images, cdiv(window, columns), cdiv(window, GROUP.value)),
-            workspace, counts, length, masks_at, first, tiles, limit, iou_threshold, dtype, labelled, corners,
-            columns, threads=threads,
+            workspace, counts, length, masks_at, first, tiles, limit, iou_threshold, dtype, labelled, inclusive,
+            rotated, columns, threads=threads,
         )  # fmt: skip
         _windows.scan_kernel.launch(
             (images,), workspace, counts, indices, length, masks_at, first, tiles, limit, width, iou_threshold,
-            dtype, labelled, corners if sweeps else None,
+            dtype, labelled, inclusive, sweeps,
         )  # fmt: skip
     if windows:
         return
     _segments.regroup_kernel.launch((images, BUCKETS.value), workspace, length, segments_at, dtype)
     _segments.segment_mask_kernel.launch(
         (images, cdiv(length, columns), SEGMENT_SHARES),
-        workspace, length, segments_at, masks_at, iou_threshold, dtype, corners, columns, threads=threads,
+        workspace, length, segments_at, masks_at, iou_threshold, dtype, inclusive, rotated, columns, threads=threads,
     )  # fmt: skip
     _segments.segment_scan_kernel.launch((images, BUCKETS.value), workspace, length, segments_at, masks_at, dtype)
     _segments.collect_kernel.launch((images,), workspace, counts, indices, length, limit, width, dtype)

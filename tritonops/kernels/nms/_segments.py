@@ -50,8 +50,8 @@ def regroup_kernel(workspace, length, segments_at, DTYPE: tl.constexpr) -> None:
 
 @kernel(aligned=["segments_at", "masks_at"])
 def segment_mask_kernel(
-    workspace, length, segments_at, masks_at, threshold: tl.float64, DTYPE: tl.constexpr, CORNERS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    workspace, length, segments_at, masks_at, threshold: tl.float64, DTYPE: tl.constexpr, INCLUSIVE: tl.constexpr,
+    ROTATED: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """The programs along axis 2 share the rows, from the start of the block's first bucket."""
     workspace = numbers_in(workspace, DTYPE)
@@ -68,7 +68,7 @@ def segment_mask_kernel(
     while position < (block + 1) * COLUMNS:
         first = tl.multiple_of(position, 32)
         wanted = tl.where(source >= 0, low_bits(columns - first), 0)
-        word = suppressors(workspace, length, slots, first, columns, wanted, iou_threshold, True, CORNERS)
+        word = suppressors(workspace, length, slots, first, columns, wanted, iou_threshold, True, INCLUSIVE, ROTATED)
         tl.store(bits + first // 32 * TILE + lanes, word)
         position += 32
         if position % GROUP == 0:

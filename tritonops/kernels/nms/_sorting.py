@@ -23,17 +23,17 @@ GATHERED = 256
 @triton.jit
 def load_candidates(
     workspace, boxes, scores, idxs, image, index, mask, length, sharing, unordered, filtering, score_threshold,
-    CORNERS: tl.constexpr,
+    INCLUSIVE: tl.constexpr, ROTATED_FORMAT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]:  # fmt: skip
     """What `store_slots` takes. Each image of `boxes` serves `sharing` consecutive rows of `scores` and `idxs`."""
     DTYPE: tl.constexpr = workspace.dtype.element_ty
     at = boxes.data + image // sharing * boxes.batch_stride + index * boxes.row_stride
-    if CORNERS == "clockwise" or CORNERS == "counterclockwise":
+    if ROTATED_FORMAT is not None:
         entries = rotated_entries(
-            at, boxes.column_stride, mask, index, rectangles_of(workspace, length), CORNERS, DTYPE
+            at, boxes.column_stride, mask, index, rectangles_of(workspace, length), ROTATED_FORMAT, DTYPE
         )
     else:
-        entries = upright_entries(load_corners(at, boxes.column_stride, mask, unordered, DTYPE), CORNERS == "inclusive")
+        entries = upright_entries(load_corners(at, boxes.column_stride, mask, unordered, DTYPE), INCLUSIVE)
     if idxs is None:
         label = tl.zeros_like(index)
     else:
@@ -46,7 +46,7 @@ def load_candidates(
 @kernel()
 def _sort_kernel(
     workspace, boxes, scores, idxs, order, count, length, sharing, unordered, filtering, score_threshold: tl.float64,
-    DTYPE: tl.constexpr, CORNERS: tl.constexpr, BLOCK: tl.constexpr,
+    DTYPE: tl.constexpr, INCLUSIVE: tl.constexpr, ROTATED_FORMAT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Moves the best `length` of `count` boxes to their ranks: gathered by `order`, or without it by counting."""
     workspace = numbers_in(workspace, DTYPE)
@@ -59,7 +59,7 @@ def _sort_kernel(
     wanted = (rows < count) & (rank < length)
     source, label, entries = load_candidates(
         workspace, boxes, scores, idxs, image, index, wanted, length, sharing, unordered, filtering, score_threshold,
-        CORNERS,
+        INCLUSIVE, ROTATED_FORMAT,
     )  # fmt: skip
     slots = slots_of(workspace, image, length)
     store_slots(slots, rank, source, label, entries, wanted)
@@ -74,16 +74,16 @@ def sort_candidates(
     idxs: Matrix | None,
     count: int,
     sharing: int,
-    unordered: bool,
     score_threshold: float | None,
     order: Tensor | None = None,
 ) -> None:
     """Fills the plan's slots with the best of `count` boxes. If the caller has their `order`, it passes it."""
     workspace, images, length = plan[:3]
+    inclusive, unordered, rotated_format = plan.geometry
     if order is None and not ranking.worth_counting(images, count):
         order = ranking.descending_order(scores, images, count)
     moved, block = (count, ranking.ROWS.value) if order is None else (length, GATHERED)
     _sort_kernel.launch(
         list_grid(images, moved, block), workspace, boxes, scores, idxs, order, count, length, sharing, int(unordered),
-        int(score_threshold is not None), score_threshold or 0.0, plan.dtype, plan.corners, block,
+        int(score_threshold is not None), score_threshold or 0.0, plan.dtype, inclusive, rotated_format, block,
     )  # fmt: skip

@@ -33,11 +33,12 @@ def mask_of(scratch, image, tiles) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def suppressors(
-    workspace, length, slots, first, columns, wanted, threshold, LABELLED: tl.constexpr, CORNERS: tl.constexpr
-) -> tl.tensor:
+    workspace, length, slots, first, columns, wanted, threshold,
+    LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr, ROTATED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Of the bits `wanted` for each of `columns`, those i where box `first + i` would suppress it."""
-    if CORNERS == "clockwise" or CORNERS == "counterclockwise":
+    if ROTATED:
         rectangles = rectangles_of(workspace, length)
         return rotated_suppressor_bits(slots, rectangles, first, columns, wanted, threshold, LABELLED)
     else:
-        return suppressor_bits(slots, first, columns, threshold, LABELLED, CORNERS == "inclusive") & wanted
+        return suppressor_bits(slots, first, columns, threshold, LABELLED, INCLUSIVE) & wanted

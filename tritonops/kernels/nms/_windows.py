@@ -21,7 +21,7 @@ from tritonops.kernels.nms._triangle import GROUP, WORDS, mask_of, suppressors, 
 @kernel(aligned=["masks_at"])
 def mask_kernel(
     workspace, counts, length, masks_at, first_tile, tiles, limit, threshold: tl.float64, DTYPE: tl.constexpr,
-    LABELLED: tl.constexpr, CORNERS: tl.constexpr, COLUMNS: tl.constexpr,
+    LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr, ROTATED: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills the window's mask, and marks as suppressed what the boxes kept before the window suppress."""
     workspace = numbers_in(workspace, DTYPE)
@@ -46,7 +46,9 @@ def mask_kernel(
     while position < kept:
         first = tl.multiple_of(tl.where(position < 0, start + window + position, position), 32)
         wanted = tl.where(source >= 0, low_bits(tl.where(position < 0, columns, kept) - first), 0)
-        word = suppressors(workspace, length, slots, first, columns, wanted, iou_threshold, LABELLED, CORNERS)
+        word = suppressors(
+            workspace, length, slots, first, columns, wanted, iou_threshold, LABELLED, INCLUSIVE, ROTATED
+        )
         if position < 0:
             tl.store(bits + (first - start) // 32 * TILE + lanes, word, first - start < (block + 1) * COLUMNS)
         else:
@@ -59,11 +61,11 @@ def mask_kernel(
 @kernel(threads=TILE.value, aligned=["masks_at"])
 def scan_kernel(
     workspace, counts, indices, length, masks_at, first_tile, tiles, limit, width, threshold: tl.float64,
-    DTYPE: tl.constexpr, LABELLED: tl.constexpr, SWEEP: tl.constexpr,
+    DTYPE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr, SWEEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Appends the window's survivors to `indices[image]`. After the last window, pads it to `width`.
 
-    With SWEEP, the kind of corners, this window is the last: an image that is still short goes on alone.
+    With SWEEP this window is the last: an image that is still short goes on alone.
     """
     workspace = numbers_in(workspace, DTYPE)
     image = tl.program_id(0).to(tl.int64)
@@ -93,10 +95,10 @@ def scan_kernel(
         tile += 1
 
     tl.debug_barrier()
-    if SWEEP is not None:
+    if SWEEP:
         iou_threshold = rounded(threshold, DTYPE)
-        kept = sweep(slots, mask, end, kept, indices, limit, iou_threshold, TILE, LABELLED, SWEEP == "inclusive")
+        kept = sweep(slots, mask, end, kept, indices, limit, iou_threshold, TILE, LABELLED, INCLUSIVE)
     kept = tl.minimum(kept, limit)
     tl.store(counts + image, kept)
-    if SWEEP is not None or end >= length:
+    if SWEEP or end >= length:
         pad_indices(indices, kept, width, TILE)

@@ -20,6 +20,7 @@ from tritonops.kernels.common.ranking import (
     worth_counting,
 )
 from tritonops.kernels.common.views import Matrices, Matrix
+from tritonops.kernels.nms._greedy import Geometry
 from tritonops.kernels.nms.nms import MAX_CANDIDATES, nms_padded
 
 BLOCK, CLASSES = tl.constexpr(128), tl.constexpr(16)
@@ -90,21 +91,27 @@ def _merge_kernel(
 
 
 def combined_nms(
-    boxes: Tensor, scores: Tensor, per_class: int, total: int, iou_threshold: float, score_threshold: float, clip: bool
+    boxes: Tensor,
+    scores: Tensor,
+    max_per_class: int,
+    max_output: int,
+    iou_threshold: float,
+    score_threshold: float,
+    clip: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     images, count, classes = scores.shape
-    new = scores.new_empty if scores.numel() and total else scores.new_zeros
+    new = scores.new_empty if scores.numel() and max_output else scores.new_zeros
     outputs = (
-        new(images, total, 4, dtype=compute_dtype(boxes)),
-        new(images, total, dtype=compute_dtype(scores)),
-        new(images, total, dtype=torch.float32),
+        new(images, max_output, 4, dtype=compute_dtype(boxes)),
+        new(images, max_output, dtype=compute_dtype(scores)),
+        new(images, max_output, dtype=torch.float32),
         new(images, dtype=torch.int32),
     )
-    if not (scores.numel() and total):
+    if not (scores.numel() and max_output):
         return outputs
 
-    # No class can place more than `total` boxes, so none looks for more.
-    limit = min(per_class, total, count)
+    # No class can place more than `max_output` boxes, so none looks for more.
+    limit = min(max_per_class, max_output, count)
     lists = images * classes
     class_scores = outputs[1].new_empty(lists, count)
     # Lists that go in rounds are sorted there, which bounds the memory.
@@ -117,15 +124,15 @@ def combined_nms(
     shared = boxes.shape[2] == 1
     survivors, _ = nms_padded(
         boxes.select(2, 0) if shared else boxes.transpose(1, 2).flatten(0, 1), class_scores, iou_threshold, limit, None,
-        score_threshold, "unordered", None if keys is None else order_of_keys(keys),
+        score_threshold, geometry=Geometry(unordered=True), order=None if keys is None else order_of_keys(keys),
     )  # fmt: skip
     pooled = class_scores.new_empty(images, classes * limit)
     _pool_kernel.launch(list_grid(lists, limit, BLOCK.value), class_scores, survivors, pooled, count, limit)
     order = descending_order(Matrix(pooled, classes * limit, 1), images, classes * limit)
     image_stride, row_stride, class_stride, column_stride = boxes.stride()
     _merge_kernel.launch(
-        list_grid(images, total, BLOCK.value),
+        list_grid(images, max_output, BLOCK.value),
         ClassBoxes(boxes, image_stride, row_stride, 0 if shared else class_stride, column_stride),
-        survivors, pooled, order, *outputs, classes * limit, limit, total, int(clip),
+        survivors, pooled, order, *outputs, classes * limit, limit, max_output, int(clip),
     )  # fmt: skip
     return outputs

@@ -19,7 +19,7 @@ from tritonops.kernels.nms._candidates import (
     slots_of,
     store_slots,
 )
-from tritonops.kernels.nms._greedy import MAX_IMAGES, ROTATED, empty_results, make_plan, suppress
+from tritonops.kernels.nms._greedy import MAX_IMAGES, UPRIGHT, Geometry, empty_results, make_plan, suppress
 from tritonops.kernels.nms._resolution import append_kept, compare_and_resolve, pad_indices
 from tritonops.kernels.nms._sorting import load_candidates, sort_candidates
 
@@ -52,7 +52,7 @@ def _ranks_among_few(keys, count, room) -> tl.tensor:
 @kernel(threads=FEW.value)
 def _few_kernel(
     workspace, counts, indices, boxes, scores, idxs, count, width, sharing, unordered, filtering,
-    score_threshold: tl.float64, iou_threshold: tl.float64, DTYPE: tl.constexpr, CORNERS: tl.constexpr,
+    score_threshold: tl.float64, iou_threshold: tl.float64, DTYPE: tl.constexpr, INCLUSIVE: tl.constexpr,
 ) -> None:  # fmt: skip
     """All of NMS for an image of at most FEW boxes."""
     workspace = numbers_in(workspace, DTYPE)
@@ -61,7 +61,7 @@ def _few_kernel(
     room = slots_of(workspace, tl.num_programs(0).to(tl.int64), count).table + image * FEW_MASK
     source, label, entries = load_candidates(
         workspace, boxes, scores, idxs, image, index.to(tl.int64), index < count, count, sharing, unordered, filtering,
-        score_threshold, CORNERS,
+        score_threshold, INCLUSIVE, None,
     )  # fmt: skip
     rank = _ranks_among_few(score_keys(load_scores(scores, image, index, index < count)), count, room)
     store_slots(slots, rank, source, label, entries, index < count)
@@ -71,7 +71,7 @@ def _few_kernel(
     bits, threshold = room.to(tl.pointer_type(tl.uint32), bitcast=True), rounded(iou_threshold, DTYPE)
     candidates = load_slots(slots, index, False)
     alive = candidates[0] >= 0
-    keep = compare_and_resolve(slots, bits, 0, count, alive, threshold, idxs is not None, CORNERS == "inclusive")
+    keep = compare_and_resolve(slots, bits, 0, count, alive, threshold, idxs is not None, INCLUSIVE)
     indices += image * width
     kept = tl.minimum(append_kept(slots, candidates, keep, 0, indices, width, False, False), width)
     tl.store(counts + image, kept)
@@ -80,20 +80,20 @@ def _few_kernel(
 
 def _select(
     indices: Tensor, counts: Tensor, boxes: Matrices, scores: Matrix, idxs: Matrix | None, images: int, count: int,
-    width: int, sharing: int, iou_threshold: float, score_threshold: float | None, corners: str, order: Tensor | None,
+    width: int, sharing: int, iou_threshold: float, score_threshold: float | None, geometry: Geometry,
+    order: Tensor | None,
 ) -> None:  # fmt: skip
-    unordered = corners == "unordered"
-    corners = "plain" if unordered else corners
-    if count <= tuning().nms_one_launch_boxes and corners not in ROTATED:
+    inclusive, unordered, rotated_format = geometry
+    if count <= tuning().nms_one_launch_boxes and rotated_format is None:
         dtype = triton_dtype(boxes.data)
         workspace = empty_workspace(counts, images * (record_size(count, dtype) + FEW_MASK.value), dtype)
         _few_kernel.launch(
             (images,), workspace, counts, indices, boxes, scores, idxs, count, width, sharing, int(unordered),
-            int(score_threshold is not None), score_threshold or 0.0, iou_threshold, dtype, corners,
+            int(score_threshold is not None), score_threshold or 0.0, iou_threshold, dtype, inclusive,
         )  # fmt: skip
         return
-    plan = make_plan(boxes.data, images, count, width, idxs is not None, corners)
-    sort_candidates(plan, boxes, scores, idxs, count, sharing, unordered, score_threshold, order)
+    plan = make_plan(boxes.data, images, count, width, idxs is not None, geometry)
+    sort_candidates(plan, boxes, scores, idxs, count, sharing, score_threshold, order)
     suppress(plan, iou_threshold, indices, counts)
 
 
@@ -104,8 +104,22 @@ def nms(
     max_output: int | None,
     idxs: Tensor | None,
     score_threshold: float | None,
-    corners: str,
+    inclusive: bool,
+    unordered: bool,
 ) -> Tensor:
+    return _one_image(boxes, scores, iou_threshold, max_output, idxs, score_threshold, Geometry(inclusive, unordered))
+
+
+def nms_rotated(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
+) -> Tensor:
+    return _one_image(boxes, scores, iou_threshold, max_output, idxs, None, Geometry(rotated_format=fmt))
+
+
+def _one_image(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None,
+    score_threshold: float | None, geometry: Geometry,
+) -> Tensor:  # fmt: skip
     count = boxes.shape[0]
     limit = count if max_output is None else min(count, max_output)
     indices = boxes.new_empty(limit, dtype=torch.int64)
@@ -115,15 +129,9 @@ def nms(
     _select(
         indices, kept, Matrices(boxes, 0, *boxes.stride()), Matrix(scores, 0, *scores.stride()),
         None if idxs is None else Matrix(idxs, 0, *idxs.stride()),
-        1, count, limit, 1, iou_threshold, score_threshold, corners, None,
+        1, count, limit, 1, iou_threshold, score_threshold, geometry, None,
     )  # fmt: skip
     return indices.resize_(int(kept.item()))
-
-
-def nms_rotated(
-    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
-) -> Tensor:
-    return nms(boxes, scores, iou_threshold, max_output, idxs, None, fmt)
 
 
 def nms_padded(
@@ -133,7 +141,8 @@ def nms_padded(
     max_output: int,
     idxs: Tensor | None,
     score_threshold: float | None,
-    corners: str = "plain",
+    *,
+    geometry: Geometry = UPRIGHT,
     order: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`scores` may have several consecutive rows for each image of `boxes`; the results have a row for each.
@@ -149,13 +158,14 @@ def nms_padded(
         _select(
             indices, counts, Matrices(boxes, *boxes.stride()), Matrix(scores, *scores.stride()),
             None if idxs is None else Matrix(idxs, *idxs.stride()),
-            rows, count, max_output, sharing, iou_threshold, score_threshold, corners, order,
+            rows, count, max_output, sharing, iou_threshold, score_threshold, geometry, order,
         )  # fmt: skip
         return indices, counts
     for part in _rounds(rows, sharing, step):
         indices[part], counts[part] = nms_padded(
             boxes[part.start // sharing : (part.stop - 1) // sharing + 1], scores[part], iou_threshold, max_output,
-            None if idxs is None else idxs[part], score_threshold, corners, None if order is None else order[part],
+            None if idxs is None else idxs[part], score_threshold,
+            geometry=geometry, order=None if order is None else order[part],
         )  # fmt: skip
     return indices, counts
 

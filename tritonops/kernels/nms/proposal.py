@@ -16,7 +16,7 @@ from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
 from tritonops.kernels.common.ranking import empty_keys, order_of_keys, score_keys, worth_counting
 from tritonops.kernels.common.views import Maps, Matrices, Matrix
-from tritonops.kernels.nms._greedy import empty_results, make_plan, suppress
+from tritonops.kernels.nms._greedy import Geometry, empty_results, make_plan, suppress
 from tritonops.kernels.nms._proposal_outputs import gather_kept, store_decoded
 from tritonops.kernels.nms._sorting import sort_candidates
 
@@ -106,7 +106,7 @@ def multi_proposal(
     min_size: float,
     pre_nms_top_n: int,
     post_nms_top_n: int,
-    threshold: float,
+    iou_threshold: float,
     iou_loss: bool,
 ) -> tuple[Tensor, Tensor]:
     images, _, rows, columns = cls_prob.shape
@@ -122,9 +122,9 @@ def multi_proposal(
         feature_stride, min_size, iou_loss,
     )  # fmt: skip
     order = None if keys is None else order_of_keys(keys)
-    plan = make_plan(decoded, images, min(count, pre_nms_top_n), post_nms_top_n, False, "inclusive")
+    plan = make_plan(decoded, images, min(count, pre_nms_top_n), post_nms_top_n, False, Geometry(inclusive=True))
     boxes, scores = Matrices(decoded, 5 * count, 5, 1), Matrix(decoded.select(2, 4), 5 * count, 5)
-    sort_candidates(plan, boxes, scores, None, count, 1, False, -math.inf, order)
+    sort_candidates(plan, boxes, scores, None, count, 1, -math.inf, order)
     kept, counts = empty_results(decoded, images, post_nms_top_n)
-    suppress(plan, threshold, kept, counts)
+    suppress(plan, iou_threshold, kept, counts)
     return gather_kept(decoded, kept, counts, as_rois=True)

@@ -108,7 +108,7 @@ def rpn_proposals(
     anchors_per_level: Sequence[int],
     pre_nms_top_n: int,
     post_nms_top_n: int,
-    nms_threshold: float,
+    iou_threshold: float,
     score_threshold: float,
     min_size: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -133,5 +133,5 @@ def rpn_proposals(
         score_threshold, min_size, levels,
     )  # fmt: skip
     kept, counts = empty_results(decoded, images, post_nms_top_n)
-    suppress(plan, nms_threshold, kept, counts)
+    suppress(plan, iou_threshold, kept, counts)
     return *gather_kept(decoded, kept, counts, as_rois=False), counts

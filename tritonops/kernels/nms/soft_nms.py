@@ -74,14 +74,14 @@ def _choose(best, no_keys, stop) -> tl.tensor:
 
 @kernel(threads=THREADS)
 def _soft_nms_kernel(
-    workspace, current, out_indices, out_scores, out_counts, boxes, scores, idxs, count, limit, tensorflow,
-    parameter: tl.float64, min_score: tl.float64, DTYPE: tl.constexpr, METHOD: tl.constexpr, INCLUSIVE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    workspace, current, out_indices, out_scores, out_counts, boxes, scores, idxs, count, limit, strict, unordered,
+    parameter: tl.float64, score_threshold: tl.float64, DTYPE: tl.constexpr, METHOD: tl.constexpr,
+    INCLUSIVE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Without `out_indices` a program takes a bucket, and `out_scores` are by box, with -inf for the unselected."""
     workspace = numbers_in(workspace, DTYPE)
     slots, lanes = slots_of(workspace, 0, count), tl.arange(0, BLOCK)
-    floor = rounded(min_score, current.dtype.element_ty)
+    floor = rounded(score_threshold, current.dtype.element_ty)
     no_keys = score_keys(tl.full((BLOCK,), float("-inf"), floor.dtype)) - 1
     if out_indices is None:
         start, stop = list_bucket(idxs.data, idxs.stride, count, tl.program_id(0), slots.suppressed)
@@ -92,10 +92,10 @@ def _soft_nms_kernel(
     while first < stop:
         slot, present = first + lanes, first + lanes < stop
         index = (tl.load(slots.suppressed + slot, present, 0) if out_indices is None else slot).to(tl.int64)
-        corners = load_corners(boxes.data + index * boxes.row_stride, boxes.column_stride, present, tensorflow, DTYPE)
+        corners = load_corners(boxes.data + index * boxes.row_stride, boxes.column_stride, present, unordered, DTYPE)
         label = 0 if idxs is None else label_codes(tl.load(idxs.data + index * idxs.stride, present, 0), index)
         score = tl.load(scores.data + index * scores.stride, present, 0).to(floor.dtype)
-        alive = present & ((tensorflow == 0) | (score > floor))
+        alive = present & ((strict == 0) | (score > floor))
         tl.debug_barrier()
         store_slots(slots, slot, tl.where(alive, index, -1), label, _entries(corners, INCLUSIVE), present)
         tl.store(current + slot, score, present)
@@ -127,7 +127,7 @@ def _soft_nms_kernel(
             if idxs is not None:
                 weight = tl.where(tl.load(slots.labels + slot, present) == winner_label, weight, 1)
             score = tl.where(score > 0, tl.where(weight == 0, 0, score * weight), score)
-            stays = (slot != chosen) & tl.where(tensorflow != 0, score > floor, ~(score < floor))
+            stays = (slot != chosen) & tl.where(strict != 0, score > floor, ~(score < floor))
             tl.store(current + slot, score, alive)
             tl.store(slots.sources + slot, -1, alive & ~stays)
             best = _better(best, score, slot, alive & stays)
@@ -144,9 +144,10 @@ def soft_nms(
     method: str,
     iou_threshold: float,
     sigma: float,
-    min_score: float,
+    score_threshold: float,
+    strict_threshold: bool,
     inclusive: bool,
-    tensorflow: bool,
+    unordered: bool,
 ) -> tuple[Tensor, Tensor]:
     count, tuned = boxes.shape[0], tuning()
     limit = count if max_output is None else min(count, max_output)
@@ -160,13 +161,13 @@ def soft_nms(
     _soft_nms_kernel.launch(
         (programs,), empty_workspace(boxes, record_size(count, dtype), dtype), torch.empty_like(decayed),
         indices, decayed, counts, Matrix(boxes, *boxes.stride()), Vector(scores, *scores.stride()),
-        None if idxs is None else Vector(idxs, *idxs.stride()), count, limit, int(tensorflow),
-        1 / math.sqrt(sigma) if method == "gaussian" else iou_threshold, min_score,
+        None if idxs is None else Vector(idxs, *idxs.stride()), count, limit, int(strict_threshold), int(unordered),
+        1 / math.sqrt(sigma) if method == "gaussian" else iou_threshold, score_threshold,
         dtype, method, inclusive, tuned.soft_nms_block,
     )  # fmt: skip
     if indices is None:
         indices = descending_order(Matrix(decayed, 0, 1), 1, count).resize_(count)
         decayed = decayed[indices]
     # If no score passes, MMCV still returns the best.
-    selections = min(max(sum(counts.tolist()), 0 if tensorflow else 1), limit)
+    selections = min(max(sum(counts.tolist()), 0 if strict_threshold else 1), limit)
     return indices.resize_(selections), decayed.resize_(selections)

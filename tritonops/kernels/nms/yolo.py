@@ -115,17 +115,17 @@ def yolo_detections(
     prediction: Tensor,
     allowed: Tensor | None,
     classes: int,
-    conf_threshold: float,
+    score_threshold: float,
     iou_threshold: float,
     agnostic: bool,
     multi_label: bool,
     max_candidates: int,
-    limit: int,
+    max_output: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     images, channels, anchors = prediction.shape
     count, extra = anchors * classes if multi_label else anchors, channels - 4 - classes
-    rows = prediction.new_empty(images, limit, 6 + extra, dtype=compute_dtype(prediction))
-    kept_anchors = prediction.new_empty(images, limit, dtype=torch.int64)
+    rows = prediction.new_empty(images, max_output, 6 + extra, dtype=compute_dtype(prediction))
+    kept_anchors = prediction.new_empty(images, max_output, dtype=torch.int64)
     if kept_anchors.numel() == 0:
         return rows, kept_anchors, kept_anchors.new_zeros(images)
 
@@ -134,19 +134,19 @@ def yolo_detections(
     allowed = None if allowed is None else allowed.contiguous()
     view = Prediction(prediction, *prediction.stride())
     _score_kernel.launch(
-        list_grid(images, anchors, BLOCK.value), view, allowed, scores, best_classes, anchors, classes, conf_threshold
+        list_grid(images, anchors, BLOCK.value), view, allowed, scores, best_classes, anchors, classes, score_threshold
     )
     # These scores are positive or -inf, which every device sorts alike, so they serve as their own keys.
     counted = worth_counting(images, count)
     order = descending_order(Matrix(scores, count, 1), images, count) if counted else order_of_keys(scores)
     scored, length = (view, scores, best_classes), min(count, max_candidates)
-    plan = make_plan(rows, images, length, limit, not agnostic)
+    plan = make_plan(rows, images, length, max_output, not agnostic)
     _candidates_kernel.launch(
         list_grid(images, length, BLOCK.value), *scored, order, plan.workspace, count, length, classes
     )
-    kept, counts = empty_results(rows, images, limit)
+    kept, counts = empty_results(rows, images, max_output)
     suppress(plan, iou_threshold, kept, counts)
     _rows_kernel.launch(
-        list_grid(images, limit, BLOCK.value), *scored, kept, rows, kept_anchors, count, limit, classes, extra
+        list_grid(images, max_output, BLOCK.value), *scored, kept, rows, kept_anchors, count, max_output, classes, extra
     )
     return rows, kept_anchors, counts

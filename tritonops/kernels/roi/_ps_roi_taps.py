@@ -6,6 +6,7 @@ each is one tap. Under the others they are samples `skipped`, `skipped + 1`, ...
 `errors` has what rounding took from `origin` and `pitch`, and whether that is to be given back.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
@@ -15,6 +16,23 @@ from tritonops.kernels.common.arithmetic import all_finite, divide
 from tritonops.kernels.common.exact import NEAR, at_least, cell_and_fraction, minus, multiple, over, plus, times
 from tritonops.kernels.roi._bins import cell_range, round_half_away
 from tritonops.kernels.roi._rois import load_roi, scaling_error
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an operator places its bins, and reads them."""
+
+    scales_first: bool  # corners are scaled to the map as they come; else they are first rounded to the image's pixels
+    sampled: bool  # a bin is the mean of bilinear samples; else of whole cells
+    centred: bool = False  # samples lie at the centres of a bin's parts, and count as 0 off the map; else at the starts
+
+
+RULES = {
+    "ps_roi_pool": Rule(scales_first=True, sampled=False),
+    "psroi_pooling": Rule(scales_first=False, sampled=False),
+    "ps_roi_align": Rule(scales_first=True, sampled=True, centred=True),
+    "deformable": Rule(scales_first=False, sampled=True),
+}
 
 
 class Sizes(NamedTuple):
@@ -39,9 +57,9 @@ def load_bin(roi, offset_class, row, column, rois, trans, sizes, factor, std, RU
     `factor` and `std` are pairs.
     """
     DTYPE: tl.constexpr = factor[0].dtype
-    SCALES_FIRST: tl.constexpr = RULE == "ps_roi_pool" or RULE == "ps_roi_align"
     height, width, rows, columns, samples = sizes.height, sizes.width, sizes.rows, sizes.columns, sizes.samples
-    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, sizes.images, factor[0] if SCALES_FIRST else 1, DTYPE)
+    scale = factor[0] if RULE.scales_first else 1
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, sizes.images, scale, DTYPE)
     left = x1, scaling_error(rois, roi, 1, factor, valid)
     top = y1, scaling_error(rois, roi, 2, factor, valid)
     right = x2, scaling_error(rois, roi, 3, factor, valid)
@@ -66,56 +84,70 @@ def load_bin(roi, offset_class, row, column, rois, trans, sizes, factor, std, RU
 @triton.jit
 def _axis(low, high, shift, index, bins, size, factor, samples, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
     DTYPE: tl.constexpr = low[0].dtype
-    if RULE == "ps_roi_pool":
-        first_edge = round_half_away(low[0]), 0.0
-        length = tl.maximum(round_half_away(high[0]) - first_edge[0], 1), 0.0
-    elif RULE == "ps_roi_align":
-        first_edge = plus(low, (-0.5, 0.0))
-        length = minus(plus(high, (-0.5, 0.0)), first_edge)
+    start, length = _extent(low, high, factor, RULE)
+    pitch = over(length, bins.to(DTYPE))
+    origin = plus(multiple(pitch, index.to(DTYPE)), start)
+    near = tl.abs(start[0]) + tl.abs(length[0]) < NEAR
+    if RULE.centred:
+        axis = _centred_samples(origin, pitch, samples, size, near)
+    elif RULE.sampled:
+        axis = _leading_samples(plus(origin, times(shift, length)), pitch, samples, size, index, near)
     else:
-        first_edge, last_edge = (
-            multiple(factor, round_half_away(low[0])),
-            multiple(factor, round_half_away(high[0]) + 1),
-        )
-        if RULE == "deformable":
-            first_edge, last_edge = plus(first_edge, (-0.5, 0.0)), plus(last_edge, (-0.5, 0.0))
-        length = at_least(minus(last_edge, first_edge), (tl.full((), 0.1, DTYPE), 0.0))
-    start = first_edge[0]
-    pitch, pitch_error = over(length, bins.to(DTYPE))
-    origin, origin_error = plus(multiple((pitch, pitch_error), index.to(DTYPE)), first_edge)
-    limit = size.to(DTYPE)
-    grid, skipped = samples.to(DTYPE), 0
+        if RULE.scales_first:
+            first, end = cell_range(start[0], pitch[0], index, tl.maximum(size - 1, 0))
+        else:
+            limit = size.to(DTYPE)
+            first = tl.minimum(tl.maximum(tl.floor(origin[0]), 0), limit).to(tl.int32)
+            end = tl.minimum(tl.maximum(tl.ceil((index + 1).to(DTYPE) * pitch[0] + start[0]), 0), limit).to(tl.int32)
+        share = 1 / tl.maximum((end - first).to(DTYPE), 1)
+        axis = first, pitch[0], samples.to(DTYPE), 0, end - first, share, (origin[1], pitch[1], near)
+    return axis, length[0]
 
-    if RULE == "ps_roi_pool":
-        origin, end_cell = cell_range(start, pitch, index, tl.maximum(size - 1, 0))
-        points = end_cell - origin
-        counted = points.to(DTYPE)
-    elif RULE == "psroi_pooling":
-        end = tl.minimum(tl.maximum(tl.ceil((index + 1).to(DTYPE) * pitch + start), 0), limit)
-        origin = tl.minimum(tl.maximum(tl.floor(origin), 0), limit).to(tl.int32)
-        points = end.to(tl.int32) - origin
-        counted = points.to(DTYPE)
-    elif RULE == "ps_roi_align":
-        # Adaptive samples are at least half a cell apart, so few of a huge bin's are near the map. Skip the rest.
-        counted = tl.where(samples > 0, grid, tl.maximum(tl.ceil(pitch), 0))
-        grid = tl.maximum(counted, 1)
-        spacing = tl.maximum(divide(pitch, grid), 0.5)
-        skipped = tl.where(counted > 1, tl.minimum(tl.maximum(tl.floor((-1 - origin) / spacing) - 2, 0), counted), 0)
-        near = tl.minimum(tl.minimum(tl.ceil((limit - origin) / spacing) + 2, counted) - skipped, 2 * limit + 8)
-        skipped = tl.where(samples > 0, 0, skipped)
-        points = tl.where(size > 0, tl.where(samples > 0, samples, tl.maximum(near, 0).to(tl.int32)), 0)
+
+@triton.jit
+def _extent(low, high, factor, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Where a RoI starts on the map, and its length, as pairs. Samples count from the centre of the first cell."""
+    if not RULE.scales_first:
+        start, end = multiple(factor, round_half_away(low[0])), multiple(factor, round_half_away(high[0]) + 1)
+        if RULE.sampled:
+            start, end = plus(start, (-0.5, 0.0)), plus(end, (-0.5, 0.0))
+        length = at_least(minus(end, start), (tl.full((), 0.1, low[0].dtype), 0.0))
+    elif RULE.sampled:
+        start = plus(low, (-0.5, 0.0))
+        length = minus(plus(high, (-0.5, 0.0)), start)
     else:
-        origin, origin_error = plus((origin, origin_error), times(shift, length))
-        pitch, pitch_error = over((pitch, pitch_error), grid)
-        points = tl.where(size > 0, samples, 0) + 0 * index
-        counted = tl.zeros(origin.shape, DTYPE)
-        sample = tl.full((), 0, tl.int32)
-        while sample < samples:
-            position = origin + sample.to(DTYPE) * pitch
-            counted += ((position >= -0.5) & (position <= limit - 0.5)).to(DTYPE)
-            sample += 1
-    errors = origin_error, pitch_error, tl.abs(start) + tl.abs(length[0]) < NEAR
-    return (origin, pitch, grid, skipped, points, 1 / tl.maximum(counted, 1), errors), length[0]
+        start = round_half_away(low[0]), 0.0
+        length = tl.maximum(round_half_away(high[0]) - start[0], 1), 0.0
+    return start, length
+
+
+@triton.jit
+def _centred_samples(corner, side, samples, size, near) -> tuple[tl.tensor, ...]:
+    """Adaptive samples are at least half a cell apart, so few of a huge bin's are near the map. This skips the rest."""
+    origin, pitch, limit = corner[0], side[0], size.to(side[0].dtype)
+    counted = tl.where(samples > 0, samples.to(pitch.dtype), tl.maximum(tl.ceil(pitch), 0))
+    grid = tl.maximum(counted, 1)
+    spacing = tl.maximum(divide(pitch, grid), 0.5)
+    skipped = tl.where(counted > 1, tl.minimum(tl.maximum(tl.floor((-1 - origin) / spacing) - 2, 0), counted), 0)
+    visited = tl.minimum(tl.minimum(tl.ceil((limit - origin) / spacing) + 2, counted) - skipped, 2 * limit + 8)
+    skipped = tl.where(samples > 0, 0, skipped)
+    points = tl.where(size > 0, tl.where(samples > 0, samples, tl.maximum(visited, 0).to(tl.int32)), 0)
+    return origin, pitch, grid, skipped, points, 1 / grid, (corner[1], side[1], near)
+
+
+@triton.jit
+def _leading_samples(corner, side, samples, size, index, near) -> tuple[tl.tensor, ...]:
+    """Only those on the map count towards the mean."""
+    origin, grid, limit = corner[0], samples.to(side[0].dtype), size.to(side[0].dtype)
+    pitch, pitch_error = over(side, grid)
+    counted = tl.zeros(origin.shape, pitch.dtype)
+    sample = tl.full((), 0, tl.int32)
+    while sample < samples:
+        position = origin + sample.to(pitch.dtype) * pitch
+        counted += ((position >= -0.5) & (position <= limit - 0.5)).to(pitch.dtype)
+        sample += 1
+    points = tl.where(size > 0, samples, 0) + 0 * index
+    return origin, pitch, grid, 0, points, 1 / tl.maximum(counted, 1), (corner[1], pitch_error, near)
 
 
 @triton.jit
@@ -126,7 +158,7 @@ def _sample(axis, point, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple
     """
     origin, pitch, grid, skipped, points, share, errors = axis
     limit, start, step = size.to(pitch.dtype), (origin, errors[0]), (pitch, errors[1])
-    if RULE == "ps_roi_align":
+    if RULE.centred:
         position, error = plus(start, over(multiple(step, skipped + point.to(pitch.dtype) + 0.5), grid))
         counts = (position >= -1) & (position <= limit) & (point < points)
     else:
@@ -143,13 +175,13 @@ def _sample(axis, point, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple
 
 @triton.jit
 def tap_count(axis, RULE: tl.constexpr) -> tl.tensor:
-    return axis[4] * (2 if RULE == "ps_roi_align" or RULE == "deformable" else 1)
+    return axis[4] * (2 if RULE.sampled else 1)
 
 
 @triton.jit
 def tap(axis, number, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A tap's cell and weight, or with `SLOPE` the weight's derivative. The cell is on the map unless that is 0."""
-    if RULE == "ps_roi_align" or RULE == "deformable":
+    if RULE.sampled:
         below, fraction, weight = _sample(axis, number // 2, size, RULE, SLOPE)
         if SLOPE:
             weight = tl.where(fraction > 0, weight, 0) * (2 * (number % 2) - 1)
@@ -165,9 +197,9 @@ def tap(axis, number, size, RULE: tl.constexpr, SLOPE: tl.constexpr) -> tuple[tl
 def may_reach(axis, first_cell, end_cell, RULE: tl.constexpr) -> tl.tensor:
     """True if any tap is among the cells [first_cell, end_cell), and seldom otherwise."""
     origin, pitch, grid, skipped, points, _share, errors = axis
-    if RULE == "ps_roi_align" or RULE == "deformable":
+    if RULE.sampled:
         last = (points - 1).to(pitch.dtype)
-        if RULE == "ps_roi_align":
+        if RULE.centred:
             one, other = divide((skipped + 0.5) * pitch, grid), divide((skipped + last + 0.5) * pitch, grid)
         else:
             one, other = 0 * last, last * pitch
@@ -184,7 +216,7 @@ def may_reach(axis, first_cell, end_cell, RULE: tl.constexpr) -> tl.tensor:
 def cell_weights(axis, cell, size, RULE: tl.constexpr) -> tl.tensor:
     """The total weight of one bin's taps on each of a block of cells."""
     origin, pitch, _grid, _skipped, points, share, _errors = axis
-    if RULE == "ps_roi_align" or RULE == "deformable":
+    if RULE.sampled:
         weights = tl.zeros(cell.shape, pitch.dtype)
         point = tl.full((), 0, tl.int32)
         while point < points:

@@ -1,4 +1,4 @@
-"""Position-sensitive pooling and its gradients. Where a bin lies is in `_taps`; this module tiles the work.
+"""Position-sensitive pooling and its gradients. Where a bin lies is in `_ps_roi_taps`; this module tiles the work.
 
 The output channels of one offset class share their bins' geometry, so a program computes it once for a block of them.
 Without offsets there is one class. No kernel adds floats atomically.
@@ -17,7 +17,7 @@ from tritonops.kernels.common.exact import add_compensated, pair_of_argument
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Maps, Matrix
-from tritonops.kernels.roi._ps_roi_taps import Sizes, cell_weights, load_bin, may_reach, tap, tap_count
+from tritonops.kernels.roi._ps_roi_taps import RULES, Sizes, cell_weights, load_bin, may_reach, tap, tap_count
 from tritonops.kernels.roi._rois import load_roi
 from tritonops.kernels.roi._tile_plan import (
     BLOCK_TERMS,
@@ -248,15 +248,15 @@ def _weighted_sum(
 
 def ps_roi(
     data: Tensor, rois: Tensor, trans: Tensor | None, rule: str, bins: Sequence[int], groups: Sequence[int],
-    scale: float, samples: int, trans_std: float,
+    scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
-    count, sizes = rois.shape[0], _sizes(data.shape, trans, bins, groups, samples)
+    count, sizes = rois.shape[0], _sizes(data.shape, trans, bins, groups, sampling_ratio)
     out = data.new_empty(count, sizes.classes * sizes.class_depth, *bins)
     programs = count * cdiv(bins[0] * bins[1], BIN_BLOCK) * sizes.classes * cdiv(sizes.class_depth, CHANNEL_BLOCK)
     if programs:
         ps_roi_kernel.launch(
             (programs,), out, Maps(data, *data.stride()), count, Matrix(rois, *rois.stride()), _offsets(trans), sizes,
-            scale, trans_std, rule, _dtype(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK,
+            scale, trans_std, RULES[rule], _dtype(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK,
             threads=tuning().ps_roi_threads,
         )  # fmt: skip
     return out
@@ -264,10 +264,10 @@ def ps_roi(
 
 def ps_roi_backward(
     grad: Tensor, rois: Tensor, trans: Tensor | None, shape: Sequence[int], channels_last: bool,
-    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
     result = empty_features(grad, shape, channels_last)
-    count, sizes = rois.shape[0], _sizes(shape, trans, bins, groups, samples)
+    count, sizes = rois.shape[0], _sizes(shape, trans, bins, groups, sampling_ratio)
     if not (count and result.numel()):
         return result.zero_()
     # Finding a tile's bins costs more than adding them, so a program takes all the channels that it can.
@@ -288,22 +288,22 @@ def ps_roi_backward(
     )
     ps_roi_backward_kernel.launch(
         grid, work, plan, Maps(result, *result.stride()), Maps(grad, *grad.stride()), boxes, _offsets(trans), sizes,
-        scale, trans_std, rule, dtype, block, tile_height, tile_width, CANDIDATE_BLOCK,
+        scale, trans_std, RULES[rule], dtype, block, tile_height, tile_width, CANDIDATE_BLOCK,
     )  # fmt: skip
     return result
 
 
 def ps_roi_trans_backward(
     grad: Tensor, data: Tensor, rois: Tensor, trans: Tensor,
-    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, samples: int, trans_std: float,
+    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
-    count, sizes = rois.shape[0], _sizes(data.shape, trans, bins, groups, samples)
+    count, sizes = rois.shape[0], _sizes(data.shape, trans, bins, groups, sampling_ratio)
     result = trans.new_empty(*trans.shape)
     if programs := count * sizes.classes * cdiv(sizes.parts * sizes.parts, BIN_BLOCK):
         ps_roi_trans_backward_kernel.launch(
             (programs,), result, Maps(grad, *grad.stride()), Maps(data, *data.stride()), count,
-            Matrix(rois, *rois.stride()), _offsets(trans), sizes, scale, trans_std, rule, _dtype(data, rois, trans),
-            CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, threads=tuning().ps_roi_threads,
+            Matrix(rois, *rois.stride()), _offsets(trans), sizes, scale, trans_std, RULES[rule],
+            _dtype(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, threads=tuning().ps_roi_threads,
         )  # fmt: skip
     return result
 

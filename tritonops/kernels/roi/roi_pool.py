@@ -199,14 +199,14 @@ def _bins_near(low, high, bins, first_cell, end_cell) -> tuple[tl.tensor, ...]:
     return tl.minimum(tl.maximum(first, 0), limit).to(tl.int32), tl.minimum(tl.maximum(end, 0), limit).to(tl.int32)
 
 
-def roi_pool(input: Tensor, boxes: Tensor, rows: int, columns: int, scale: float) -> tuple[Tensor, Tensor]:
-    out, argmax = empty_roi_pool_outputs(input, boxes, rows, columns)
+def roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, Tensor]:
+    out, argmax = empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
     (images, channels, height, width), count = input.shape, boxes.shape[0]
     if count and channels:
         block, cells = (128, 1) if is_channels_last(input) else (32, 4)
         roi_pool_kernel.launch(
             (count * cdiv(channels, block),), out, argmax, Maps(input, *input.stride()), Matrix(boxes, *boxes.stride()),
-            count, Sizes(images, channels, height, width, rows, columns), scale, triton_dtype(input, boxes),
+            count, Sizes(images, channels, height, width, bins_y, bins_x), scale, triton_dtype(input, boxes),
             block, 8, cells, threads=tuning().roi_pool_threads,
         )  # fmt: skip
     return out, argmax
