@@ -1,1 +1,1 @@
-"""Benchmarks of tritonops beside its peers, and the GPU report. See docs/benchmarks.md."""
+"""Benchmarks of tritonops beside its peers, and the GPU report. See docs/development/benchmarks.md."""

@@ -29,7 +29,8 @@ def updated_text(page: Path, shown: list[Result]) -> str:
         raise ValueError(f"{page} must have the line {BEGIN} and then the line {END}")
     parts = ["No GPU has been measured."] if all(map(tables.on_cpu, shown)) else []
     for result in shown:
-        parts.append(tables.section(result))
+        parts.append(tables.section(result, brief=tables.on_cpu(result)))
+        parts.append(f"Every workload is in [the result file](../bench/results/{tables.file_name(result)}).")
         if plots.panels(result):
             parts.append(f"![Size sweeps. {tables.title(result)}]({plot_name(result)})")
     return before + "\n\n".join([BEGIN, *parts, END]) + after

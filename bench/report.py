@@ -25,7 +25,7 @@ class Report:
         origin = {"date": now.isoformat(timespec="seconds"), "commit": _commit(), **machine.describe(device)}
         outcome = {"passed": False, "stages": {}, "wrapper": None, "benchmarks": []}
         self.result = cast(results.Result, {**header, **origin, **outcome})
-        self.path = folder / f"{tables.slug(self.result)}-{now:%Y%m%d-%H%M%S}.json"
+        self.path = folder / tables.file_name(self.result)
         folder.mkdir(parents=True, exist_ok=True)
         results.save(self.result, self.path)
 

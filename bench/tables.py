@@ -3,15 +3,29 @@
 import collections
 import re
 import shlex
+import statistics
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 
 from bench.results import Cost, Result, Row, Stage, Wrapper, fastest_peer
 
 TIMES = "\N{MULTIPLICATION SIGN}"
+HEADLINES = (
+    *((op, "forward") for op in ("nms", "batched_nms", "box_iou", "roi_align")),
+    ("roi_align", "backward"),
+    *(
+        (op, "forward")
+        for op in ("roi_pool", "deform_conv2d", "ms_deform_attn", "sigmoid_focal_loss", "marching_cubes")
+    ),
+)
 
 
 def slug(result: Result) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", result["device"]["name"].lower()))
+
+
+def file_name(result: Result) -> str:
+    return f"{slug(result)}-{datetime.fromisoformat(result['date']):%Y%m%d-%H%M%S}.json"
 
 
 def on_cpu(result: Result) -> bool:
@@ -27,14 +41,39 @@ def title(result: Result) -> str:
     return f"The {our_name(result)} on " + (f"a CPU: {name}" if on_cpu(result) else name)
 
 
-def section(result: Result, sweeps: bool = False) -> str:
+def section(result: Result, sweeps: bool = False, brief: bool = False) -> str:
     rows = [row for row in result["benchmarks"] if sweeps or not row["sweep"]]
     parts = [f"### {title(result)}", _origin(result)]
-    if rows:
+    if rows and brief:
+        parts += [_workloads(_headline_rows(rows), on_cpu(result)), _spread(rows)]
+    elif rows:
         parts += [_workloads(rows, on_cpu(result)), _absent_peers(result["benchmarks"])]
     if result["wrapper"]:
         parts.append(_wrapper(result["wrapper"], on_cpu(result)))
     return "\n\n".join(filter(None, parts))
+
+
+def _ratios(rows: list[Row]) -> list[tuple[float, Row]]:
+    """Of the rows that have a peer, ours at its best first."""
+    raced = ((row, found[1]) for row in rows if (found := fastest_peer(row)))
+    ratios = ((row["ours"]["seconds"]["median"] / peer["seconds"]["median"], row) for row, peer in raced)
+    return sorted(ratios, key=lambda pair: pair[0])
+
+
+def _headline_rows(rows: list[Row]) -> list[Row]:
+    """The first workload of each, and the one on which ours does worst."""
+    first = {(row["op"], row["direction"]): row for row in reversed(rows)}
+    shown = [first[key] for key in HEADLINES if key in first]
+    return shown + [row for _, row in _ratios(rows)[-1:] if row not in shown]
+
+
+def _spread(rows: list[Row]) -> str:
+    if not (ratios := [ratio for ratio, _ in _ratios(rows)]):
+        return ""
+    low, middle, high = (_number(ratio) for ratio in (ratios[0], statistics.median(ratios), ratios[-1]))
+    return (
+        f"Over all {len(ratios)} workloads with a peer, the ratio runs from {low} to {high}, with a median of {middle}."
+    )
 
 
 def _origin(result: Result) -> str:

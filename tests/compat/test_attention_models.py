@@ -1,4 +1,4 @@
-"""The snippet in docs/attention.md leaves the results of Hugging Face's models as they were."""
+"""The snippet in docs/operators/attention.md leaves the results of Hugging Face's models as they were."""
 
 import copy
 import re
@@ -14,7 +14,7 @@ from tritonops.diagnostics.agreement import assert_same
 
 transformers = pytest.importorskip("transformers")
 
-PAGE = (ROOT / "docs/attention.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/operators/attention.md").read_text(encoding="utf-8")
 SNIPPET = re.search(r"## Hugging Face.*?```python\n(.*?)```", PAGE, re.S)[1]
 
 BACKBONE = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4, "out_indices": [2, 3, 4]}

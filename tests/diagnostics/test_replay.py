@@ -104,6 +104,8 @@ def test_a_file_of_version_1_opens_whole(kernel, replay):
 
 def test_saved_calls_still_fit_their_operators():
     """A file names an operator and its arguments. To change those, first teach `mismatch_file.load` the old ones."""
+    ours = [op for op in OPERATORS.values() if op.declaration.__module__.startswith("tritonops.")]
+    assert {op.name: list(op.parameters) for op in ours} == json.loads((FORMATS / "operators-v2.json").read_text())
     for name, parameters in json.loads((FORMATS / "operators-v1.json").read_text()).items():
         assert set(mismatch_file.from_version_1(name, dict.fromkeys(parameters))) == set(OPERATORS[name].parameters)
 

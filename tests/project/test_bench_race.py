@@ -28,7 +28,7 @@ def statuses(race):
 
 def test_every_kernel_has_a_workload_named_after_a_model(pytestconfig):
     pytestconfig.addinivalue_line("markers", "slow_on_cpu")  # bench/conftest.py isn't loaded here
-    assert uncovered(TABLE, all_benchmarks()) == [], "see 'Adding a family' in docs/benchmarks.md"
+    assert uncovered(TABLE, all_benchmarks()) == [], "see 'Adding a family' in docs/development/benchmarks.md"
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ import tritonops
 from tests.support.fresh_process import ROOT
 from tritonops._cases import TABLE
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-API = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+API = (ROOT / "docs/operators/README.md").read_text(encoding="utf-8")
 
 
 def test_the_api_table_is_the_case_table():
@@ -36,9 +36,15 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_every_page_is_linked_from_the_readme_or_an_index():
+    indexes = [ROOT / "README.md", ROOT / "docs/operators/README.md", ROOT / "docs/development.md"]
+    links = ((page, path) for page in indexes for path in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")))
+    assert set(PAGES[1:]) <= {(page.parent / path).resolve() for page, path in links}

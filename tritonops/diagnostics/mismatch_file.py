@@ -1,4 +1,4 @@
-"""The `.npz` file that holds one mismatch. `docs/verify.md` describes the format."""
+"""The `.npz` file that holds one mismatch. `docs/guides/verify.md` describes the format."""
 
 import datetime
 import json

@@ -1,7 +1,7 @@
 """RoIAlign of rotated boxes. Backward owns tiles of the map and gathers from the bins that reach them.
 
 In a RoI's own frame, with u along its width and v along its height, the samples are those of an upright RoI, so each
-direction is an `axis` of `_sampling`. Only the last step, from (u, v) to the map, mixes the two.
+direction is an `axis` of `_roi_align_samples`. Only the last step, from (u, v) to the map, mixes the two.
 
 Those rounded positions decide whether a sample counts. Its weights come from a `lattice`, which has for x and then for
 y the first sample's coordinate, its step along u and its step along v. Each is a head and a tail. The heads are so
