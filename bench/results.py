@@ -1,4 +1,4 @@
-"""The result file: its fields, and the one way to write and to read it. docs/development/benchmarks.md explains the fields.
+"""The result file: its fields, and the one way to write and to read it. The benchmarks page explains the fields.
 
 A file stays readable for good. A new field must be optional; any other change raises `VERSION`, and `load` then
 upgrades the older files. `bench/formats/` keeps a file of each version for the tests.
