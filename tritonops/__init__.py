@@ -18,6 +18,8 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
+from tritonops.ops.hungarian import hungarian_match
+from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.losses import (
     complete_box_iou_loss,
     distance_box_iou_loss,
@@ -80,6 +82,8 @@ __all__ = [
     "distance_box_iou_loss",
     "generalized_box_iou",
     "generalized_box_iou_loss",
+    "hungarian_match",
+    "linear_sum_assignment",
     "marching_cubes",
     "masks_to_boxes",
     "match_boxes",

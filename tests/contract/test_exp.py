@@ -1,4 +1,4 @@
-"""The exponential behind decisions is accurate, and has the same bits on both routes."""
+"""The exponential and logarithm behind decisions are accurate, and have the same bits on both routes."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ import triton.language as tl
 
 from tritonops.kernels.common import arithmetic
 from tritonops_reference.common.exp import exp, exp_in_own_type
+from tritonops_reference.common.log import log
 
 EDGES = [
     0,
@@ -63,3 +64,17 @@ def test_float32_alone_is_within_two_ulps_and_alike_on_both_routes(kernel):
     values = torch.tensor(inputs, device=kernel.device)
     exponentiate_narrowly[(1,)](values, len(values), num_warps=16, enable_fp_fusion=False)
     np.testing.assert_array_equal(values.cpu().numpy(), result)
+
+
+@triton.jit
+def take_logarithm(values, COUNT: tl.constexpr):
+    tl.store(values + tl.arange(0, COUNT), arithmetic.log(tl.load(values + tl.arange(0, COUNT))))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_logarithm_is_within_three_ulps_and_alike_on_both_routes(kernel, dtype):
+    inputs = np.concatenate([[1, np.nan], np.geomspace(1e-37, 1e38, 2046), np.linspace(0.5, 2, 2048)]).astype(dtype)
+    np.testing.assert_allclose(log(inputs), np.log(inputs, dtype=np.float64), rtol=3 * np.finfo(dtype).eps)
+    values = torch.tensor(inputs, device=kernel.device)
+    take_logarithm[(1,)](values, len(values), num_warps=16, enable_fp_fusion=False)
+    np.testing.assert_array_equal(values.cpu().numpy(), log(inputs), strict=True)

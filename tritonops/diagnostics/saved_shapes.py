@@ -25,6 +25,8 @@ SHAPES = {
     "degenerate_boxes": "N 4",
     "focal_loss": "*, *",
     "focal_loss_backward": "..., *, *",
+    "hungarian_match": "* Q _, * Q 4, B T, B T 4, B",
+    "linear_sum_assignment": "* _ _, *, *",
     "marching_cubes": "_ _ _ _",
     "marching_cubes_backward": "V 3, B _ _ _, V, B 2",
     "masks_to_boxes": "_ _ _",

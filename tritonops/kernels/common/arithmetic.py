@@ -103,6 +103,30 @@ def _power_of_two(exponent) -> tl.tensor:
     return ((exponent + 1023) << 52).to(tl.float64, bitcast=True)
 
 
+LN2, SQRT_HALF = tl.constexpr(math.log(2)), tl.constexpr(math.sqrt(0.5))
+
+
+@triton.jit
+def log(x) -> tl.tensor:
+    """For decisions, as `exp` is, but in its own type and only of normal, positive numbers and NaN."""
+    if x.dtype == tl.float64:
+        bits = x.to(tl.int64, bitcast=True)
+        exponent = (bits >> 52) - 1022
+        fraction = (bits - (exponent << 52)).to(tl.float64, bitcast=True)
+    else:
+        bits = x.to(tl.int32, bitcast=True)
+        exponent = (bits >> 23) - 126
+        fraction = (bits - (exponent << 23)).to(tl.float32, bitcast=True)
+    low = fraction < rounded(SQRT_HALF, x.dtype)
+    fraction, exponent = tl.where(low, 2 * fraction, fraction), tl.where(low, exponent - 1, exponent).to(x.dtype)
+    z = divide(fraction - 1, fraction + 1)
+    TERMS: tl.constexpr = 11 if x.dtype == tl.float64 else 5
+    series = tl.zeros_like(x)
+    for k in tl.static_range(TERMS - 1, -1, -1):
+        series = series * (z * z) + 2 / (2 * k + 1)
+    return tl.where(x == x, exponent * LN2 + z * series, x)
+
+
 @triton.jit
 def log1p(x) -> tl.tensor:
     """log(1 + x) for x in [0, 1], to a few units in the last place: the series of 2 atanh(x / (2 + x))."""

@@ -1,0 +1,88 @@
+"""The linear assignment problem."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from tritonops._core.checks import check_tensor, checked_flag, checked_host_values, detached
+from tritonops._core.dtypes import FLOATS, INTEGERS
+from tritonops._core.sizes import differ, unusual
+from tritonops._core.wrapper import operator
+
+Counts = Tensor | Sequence[int]
+_COST_TYPES = (*FLOATS, *INTEGERS, torch.bool)
+
+
+def linear_sum_assignment(
+    cost: Tensor, maximize: bool = False, *, row_counts: Counts | None = None, column_counts: Counts | None = None
+) -> tuple[Tensor, Tensor]:
+    """SciPy's function for a batch of matrices, on their device and with no host sync.
+
+    An entry that isn't finite is a forbidden pair. The result has as many pairs as possible, and among such
+    assignments the least total, reckoned in float64.
+
+    Args:
+        cost: `[..., R, C]`.
+        maximize: find the greatest total instead.
+        row_counts: for each matrix, how many of its first rows take part: integers that broadcast to `[...]`.
+        column_counts: likewise for the columns.
+
+    Returns:
+        int64 rows and columns, each `[..., min(R, C)]`: the pairs by rising row, and then -1.
+    """
+    check_tensor("cost", cost, ..., "R", "C", dtypes=_COST_TYPES)
+    *batch, rows, columns = cost.shape
+    check_sides("cost", rows, columns)
+    if row_counts is not None:
+        row_counts = checked_counts("row_counts", row_counts, batch, rows, cost.device)
+    if column_counts is not None:
+        column_counts = checked_counts("column_counts", column_counts, batch, columns, cost.device)
+    return _linear_sum_assignment(detached(cost), row_counts, column_counts, checked_flag("maximize", maximize))
+
+
+def check_sides(name: str, rows: int, columns: int) -> None:
+    if unusual((rows >= 2**30) | (columns >= 2**30), "2**30 things to assign"):
+        raise ValueError(f"{name} must have fewer than 2**30 things to assign on each side, got {rows} x {columns}")
+
+
+def checked_counts(name: str, value: Any, batch: Sequence[int], most: int, device: torch.device) -> Tensor:
+    """Of shape `batch`. A tensor's values can't be read without a sync, so the operators clamp them to [0, most]."""
+    if not isinstance(value, Tensor):
+        if not is_compiling():
+            _check_host_counts(name, value, most)
+        value = checked_host_values(name, value, torch.int64, device)
+    elif value.is_cpu and device.type != "cpu":
+        value = checked_host_values(name, value, torch.int64, device)
+    check_tensor(name, value, ..., dtypes=INTEGERS)
+    shape = value.shape
+    pairs = zip(reversed(shape), reversed(batch), strict=False)
+    if len(shape) > len(batch) or any(differ(size, wanted) for size, wanted in pairs if not _is_one(size)):
+        raise ValueError(f"{name} must broadcast to shape {list(batch)}, got {list(shape)}")
+    return value if not is_compiling() and list(shape) == batch else value.expand(batch)
+
+
+def _is_one(size: Any) -> bool:
+    """A symbolic size is never taken to broadcast."""
+    return type(size) is int and size == 1
+
+
+def _check_host_counts(name: str, value: Any, most: int) -> None:
+    value = value.tolist() if hasattr(value, "__array__") and not isinstance(value, Tensor) else value
+    if isinstance(value, list | tuple | range):
+        for item in value:
+            _check_host_counts(name, item, most)
+    elif not isinstance(value, int | Tensor):
+        raise TypeError(f"{name} must hold integers, got {type(value).__name__}")
+    elif isinstance(value, int) and not 0 <= value <= most:
+        raise ValueError(f"{name} must be in [0, {most}], got {value}")
+
+
+@operator("assignment.linear_assignment")
+def _linear_sum_assignment(
+    cost: Tensor, row_counts: Tensor | None, column_counts: Tensor | None, maximize: bool
+) -> tuple[Tensor, Tensor]:
+    shape = (*cost.shape[:-2], torch.sym_min(*cost.shape[-2:]))
+    return cost.new_empty(shape, dtype=torch.int64), cost.new_empty(shape, dtype=torch.int64)
