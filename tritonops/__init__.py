@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tritonops import compat
 from tritonops._core.routing import backend
-from tritonops.compat.torchvision import Patch, patch_torchvision
+from tritonops.compat._engine import Patch
+from tritonops.compat.torchvision import patch_torchvision
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.boxes import (
     box_area,

@@ -1,4 +1,4 @@
-"""Checks tritonops' kernels against its reference on this machine."""
+"""Checks tritonops' kernels against its reference on this machine, and says what its patches know."""
 
 import argparse
 import atexit
@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tritonops.compat._engine.parts import DECLARED_IN
+from tritonops.compat._engine.report import describe
 from tritonops.diagnostics import check, machine, rendering, verification
 from tritonops.diagnostics.replay import AGREES, CANNOT_TELL, DIFFERS, replay
 from tritonops.diagnostics.runner import find_runner
@@ -24,7 +26,14 @@ def main(arguments: list[str] | None = None) -> int:
     checking.add_argument("--jobs", type=int, default=min(_cores(), 4), help="processes; default: %(default)s")
     replaying = commands.add_parser("replay", help="run a call that verify() saved again")
     replaying.add_argument("file", type=Path, metavar="FILE")
+    patches = commands.add_parser("patches", help="list the parts of the installed libraries that the patches know")
+    patches.add_argument("libraries", nargs="*", metavar="LIBRARY", help="such as torchvision; default: all")
     options = parser.parse_args(arguments)
+    if options.command == "patches":
+        if unknown := [name for name in options.libraries if name not in DECLARED_IN]:
+            patches.error(f"LIBRARY must be one of {', '.join(DECLARED_IN)}; got {unknown[0]!r}")
+        print("\n\n".join(map(describe, options.libraries or DECLARED_IN)))
+        return 0
     if options.command == "replay":
         return replay(options.file)
     if unknown := [name for name in options.operators if name not in check.ENTRIES]:

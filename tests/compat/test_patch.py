@@ -11,12 +11,13 @@ from torchvision.models.detection import fcos, retinanet, roi_heads, rpn, transf
 
 import tritonops
 from tests.support.fresh_process import run_python
-from tritonops.compat.torchvision import _aside, _install
-from tritonops.compat.torchvision._fingerprint import fingerprint
+from tritonops.compat._engine import aside
+from tritonops.compat._engine.fingerprint import fingerprint
+from tritonops.compat.torchvision import _parts
 
 
 def is_ours(function):
-    return function.__code__.co_filename == _aside.__file__
+    return function.__code__.co_filename == aside.__file__
 
 
 def everything():
@@ -31,7 +32,7 @@ def test_replaces_everything_and_restores_it():
         warnings.simplefilter("error")
         patch = tritonops.patch_torchvision()
     try:
-        assert (len(patch.replaced), patch.skipped) == (len(_install.FUNCTIONS) + len(_install.ROUTES), {})
+        assert (len(patch.replaced), patch.skipped) == (len(_parts.PARTS), {})
         assert "torchvision.ops.nms\n" in str(patch)
         assert torchvision.ops.nms is torchvision.ops.boxes.nms
         assert torchvision.ops.poolers.roi_align is roi_heads.roi_align

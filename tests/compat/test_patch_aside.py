@@ -15,7 +15,7 @@ from tests.compat.test_patch_models import assert_close, patched
 from tests.support import detectors
 from tritonops._cases import TABLE
 from tritonops._cases.inputs import clustered_boxes, distinct_scores
-from tritonops.compat.torchvision import _install
+from tritonops.compat.torchvision import _parts
 
 BOXES, SCORES = clustered_boxes(30), distinct_scores(30)
 SAMPLES = {entry.name: entry.samples[0] for entry in TABLE}
@@ -40,7 +40,7 @@ def test_forward_mode_and_torch_func():
             assert torch.autograd.forward_ad.unpack_dual(iou).tangent.item() == pytest.approx(16 / 49)
 
 
-@pytest.mark.parametrize("name", _install.PLAIN_TORCH)
+@pytest.mark.parametrize("name", _parts.PLAIN_TORCH)
 def test_second_derivatives(name):
     def derivatives():
         arguments = SAMPLES[name].make()
@@ -72,7 +72,7 @@ def test_graphs_hold_torchvisions_operators(transform):
     assert_close(graph(BOXES, SCORES), Selecting()(BOXES, SCORES))
 
 
-@pytest.mark.parametrize("name", _install.FUNCTIONS)
+@pytest.mark.parametrize("name", _parts.FUNCTIONS)
 def test_every_function_can_be_scripted_and_pickled(name):
     def scripted():
         try:

@@ -15,21 +15,17 @@ from tritonops.ops.rpn import MAX_LEVELS, rpn_proposals
 Targets = list[dict[str, Tensor]]
 
 
-def is_standard_rpn(self: Any) -> bool:
+def is_standard_rpn(self: Any, *_: Any, **__: Any) -> bool:
     coder, generator = self.box_coder, self.anchor_generator
     return (
         type(generator) is anchor_utils.AnchorGenerator  # which gives every image the same anchors
         and len(generator.sizes) <= MAX_LEVELS
         and type(coder) is _utils.BoxCoder
         and (*coder.weights, coder.bbox_xform_clip) == (1, 1, 1, 1, math.log(1000 / 16))
-        and all(
-            name not in self.__dict__ and getattr(type(self), name) is getattr(rpn.RegionProposalNetwork, name)
-            for name in ("filter_proposals", "_get_top_n_idx")
-        )
     )
 
 
-def has_standard_levels(self: Any) -> bool:
+def has_standard_levels(self: Any, *_: Any, **__: Any) -> bool:
     mapper = self.map_levels
     if mapper is None:
         return True
@@ -39,7 +35,7 @@ def has_standard_levels(self: Any) -> bool:
     return [mapper.k_min, mapper.k_max, mapper.s0, mapper.lvl0] == [*ends, self.canonical_scale, self.canonical_level]
 
 
-def matches_by_iou(self: Any) -> bool:
+def matches_by_iou(self: Any, *_: Any, **__: Any) -> bool:
     similarity = getattr(self, "box_similarity", box_ops.box_iou)
     return type(self.proposal_matcher) is _utils.Matcher and similarity is box_ops.box_iou
 

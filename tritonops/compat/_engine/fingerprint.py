@@ -1,9 +1,8 @@
-"""Recognising the torchvision code that a replacement stands for."""
+"""Recognising the code that a replacement stands for."""
 
 import ast
 import hashlib
 import inspect
-import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,8 +11,14 @@ _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind
 
 def fingerprint(*functions: Any) -> str:
     """A digest of their logic, the same under any formatting, comments, docstrings, annotations and Python version."""
-    trees = (ast.parse(textwrap.dedent(inspect.getsource(function))).body[0] for function in functions)
+    trees = (_parsed(inspect.getsource(function)) for function in functions)
     return hashlib.sha256(" ".join(word for tree in trees for word in _words(tree)).encode()).hexdigest()[:12]
+
+
+def _parsed(source: str) -> ast.AST:
+    """A method goes into a block: it can't be dedented if a string or comment in it starts further left."""
+    tree: Any = ast.parse(f"if True:\n{source}").body[0] if source[0].isspace() else ast.parse(source)
+    return tree.body[0]
 
 
 def _words(node: Any) -> Iterator[str]:

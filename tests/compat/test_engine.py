@@ -1,0 +1,196 @@
+"""The patch engine, on a library made up for it."""
+
+import copy
+import dataclasses
+import functools
+import importlib
+import pickle
+import sys
+import types
+
+import pytest
+import torch
+
+from tritonops.__main__ import main
+from tritonops.compat._engine import Library, Part, parts, patch_library
+from tritonops.compat._engine.fingerprint import fingerprint
+from tritonops.compat._engine.places import locate
+
+SOURCE = """
+import torch
+
+def loss(x):
+    return "theirs"
+
+def core(x):
+    return "theirs"
+
+def helper():
+    return "theirs"
+
+TABLE = {"a": loss, "b": loss}
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.core, self.loss = core, TABLE["a"]
+
+    @torch.no_grad()
+    def forward(self, x):
+        return self.inner()
+
+    def inner(self):
+        return helper()
+
+    @staticmethod
+    def static(x):
+        return "theirs"
+
+    @classmethod
+    def bound(cls, x):
+        return "theirs"
+
+class Child(Model):
+    pass
+"""
+FORWARD = {"name": "code.Model.forward", "covers": ("code.Model.inner", "code.helper")}
+
+
+def ours(*args):
+    return "ours"
+
+
+@pytest.fixture
+def toy(tmp_path, monkeypatch):
+    (tmp_path / "toy").mkdir()
+    for name, text in ("__init__", "__version__ = '1.0'"), ("code", SOURCE), ("user", "from toy.code import loss"):
+        (tmp_path / f"toy/{name}.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(parts.DECLARED_IN, "toy", "toy.parts")
+    yield importlib.import_module("toy.code")
+    for name in "toy", "toy.code", "toy.user", "toy.parts":
+        sys.modules.pop(name, None)
+
+
+def known(name, replacement=ours, covers=(), **options):
+    found = fingerprint(*(locate(f"toy.{each}").get() for each in (name, *covers)))
+    return Part(name, replacement, {"another version", found}, covers=covers, **options)
+
+
+def declare(*listed):
+    sys.modules["toy.parts"] = types.SimpleNamespace(LIBRARY=Library("toy", listed, importers=("toy",)))
+
+
+def patch(*listed):
+    declare(*listed)
+    return patch_library("toy")
+
+
+def test_a_function_is_followed_and_copies_end_with_the_patch(toy):
+    original = toy.loss
+    with patch(known("code.loss")):
+        user, kept = importlib.import_module("toy.user"), toy.loss
+        assert (user.loss(0), kept(0)) == ("ours", "ours")
+    assert (user.loss, toy.loss, kept(0)) == (original, original, "theirs")
+
+
+def test_static_class_and_inherited_methods(toy):
+    before = dict(vars(toy.Model)), dict(vars(toy.Child))
+    names = "code.Model.static", "code.Model.bound", "code.Child.inner"
+    with patch(*(known(name, lambda *args: args) for name in names)):
+        child = toy.Child()
+        assert (child.static(1), child.bound(1), child.inner()) == ((1,), (toy.Child, 1), (child,))
+        assert toy.Model().inner() == "theirs"
+    assert (vars(toy.Model), vars(toy.Child)) == before
+
+
+def test_entries_and_held_functions_stay_out_of_pickles(toy):
+    old = toy.Model()
+    with patch(known("code.TABLE[a]"), known("code.core", held_as=("code.Model.core",))):
+        new, custom = toy.Model(), toy.Model()
+        custom.core = abs
+        assert [toy.TABLE[key](0) for key in "ab"] == ["ours", "theirs"]
+        assert {old.core(0), new.core(0), new.loss(0), copy.deepcopy(new).loss(0)} == {"ours"}
+        assert custom.core is abs
+        saved = [pickle.dumps(old), pickle.dumps(new)]
+    assert (toy.TABLE["a"], new.core, new.loss(0)) == (toy.loss, toy.core, "theirs")
+    for data in *saved, pickle.dumps(new):
+        assert b"tritonops" not in data
+        assert (pickle.loads(data).core, pickle.loads(data).loss) == (toy.core, toy.loss)
+
+
+def test_covered_code_that_a_user_changes_still_runs(toy):
+    class Subclass(toy.Model):
+        def inner(self):
+            return "subclass"
+
+    with patch(known(**FORWARD)):
+        model = toy.Model()
+        model.inner = lambda: "attribute"
+        assert (toy.Child()(0), Subclass()(0), model(0)) == ("ours", "subclass", "attribute")
+        toy.helper = lambda: "replaced"
+        assert toy.Child()(0) == "replaced"
+        toy.Model.forward = ours
+    assert toy.Model.forward is ours
+
+
+def test_a_wrapper_from_before_the_patch_still_runs(toy):
+    part = known(**FORWARD)
+    toy.helper = functools.wraps(toy.helper)(lambda: "wrapper")
+    with pytest.warns(UserWarning, match="other code has wrapped it"), patch(part):
+        assert toy.Model()(0) == "wrapper"
+
+
+def test_applies_and_the_original(toy):
+    part = known("code.loss", lambda original, x: original(x).upper(), takes_original=True, applies=lambda x: x > 0)
+    with patch(part):
+        assert (toy.loss(x=1), toy.loss(0)) == ("THEIRS", "theirs")
+
+
+def test_a_refused_call_is_retried_unless_that_is_unsafe(toy):
+    with patch(known("code.loss", int), known("code.core", int, retries=False)):
+        with pytest.warns(UserWarning, match="left a call of loss to toy: invalid literal"):
+            assert toy.loss("x") == "theirs"
+        with pytest.raises(ValueError, match="invalid literal"):
+            toy.core("x")
+
+
+def test_compiled_code_follows_the_patch(toy):
+    model = toy.Model()
+    compiled = torch.compile(lambda x: x + len(model(x) + model.core(x)), backend="eager", fullgraph=True)
+    with patch(known(**FORWARD), known("code.core", held_as=("code.Model.core",))):
+        assert compiled(torch.zeros(())) == len("oursours")
+    assert compiled(torch.zeros(())) == len("theirstheirs")
+
+
+def test_unknown_code_warns_once_and_is_reported(toy, capsys, recwarn):
+    unknown = dataclasses.replace(known("code.core"), known={"another version"})
+    with patch(known("code.loss"), unknown, Part("newer.loss", ours, optional=True)) as first, patch_library("toy"):
+        assert (first.replaced, list(first.skipped)) == (("toy.code.loss",), ["toy.code.core", "toy.newer.loss"])
+        assert (toy.loss(0), toy.core(0)) == ("ours", "theirs")
+    reason = f"its code, {fingerprint(toy.core)}, is of no version that tritonops knows"
+    assert [str(w.message) for w in recwarn] == [
+        f"tritonops left these parts of toy 1.0 alone: toy.code.core ({reason})"
+    ]
+    assert main(["patches", "toy"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
+        "toy 1.0: patch_toy() knows 1 of 3 parts",
+        "  known       code.loss",
+        f"  left alone  code.core: {reason}",
+        "  left alone  newer.loss: this version lacks it",
+    ]
+
+
+def test_the_report_on_missing_and_broken_libraries(tmp_path, monkeypatch, capsys):
+    (tmp_path / "broken.py").write_text("import absent")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "absent", "broken":
+        monkeypatch.setitem(parts.DECLARED_IN, name, "")
+    assert main(["patches", "absent", "broken"]) == 0
+    assert capsys.readouterr().out.split("\n\n") == [
+        "absent: not installed",
+        "broken: installed, but can't be imported (No module named 'absent')\n",
+    ]
+    with pytest.raises(SystemExit):
+        main(["patches", "other"])
+    assert "LIBRARY must be one of" in capsys.readouterr().err

@@ -1,0 +1,7 @@
+"""What all patches share. A library's own package lists its parts and holds the code that replaces them."""
+
+from tritonops.compat._engine.aside import is_stock
+from tritonops.compat._engine.parts import Library, Part
+from tritonops.compat._engine.patch import Patch, patch_library
+
+__all__ = ["Library", "Part", "Patch", "is_stock", "patch_library"]

@@ -1,0 +1,53 @@
+"""Putting a library's replacements in place, and taking them out."""
+
+import inspect
+
+from tritonops.compat._engine import places
+from tritonops.compat._engine.aside import Guard, Portable, stand_in
+from tritonops.compat._engine.parts import Library, Part
+from tritonops.compat._engine.recognition import objection
+
+
+class Installation:
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self._undo: list[places.Undo] = []
+        # Everything is judged before anything is replaced, and guarded after, since one part may cover another.
+        self.objections = {part.name: objection(library, part) for part in library.parts}
+        try:
+            guards = [(part, self._install(part)) for part in library.parts if not self.objections[part.name]]
+            for part, guard in guards:
+                guard.arm(map(self._locate, part.covers))
+        except BaseException:
+            self.remove()
+            raise
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _locate(self, name: str) -> places.Place:
+        return places.locate(f"{self.library.name}.{name}")
+
+    def _install(self, part: Part) -> Guard:
+        library, place = self.library, self._locate(part.name)
+        guard, original, binding = Guard(place.owner), place.get(), None
+        if inspect.isclass(place.owner):
+            method = inspect.getattr_static(*place)
+            if isinstance(method, staticmethod | classmethod):
+                original, binding = method.__func__, type(method)
+        either = stand_in(library.name, part, original, guard)
+        self._undo.append(guard.disarm)  # for the copies that others have taken
+        if part.held_as:
+            for name in part.held_as:
+                self._undo.append(places.put_over_attribute(self._locate(name), original, Portable(either)))
+        elif isinstance(place.owner, dict):
+            self._undo.append(places.put_entry(place, Portable(either)))
+        elif inspect.isclass(place.owner):
+            self._undo.append(places.put_in_class(place, binding(either) if binding else either))
+        else:
+            spared = [f"{library.name}.{name}" for name in part.spares]
+            if either.__module__ in spared:
+                either.__module__ = place.owner.__name__  # where pickle will find it
+            self._undo.append(places.put_in_modules(place, either, library.importers, spared))
+        return guard

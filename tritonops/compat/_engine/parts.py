@@ -1,0 +1,66 @@
+"""How a library's patch is declared."""
+
+import importlib
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+Function = Callable[..., Any]
+
+# The module of each library's `LIBRARY`. It may import that library, so it's named here and imported when needed.
+DECLARED_IN = {
+    "torchvision": "tritonops.compat.torchvision._parts",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One thing that is replaced. All names are relative to the library's package.
+
+    Attributes:
+        name: `module.function`, `module.Class.method` or `module.TABLE[key]`.
+        replacement: takes the same arguments. It doesn't inherit the original's decorators.
+        known: the fingerprints of `name` and `covers` together, one for each version that it was written for.
+        covers: the other code whose job the replacement does. If a user replaces some of that, at any time, or
+            overrides it in the object whose method `name` is, the original runs.
+        applies: takes the call's arguments, and says whether the replacement is right for them.
+        like: in place of `known`, for a documented function: one whose first parameters and defaults it must have.
+        takes_original: the replacement gets the original before the call's arguments.
+        retries: after a `TypeError` or `ValueError` the original gets the call. Turn it off where the replacement may
+            by then have drawn random numbers or run a user's module.
+        held_as: `module.Class.attribute`s in which objects keep the function. It's then replaced only where they read
+            it from there, so objects of any age use ours and pickle as before.
+        spares: modules in which the function keeps its name, because pickles look for it there.
+        optional: some supported versions lack it, which is worth no warning.
+    """
+
+    name: str
+    replacement: Function
+    known: Collection[str] = ()
+    _: KW_ONLY
+    covers: tuple[str, ...] = ()
+    applies: Callable[..., bool] | None = None
+    like: Function | None = None
+    takes_original: bool = False
+    retries: bool = True
+    held_as: tuple[str, ...] = ()
+    spares: tuple[str, ...] = ()
+    optional: bool = False
+
+
+@dataclass(frozen=True)
+class Library:
+    """A package's parts. A replaced function is followed into the modules under `importers` that took it by name."""
+
+    name: str
+    parts: tuple[Part, ...]
+    importers: tuple[str, ...] = ()
+
+
+def declared(name: str) -> Library:
+    return importlib.import_module(DECLARED_IN[name]).LIBRARY
+
+
+def installed_version(name: str) -> str:
+    """Imports the library."""
+    return getattr(importlib.import_module(name), "__version__", "of unknown version")

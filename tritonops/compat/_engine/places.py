@@ -1,0 +1,96 @@
+"""Finding what a dotted name stands for, and putting something else there."""
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from tritonops.compat._engine.parts import Function
+
+Undo = Callable[[], None]
+
+
+class Place(NamedTuple):
+    """An attribute of a module or a class, or an entry of a dict."""
+
+    owner: Any
+    key: str
+
+    def get(self) -> Any:
+        return self.owner[self.key] if isinstance(self.owner, dict) else getattr(self.owner, self.key)
+
+
+def locate(name: str) -> Place:
+    """Raises `ImportError` or `AttributeError` if its owner doesn't exist."""
+    path, _, key = name[:-1].partition("[") if name.endswith("]") else name.rpartition(".")
+    package, *steps = path.split(".")
+    owner = importlib.import_module(package)
+    for step in steps:
+        if hasattr(owner, "__path__") and not hasattr(owner, step):
+            owner = importlib.import_module(f"{owner.__name__}.{step}")
+        else:
+            owner = getattr(owner, step)
+    return Place(owner, key)
+
+
+def put_entry(place: Place, new: Function) -> Undo:
+    table, key, old = *place, place.get()
+    table[key] = new
+
+    def undo() -> None:
+        if table.get(key) is new:
+            table[key] = old
+
+    return undo
+
+
+def put_in_class(place: Place, new: Any) -> Undo:
+    owner, key = place
+    old = vars(owner).get(key)
+    setattr(owner, key, new)
+
+    def undo() -> None:
+        if vars(owner).get(key) is not new:  # the user has put their own there since
+            return
+        if old is None:
+            delattr(owner, key)
+        else:
+            setattr(owner, key, old)
+
+    return undo
+
+
+def put_in_modules(place: Place, new: Function, importers: Collection[str], spared: Collection[str]) -> Undo:
+    """Follows a function into every module that imported it by name. Undoing covers those imported since, too."""
+    old, prefixes = place.get(), tuple(f"{name}." for name in (place.owner.__name__, *importers))
+
+    def swap(before: Function, after: Function) -> None:
+        for module_name, module in list(sys.modules.items()):
+            if f"{module_name}.".startswith(prefixes) and module_name not in spared and inspect.ismodule(module):
+                for name, value in list(vars(module).items()):
+                    if value is before:
+                        setattr(module, name, after)
+
+    swap(old, new)
+    return functools.partial(swap, new, old)
+
+
+def put_over_attribute(place: Place, old: Function, new: Function) -> Undo:
+    """Objects of the class that hold `old` give `new` when asked for it. What they hold, and pickle, stays `old`."""
+    key = place.key
+
+    def read(holder: Any) -> Any:
+        if key not in holder.__dict__:
+            raise AttributeError(key)  # a Module then looks among its children
+        held = holder.__dict__[key]
+        return new if held is old else held
+
+    def write(holder: Any, value: Any) -> None:
+        holder.__dict__[key] = old if value is new else value
+
+    def delete(holder: Any) -> None:
+        del holder.__dict__[key]
+
+    return put_in_class(place, property(read, write, delete))

@@ -1,0 +1,17 @@
+"""What `python -m tritonops patches` prints. It patches nothing."""
+
+from tritonops.compat._engine.parts import declared, installed_version
+from tritonops.compat._engine.recognition import objection
+
+
+def describe(name: str) -> str:
+    try:
+        version = installed_version(name)
+    except Exception as error:  # a build for another torch raises almost anything
+        absent = isinstance(error, ModuleNotFoundError) and error.name == name
+        return f"{name}: not installed" if absent else f"{name}: installed, but can't be imported ({error})"
+    library = declared(name)
+    objections = {part.name: objection(library, part) for part in library.parts}
+    known = sum(not why for why in objections.values())
+    lines = [f"  left alone  {part}: {why}" if why else f"  known       {part}" for part, why in objections.items()]
+    return "\n".join([f"{name} {version}: patch_{name}() knows {known} of {len(objections)} parts", *lines])
