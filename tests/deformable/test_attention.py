@@ -11,8 +11,8 @@ import tritonops
 from tests.support.gradients import with_gradient
 from tests.support.routes import compiled_only, large_memory, reference
 from tritonops import ms_deform_attn
-from tritonops._cases.deformable.attention import attention, with_grid_sample
-from tritonops._cases.evaluation import seeded_upstream
+from tritonops._cases.deformable.attention import ENTRIES, attention, with_grid_sample
+from tritonops._cases.evaluation import evaluate, seeded_upstream
 from tritonops._cases.inputs import generator
 from tritonops.compat.mmcv import MultiScaleDeformableAttnFunction
 from tritonops.diagnostics.agreement import assert_same
@@ -348,3 +348,34 @@ def test_deterministic_mode_refuses_more_samples_than_torch_sorts(kernel, monkey
     arguments = torch.ones(1, 1, 1, 1), [(1, 1)], [0], torch.ones(1, 1, 1, 1, 4, 2), torch.ones(1, 1, 1, 1, 4)
     with deterministic_algorithms(), pytest.raises(ValueError, match="attention_weights must have under 4 samples"):
         kernel(with_gradient, tritonops.ms_deform_attn, *arguments)
+
+
+def ragged(counts):
+    """Arguments with `counts` points, and those with all points in which the others weigh nothing."""
+    full = attention([(3, 2), (2, 2), (1, 2)], heads=1, points=max(counts))
+    used = torch.arange(max(counts)) < torch.tensor(counts)[:, None]
+    full["attention_weights"] *= used
+    picked = {name: full[name][:, :, :, used] for name in ("sampling_locations", "attention_weights")}
+    return full | picked | {"level_start_index": None, "points_per_level": counts}, full, used
+
+
+@pytest.mark.parametrize("counts", [[3, 6, 3], [2, 2, 2], [1, 0, 2]], ids=str)
+def test_points_per_level(route, counts):
+    (entry,) = ENTRIES
+    arguments, full, used = ragged(counts)
+    expected, (by_value, *by_sample) = reference(evaluate, entry, full)
+    assert_same(route(evaluate, entry, arguments), (expected, by_value, *(g[:, :, :, used] for g in by_sample)))
+
+
+def test_points_per_level_must_add_up():
+    with pytest.raises(
+        ValueError, match=r"points_per_level must add up to the 12 of sampling_locations, got \[3, 3, 3\]"
+    ):
+        ms_deform_attn(**ragged([3, 6, 3])[0] | {"points_per_level": [3, 3, 3]})
+
+
+@pytest.mark.slow
+def test_points_per_level_compile():
+    arguments = ragged([3, 6, 3])[0] | {"spatial_shapes": [(3, 2), (2, 2), (1, 2)]}
+    compiled = torch.compile(ms_deform_attn, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(**arguments), ms_deform_attn(**arguments))

@@ -1,5 +1,6 @@
 """Multi-scale deformable attention, the core of Deformable DETR and its successors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tritonops._core import routing
-from tritonops._core.checks import check_tensor, checked_host_values
+from tritonops._core.checks import check_tensor, checked_host_values, checked_int, checked_items
 from tritonops._core.dtypes import EXACT_CELLS, FLOATS, INTEGERS
 from tritonops._core.outputs import AttentionGradients, empty_attention_output, empty_gradient
-from tritonops._core.sizes import unusual
+from tritonops._core.sizes import differ, unusual
 from tritonops._core.wrapper import operator
 
 MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
@@ -19,9 +20,11 @@ MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in
 def ms_deform_attn(
     value: Tensor,
     spatial_shapes: Tensor | Sequence[Sequence[int]],
-    level_start_index: Tensor | Sequence[int],
+    level_start_index: Tensor | Sequence[int] | None,
     sampling_locations: Tensor,
     attention_weights: Tensor,
+    *,
+    points_per_level: Sequence[int] | None = None,
 ) -> Tensor:
     """For each query and head, the weighted sum of a few points that are read bilinearly from each level's map.
 
@@ -32,15 +35,22 @@ def ms_deform_attn(
         value: [B, cells, heads, channels], each level's map flattened by rows. The three float tensors may each have
             any floating-point type and layout.
         spatial_shapes: [levels, 2] integers, each level's (height, width). A tensor, an array or a list.
-        level_start_index: [levels] integers, each level's first cell. Likewise.
+        level_start_index: [levels] integers, each level's first cell. Likewise, or None if they lie end to end.
         sampling_locations: [B, queries, heads, levels, points, 2] as (x, y), where a map spans 0 to 1.
         attention_weights: [B, queries, heads, levels, points].
+        points_per_level: each level's number of points, if they may differ. The two tensors then have one axis of all
+            points, level after level, in place of [levels, points].
 
     Returns:
         [B, queries, heads * channels], in the type of `value`, and differentiable in the three float tensors.
     """
     check_tensor("value", value, "B", "cells", "heads", "channels", dtypes=FLOATS)
     images, cells, heads, _ = value.shape
+    repeats = None
+    if points_per_level is not None:
+        repeats, sampling_locations, attention_weights = _in_equal_groups(
+            points_per_level, sampling_locations, attention_weights, images, heads
+        )
     shape = images, "queries", heads, "levels", "points", 2
     check_tensor("sampling_locations", sampling_locations, *shape, dtypes=FLOATS)
     _, queries, _, levels, points, _ = sampling_locations.shape
@@ -49,25 +59,53 @@ def ms_deform_attn(
         raise ValueError(f"value must have at most {MAX_COUNT} cells an image, got {cells}")
     if unusual(queries > MAX_COUNT, "more than 2**30 queries an image"):
         raise ValueError(f"sampling_locations must have at most {MAX_COUNT} queries an image, got {queries}")
-    device = value.device
-    shapes, host_shapes = _checked_integers("spatial_shapes", spatial_shapes, (levels, 2), device)
-    starts, host_starts = _checked_integers("level_start_index", level_start_index, (levels,), device)
+    levels = levels if repeats is None else len(repeats)
+    shapes, host_shapes = _checked_integers("spatial_shapes", spatial_shapes, (levels, 2), value.device)
+    if level_start_index is None:
+        areas = shapes.prod(1)
+        starts = areas.cumsum(0) - areas
+        host_starts = starts.tolist() if host_shapes else []
+    else:
+        starts, host_starts = _checked_integers("level_start_index", level_start_index, (levels,), value.device)
     if host_shapes or host_starts:
         _check_levels(host_shapes or [(0, 0)] * len(host_starts), host_starts or [0] * len(host_shapes), cells)
+    shapes, starts = _placed(shapes, repeats, value.device), _placed(starts, repeats, value.device)
     return _ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
 
 
+def _in_equal_groups(
+    points_per_level: Any, locations: Tensor, weights: Tensor, images: int, heads: int
+) -> tuple[list[int], Tensor, Tensor]:
+    """A level of 6 points is two levels of 3 on the same map. Returns how many each level makes, and views of those."""
+    counts = [checked_int("points_per_level", count) for count in checked_items("points_per_level", points_per_level)]
+    total = sum(counts)
+    check_tensor("sampling_locations", locations, images, "queries", heads, "points", 2, dtypes=FLOATS)
+    if differ(locations.shape[3], total):
+        raise ValueError(
+            f"points_per_level must add up to the {locations.shape[3]} of sampling_locations, got {counts}"
+        )
+    check_tensor("attention_weights", weights, *locations.shape[:4], dtypes=FLOATS)
+    group = math.gcd(*counts) or 1
+    groups = total // group, group
+    return [count // group for count in counts], locations.unflatten(3, groups), weights.unflatten(3, groups)
+
+
+def _placed(by_level: Tensor, repeats: list[int] | None, device: torch.device) -> Tensor:
+    if repeats is not None and any(count != 1 for count in repeats):
+        parts = [by_level[level : level + 1] for level, count in enumerate(repeats) for _ in range(count)]
+        by_level = torch.cat(parts) if parts else by_level[:0]
+    return by_level if by_level.device == device else checked_host_values("levels", by_level, by_level.dtype, device)
+
+
 def _checked_integers(name: str, given: Any, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, list[Any]]:
-    """A tensor on `device`, and its values if reading them costs no sync."""
+    """A tensor, and its values if reading them costs no sync."""
     inferred: Any = None  # so that floats are refused, not truncated
     tensor = given if isinstance(given, Tensor) else checked_host_values(name, given, inferred, torch.device("cpu"))
     check_tensor(name, tensor, *shape, dtypes=INTEGERS)
-    in_place = tensor.device == device
     readable = tensor.is_cpu and type(tensor) is Tensor and not torch.compiler.is_compiling()
-    if readable and in_place and tensor is given:
+    if readable and tensor.device == device and tensor is given:
         readable = not routing.uses_kernel(routing.choice.name, device)  # if it does, the CPU stands for a device
-    placed = tensor if in_place else checked_host_values(name, tensor, tensor.dtype, device)
-    return placed, tensor.tolist() if readable else []
+    return tensor, tensor.tolist() if readable else []
 
 
 def _check_levels(shapes: Sequence[Sequence[int]], starts: Sequence[int], cells: int) -> None:

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from tritonops._core.checks import check_tensor, checked_flag, checked_host_values, detached
 from tritonops._core.dtypes import FLOATS, INTEGERS
-from tritonops._core.sizes import differ, unusual
+from tritonops._core.sizes import unusual
 from tritonops._core.wrapper import operator
 
 Counts = Tensor | Sequence[int]
@@ -59,14 +59,10 @@ def checked_counts(name: str, value: Any, batch: Sequence[int], most: int, devic
     check_tensor(name, value, ..., dtypes=INTEGERS)
     shape = value.shape
     pairs = zip(reversed(shape), reversed(batch), strict=False)
-    if len(shape) > len(batch) or any(differ(size, wanted) for size, wanted in pairs if not _is_one(size)):
+    wrong = (unusual((size != wanted) & (size != 1), f"{name} that don't broadcast") for size, wanted in pairs)
+    if len(shape) > len(batch) or any(wrong):
         raise ValueError(f"{name} must broadcast to shape {list(batch)}, got {list(shape)}")
     return value if not is_compiling() and list(shape) == batch else value.expand(batch)
-
-
-def _is_one(size: Any) -> bool:
-    """A symbolic size is never taken to broadcast."""
-    return type(size) is int and size == 1
 
 
 def _check_host_counts(name: str, value: Any, most: int) -> None:

@@ -60,6 +60,12 @@ def _overlapping_lists() -> dict[str, Any]:
     return attention(heads=1) | {"spatial_shapes": [(2, 3), (3, 2)], "level_start_index": [1, 0]}
 
 
+def _points_per_level() -> dict[str, Any]:
+    arguments = attention([(2, 3), (1, 2), (2, 1)], heads=1)
+    flat = {name: arguments[name].flatten(3, 4) for name in ("sampling_locations", "attention_weights")}
+    return arguments | flat | {"level_start_index": None, "points_per_level": [4, 0, 2]}
+
+
 ENTRIES = (
     Entry(
         ms_deform_attn,
@@ -71,6 +77,7 @@ ENTRIES = (
             Sample("centres_and_edges", partial(_with_locations, lambda places: (8 * places).round() / 8)),
             Sample("hostile", partial(_with_locations, spoiled)),
             Sample("overlapping_lists", _overlapping_lists),
+            Sample("points_per_level", _points_per_level),
             Sample("empty_level", partial(attention, [(0, 3), (1, 1)], heads=1)),
             Sample("no_cells", partial(attention, [(2, 0)], heads=1)),
             Sample("no_levels", partial(attention, []), launches=False),
@@ -93,7 +100,9 @@ ENTRIES = (
             BadCall("level_start_index", [0]),
             BadCall("level_start_index", [-1, 6]),
             BadCall("level_start_index", torch.tensor([0, 7])),
-            BadCall("level_start_index", None, TypeError),
+            BadCall("level_start_index", "0", TypeError),
+            BadCall("points_per_level", [2, -2]),
+            BadCall("points_per_level", 4, TypeError),
             BadCall("sampling_locations", torch.ones(1, 3, 1, 2, 2, 2)),
             BadCall("sampling_locations", torch.ones(2, 3, 2, 2, 2, 2)),
             BadCall("sampling_locations", torch.ones(2, 3, 1, 2, 2, 3)),
