@@ -8,6 +8,7 @@ from tritonops import compat
 from tritonops._core.routing import backend
 from tritonops.compat._engine import Patch
 from tritonops.compat.torchvision import patch_torchvision
+from tritonops.compat.transformers import patch_transformers
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.boxes import (
     box_area,
@@ -96,6 +97,7 @@ __all__ = [
     "non_max_suppression_with_scores",
     "paste_masks",
     "patch_torchvision",
+    "patch_transformers",
     "proposal",
     "ps_roi_align",
     "ps_roi_pool",

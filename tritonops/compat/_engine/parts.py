@@ -10,6 +10,7 @@ Function = Callable[..., Any]
 # The module of each library's `LIBRARY`. It may import that library, so it's named here and imported when needed.
 DECLARED_IN = {
     "torchvision": "tritonops.compat.torchvision._parts",
+    "transformers": "tritonops.compat.transformers._parts",
 }
 
 
