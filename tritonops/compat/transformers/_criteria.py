@@ -31,7 +31,9 @@ class Criterion:
     ) -> list[Matched]:  # fmt: skip
         matcher, stacked = criterion.matcher, stacks(layers)
         options = self.class_cost(matcher)
-        owned = [_matching.by_boxes(matcher, stack.logits, stack.boxes, targets, groups, **options) for stack in stacked]
+        owned = [
+            _matching.by_boxes(matcher, stack.logits, stack.boxes, targets, groups, **options) for stack in stacked
+        ]
         objects = count()  # only now: if a refusal above sends the call to Transformers, it counts with the others
         return [Matched(stack, targets, slots, objects) for stack, slots in zip(stacked, owned, strict=True)]
 
@@ -69,12 +71,16 @@ def rt_detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations
 def lw_detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -> Losses:
     layers, groups = layers_and_groups(self, outputs)
     padded = Targets.of(targets, outputs["logits"].shape[-1])
-    batches = family.match(self, layers, padded, lambda: count_under_torch(groups * padded.total, padded.device), groups)
+    batches = family.match(
+        self, layers, padded, lambda: count_under_torch(groups * padded.total, padded.device), groups
+    )
     return loss_dict(layers, batches, [family.losses(self, batch) for batch in batches])
 
 
 def named_layers(outputs: Outputs, prefix: str) -> dict[str, Outputs]:
-    return {"": outputs} | {f"{prefix}{index}": layer for index, layer in enumerate(outputs.get("auxiliary_outputs", ()))}
+    return {"": outputs} | {
+        f"{prefix}{index}": layer for index, layer in enumerate(outputs.get("auxiliary_outputs", ()))
+    }
 
 
 def layers_and_groups(criterion: Any, outputs: Outputs) -> tuple[dict[str, Outputs], int]:

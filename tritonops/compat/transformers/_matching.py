@@ -14,9 +14,9 @@ from tritonops.ops.linear_assignment import linear_sum_assignment
 
 def by_boxes(matcher: Any, logits: Tensor, boxes: Tensor, targets: Targets, groups: int = 1, **options: Any) -> Tensor:
     """Each of the `groups` of queries gets all objects. `options` go to `hungarian_match`."""
-    predicted = _in_groups(logits, groups), _in_groups(boxes, groups)
+    scores, places = _in_groups(logits, groups), _in_groups(boxes, groups)
     weights = {"cost_class": matcher.class_cost, "cost_bbox": matcher.bbox_cost, "cost_giou": matcher.giou_cost}
-    queries = hungarian_match(*predicted, targets.labels, targets.boxes, targets.counts, **weights, **options)
+    queries = hungarian_match(scores, places, targets.labels, targets.boxes, targets.counts, **weights, **options)
     slots = torch.arange(targets.none + 1, device=queries.device).expand_as(queries)
     return _owned(queries, slots, logits.shape[-2], targets)
 
@@ -28,7 +28,7 @@ def by_cost(cost: Tensor, targets: Targets, groups: int = 1) -> Tensor:
 
 
 def by_denoising(meta: Mapping[str, Any], queries: int, targets: Targets) -> Tensor:
-    """A denoising query was made from an object. The model lists each image's, one copy of its objects after another."""
+    """A denoising query was made from an object. The model lists each image's, copy after copy of its objects."""
     copies, sizes = meta["dn_num_group"], targets.sizes
     if [len(image) for image in meta["dn_positive_idx"]] != [copies * size for size in sizes]:
         raise ValueError("dn_positive_idx must have dn_num_group queries for each object")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tritonops.compat._engine import Library, Part, is_stock
-from tritonops.compat._engine.places import locate
 from tritonops.compat.transformers import _attention, _criteria, _distributions, _mask2former, _rf_detr, _terms
 from tritonops.compat.transformers._criteria import Criterion
 from tritonops.compat.transformers._second_order import twice_differentiable
@@ -23,7 +22,9 @@ def _core(model: str, name: str, ours: Callable[..., Any], known: str, holder: s
     module = _modeling(model)
     held_as = (f"{module}.{holder}.ms_deformable_attn_core",) if holder else ()
     replacement = twice_differentiable(ours)
-    return Part(f"{module}.{name}", replacement, {known}, takes_original=True, held_as=held_as, optional=True, **options)
+    return Part(
+        f"{module}.{name}", replacement, {known}, takes_original=True, held_as=held_as, optional=True, **options
+    )
 
 
 _WITH_A_CORE_MODULE = (
@@ -57,14 +58,15 @@ CORES = (
 )  # fmt: skip
 
 
-@functools.cache
-def _find(name: str) -> Any:
-    return locate(f"transformers.{name}").get()
+def _has_forward_of(module: Any, kind: str) -> bool:
+    """The class is sought among the object's own, since a user may have put a subclass under its name."""
+    bases = (base for base in type(module).__mro__ if f"{base.__module__}.{base.__name__}" == f"transformers.{kind}")
+    return any(is_stock(module, base, "forward") for base in bases)
 
 
 def _is_plain(matcher: Any, kind: str) -> bool:
     """We don't call the matcher, so its hooks wouldn't run."""
-    return is_stock(matcher, _find(kind), "forward") and not (matcher._forward_hooks or matcher._forward_pre_hooks)
+    return _has_forward_of(matcher, kind) and not (matcher._forward_hooks or matcher._forward_pre_hooks)
 
 
 def _criterion(
@@ -91,14 +93,17 @@ def _criterion(
 _DETR, _DEFORMABLE = "loss.loss_for_object_detection", "loss.loss_deformable_detr"
 _RT, _D_FINE, _LW, _RF = "loss.loss_rt_detr", "loss.loss_d_fine", "loss.loss_lw_detr", "loss.loss_rf_detr"
 _MASK2FORMER = _modeling("mask2former")
+_MASK_LOSS = f"{_MASK2FORMER}.Mask2FormerLoss"
 _SOFTMAX_MATCHER, _FOCAL_MATCHER = f"{_DETR}.HungarianMatcher", f"{_DEFORMABLE}.DeformableDetrHungarianMatcher"
 _RT_MATCHER, _MASK_MATCHER = f"{_RT}.RTDetrHungarianMatcher", f"{_MASK2FORMER}.Mask2FormerHungarianMatcher"
 _OVERLAPS = _within(_DETR, "generalized_box_iou box_iou box_area")
-_POINT_LOSSES = "sample_point dice_loss sigmoid_cross_entropy_loss pair_wise_dice_loss pair_wise_sigmoid_cross_entropy_loss"
+_POINT_LOSSES = (
+    "sample_point dice_loss sigmoid_cross_entropy_loss pair_wise_dice_loss pair_wise_sigmoid_cross_entropy_loss"
+)
 
 
 def _detr_cost(matcher: Any) -> dict[str, Any]:
-    return {"class_cost": "softmax" if is_stock(matcher, _find(_SOFTMAX_MATCHER), "forward") else "focal"}
+    return {"class_cost": "softmax" if _has_forward_of(matcher, _SOFTMAX_MATCHER) else "focal"}
 
 
 def _rt_detr_cost(matcher: Any) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def _rt_detr_cost(matcher: Any) -> dict[str, Any]:
 
 def _mask2former_applies(self: Any, *_args: Any, **_kwargs: Any) -> bool:
     """Transformers reaches the other layers through `forward`, which a subclass may have its own of."""
-    return _is_plain(self.matcher, _MASK_MATCHER) and is_stock(self, _find(f"{_MASK2FORMER}.Mask2FormerLoss"), "forward")
+    return _is_plain(self.matcher, _MASK_MATCHER) and _has_forward_of(self, _MASK_LOSS)
 
 
 _SIGMOID_TERMS = {"boxes": _terms.boxes, "cardinality": _terms.sigmoid_cardinality}
@@ -188,15 +193,13 @@ CRITERIA = (
         (*_within(f"{_LW}.LwDetrImageLoss", "loss_labels loss_cardinality"), *_LW_OVERLAPS),
     ),
     Part(
-        f"{_MASK2FORMER}.Mask2FormerLoss.forward",
+        f"{_MASK_LOSS}.forward",
         _mask2former.forward,
         {"f0f54130a4b0", "e19e95a86c09"},
         covers=(
             f"{_MASK_MATCHER}.forward",
-            *_within(f"{_MASK2FORMER}.Mask2FormerLoss", "loss_labels loss_masks get_num_masks"),
-            *_within(f"{_MASK2FORMER}.Mask2FormerLoss", "_pad_images_to_max_in_batch _max_by_axis"),
-            *_within(f"{_MASK2FORMER}.Mask2FormerLoss", "_get_predictions_permutation_indices"),
-            *_within(f"{_MASK2FORMER}.Mask2FormerLoss", "_get_targets_permutation_indices"),
+            *_within(_MASK_LOSS, "loss_labels loss_masks get_num_masks _pad_images_to_max_in_batch _max_by_axis"),
+            *_within(_MASK_LOSS, "_get_predictions_permutation_indices _get_targets_permutation_indices"),
             *_within(_MASK2FORMER, _POINT_LOSSES),
         ),
         applies=_mask2former_applies,
