@@ -192,3 +192,14 @@ def test_reduced_precision_in_matrix_products_is_not_blamed_on_a_kernel(run_chec
     with tritonops.backend("triton"), tritonops.verify():
         tritonops.deform_conv2d(**moved(entry.samples[0].make(), kernel.device))
     assert (seen, [library.fp32_precision for library in libraries]) == ({"ieee"}, ["tf32"] * 2)
+
+
+def test_a_checked_call_leaves_matrix_products_following_the_global_precision(kernel, request):
+    libraries = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+    for library in libraries:
+        request.addfinalizer(functools.partial(setattr, library, "fp32_precision", library.fp32_precision))
+        library.fp32_precision = "none"
+    with torch.backends.flags(fp32_precision="tf32"), tritonops.backend("triton"), tritonops.verify():
+        tritonops.degenerate_boxes(torch.ones(1, 4, device=kernel.device))
+        assert [library.fp32_precision for library in libraries] == ["tf32"] * 2
+    assert "tf32" not in [library.fp32_precision for library in libraries]

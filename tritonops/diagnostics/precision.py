@@ -23,4 +23,7 @@ def on_kernel_at_full_precision(operator: Operator[..., Any], args: Sequence[Any
             return operator.on_kernel(args)
         finally:
             for library, precision in zip(libraries, chosen, strict=True):
-                library.fp32_precision = precision
+                # An inherited value reads like the library's own. Written back, it would outlast the global one.
+                library.fp32_precision = "none"
+                if library.fp32_precision != precision:
+                    library.fp32_precision = precision
