@@ -29,9 +29,8 @@ def empty_roi_pool_outputs(input: Tensor, boxes: Tensor, bins_y: int, bins_x: in
     count, (_, channels, height, width) = boxes.shape[0], input.shape
     # With room for tiles that overhang the map.
     index = torch.int64 if unusual(height * width >= 2**30, "a map of 2**30 cells") else torch.int32
-    return input.new_empty(count, channels, bins_y, bins_x), input.new_empty(
-        count, bins_y, bins_x, channels, dtype=index
-    )
+    maxima = input.new_empty(count, channels, bins_y, bins_x)
+    return maxima, input.new_empty(count, bins_y, bins_x, channels, dtype=index)
 
 
 def empty_attention_output(value: Tensor, weights: Tensor) -> Tensor:

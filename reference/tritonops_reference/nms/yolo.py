@@ -21,10 +21,8 @@ def yolo_detections(
     """Rows [B, max_output, 6 + extra] padded with zeros, their anchors padded with -1, and each image's count."""
     real = compute_type(prediction).type
     images, channels, _ = prediction.shape
-    rows, kept_anchors = (
-        np.zeros((images, max_output, 2 + channels - classes), real),
-        np.full((images, max_output), -1, np.int64),
-    )
+    rows = np.zeros((images, max_output, 2 + channels - classes), real)
+    kept_anchors = np.full((images, max_output), -1, np.int64)
     for image, values in enumerate(prediction):
         centres, sizes, scores, extras = np.split(values.astype(real).T, [2, 4, 4 + classes], axis=1)
         anchor, label = _candidates(scores, real(score_threshold), multi_label)
