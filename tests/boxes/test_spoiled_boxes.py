@@ -91,3 +91,13 @@ def test_the_largest_boxes_that_have_gradients(route, dtype, limit):
 def test_infinite_upstream_gives_nan(route, name):
     _, *both = route(gradients, FUNCTIONS[name][0], UPRIGHT, UPRIGHT.roll(1, 0), inf)
     assert torch.cat(both).isnan().all()
+
+
+@pytest.mark.parametrize("padding", [inf, 1e30, nan])
+def test_an_unused_pair_leaves_the_gradient_alone(route, padding):
+    others = torch.tensor([[1, 1, 3, 3], [0, 0, padding, padding]])
+    _, first, second = route(
+        gradients, lambda a, b: tritonops.box_iou(a, b)[:, 0], torch.tensor([[0.0, 0, 2, 2]]), others
+    )
+    assert_same(first, torch.tensor([[2, 2, 6, 6]]) / 49)
+    assert second[1].tolist() == [0, 0, 0, 0]

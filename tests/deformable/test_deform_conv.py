@@ -178,6 +178,20 @@ def test_products_are_half_if_map_and_weight_are(kernel, dtype, weight_is_half):
     assert_same(result, peer(arguments))
 
 
+def test_a_mask_may_take_a_float16_sample_out_of_range(route):
+    arguments = {
+        "input": torch.tensor([60000, 2.0]).view(1, 1, 1, 2),
+        "offset": torch.zeros(1, 2, 1, 2),
+        "weight": torch.full((1, 1, 1, 1), 2.0**-8),
+        "mask": torch.tensor([8, 0.5]).view(1, 1, 1, 2),
+    }
+    result = route(
+        with_gradients, in_type(arguments, torch.float16, arguments), upstream=torch.full((1, 1, 1, 2), 1 / 64)
+    )
+    assert result["out"].flatten().tolist() == [1875, 2.0**-8]
+    assert result["weight"].item() == 7500
+
+
 @pytest.mark.parametrize("dtype", _products.HALVES, ids=str)
 def test_a_device_gets_half_operands_and_gives_float32(dtype):
     operand = torch.empty(1, 2, 2, dtype=dtype, device="meta")

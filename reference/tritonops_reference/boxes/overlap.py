@@ -41,9 +41,10 @@ def box_overlap_backward(grad: Array, boxes: Array, others: Array, measure: str,
     d_low, d_high = np.zeros((2, 2, *upstream.shape[:2]))
     with np.errstate(all="ignore"):
         for (images, rows, columns), a, b in _blocks(boxes, others, fmt):
-            weight = finite_or_nan(upstream[images, rows, columns])
             for total, slope in zip((d_low, d_high), overlap_slopes(a, b, measure, eps), strict=True):
-                total[:, images, rows] += (slope * weight).sum(axis=-1, dtype=np.float64)
+                total[:, images, rows] += weighted(slope, upstream[images, rows, columns]).sum(
+                    axis=-1, dtype=np.float64
+                )
         if fmt == "xyxy":
             gradient = [*d_low, *d_high]
         elif fmt == "xywh":
@@ -113,9 +114,9 @@ def overlap_slopes(a: Boxes, b: Boxes, measure: str, eps: float, pad: float = 0)
     )
 
 
-def finite_or_nan(upstream: Array) -> Array:
-    """Which infinities a gradient keeps would depend on the order of its terms."""
-    return np.where(np.isinf(upstream), np.nan, upstream)
+def weighted(slope: Array, upstream: Array) -> Array:
+    """An unused pair gives nothing. Infinities become NaN: which of them a sum keeps would depend on its order."""
+    return np.where(upstream == 0, 0, slope * np.where(np.isinf(upstream), np.nan, upstream))
 
 
 def _nan_if_out_of_range(boxes: Boxes) -> Array:

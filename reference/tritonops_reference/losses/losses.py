@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tritonops_reference.boxes.overlap import Boxes, finite_or_nan, overlap, overlap_slopes
+from tritonops_reference.boxes.overlap import Boxes, overlap, overlap_slopes, weighted
 from tritonops_reference.common.types import Array, compute_type
 
 BLOCK = 1 << 14  # a block's temporaries stay in the processor's cache
@@ -69,7 +69,7 @@ def box_loss(boxes1: Array, boxes2: Array, measure: str, eps: float, summed: boo
 @np.errstate(all="ignore")
 def box_loss_backward(grad: Array, boxes: Array, others: Array, measure: str, eps: float) -> Array:
     slopes = np.concatenate(overlap_slopes(*_pair(boxes, others), measure, eps, pad=eps))
-    return (-finite_or_nan(grad.reshape(-1)) * slopes).T.reshape(boxes.shape)
+    return weighted(slopes, -grad.reshape(-1)).T.reshape(boxes.shape)
 
 
 def _pair(first: Array, second: Array) -> tuple[Boxes, Boxes]:

@@ -22,8 +22,22 @@ from tritonops_reference.roi._bins import (
 )
 
 
+class Rule(NamedTuple):
+    scales_first: bool  # corners are scaled to the map as they come; else they are first rounded to the image's pixels
+    sampled: bool  # a bin is the mean of bilinear samples; else of whole cells
+    centred: bool = False  # samples lie at the centres of a bin's parts; else at their starts
+
+
+RULES = {
+    "ps_roi_pool": Rule(scales_first=True, sampled=False),
+    "ps_roi_align": Rule(scales_first=True, sampled=True, centred=True),
+    "psroi_pooling": Rule(scales_first=False, sampled=False),
+    "deformable": Rule(scales_first=False, sampled=True),
+}
+
+
 class Options(NamedTuple):
-    rule: str
+    rule: Rule
     bins: Sequence[int]
     groups: Sequence[int]
     scale: float
@@ -55,7 +69,10 @@ def ps_roi(
     data: Array, rois: Array, trans: Array | None,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Array:  # fmt: skip
-    options, dtype = Options(rule, bins, groups, scale, sampling_ratio, trans_std), _compute_type(data, rois, trans)
+    options, dtype = (
+        Options(RULES[rule], bins, groups, scale, sampling_ratio, trans_std),
+        _compute_type(data, rois, trans),
+    )
     out = np.empty((len(rois), data.shape[1] // (options.groups[0] * options.groups[1]), *options.bins), data.dtype)
     pooled = _by_bin(out, trans)
     cells = for_gathering(_by_group(data, trans, options), pooled[..., :1].size)
@@ -72,7 +89,10 @@ def ps_roi_backward(
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Array:  # fmt: skip
     """Each upstream value is spread over its bin's cells by their weights."""
-    options, dtype = Options(rule, bins, groups, scale, sampling_ratio, trans_std), _compute_type(grad, rois, trans)
+    options, dtype = (
+        Options(RULES[rule], bins, groups, scale, sampling_ratio, trans_std),
+        _compute_type(grad, rois, trans),
+    )
     result = np.zeros(shape)
     cells, upstream = _by_group(result, trans, options), _by_bin(grad, trans)
     *steps, channel_step = (stride // result.itemsize for stride in cells.strides)
@@ -93,7 +113,10 @@ def ps_roi_trans_backward(
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Array:  # fmt: skip
     """An offset's gradient sums the slopes of the bins that it moves, times how far it moves them."""
-    options, dtype = Options(rule, bins, groups, scale, sampling_ratio, trans_std), _compute_type(data, rois, trans)
+    options, dtype = (
+        Options(RULES[rule], bins, groups, scale, sampling_ratio, trans_std),
+        _compute_type(data, rois, trans),
+    )
     result, upstream, parts = np.zeros(trans.shape), _by_bin(grad, trans), trans.shape[2]
     cells = for_gathering(_by_group(data, trans, options), upstream[..., :1].size)
     for chunk, _, batches in _chunks(data.shape, rois, trans, options, dtype):
@@ -155,7 +178,7 @@ class _Bins:
     ) -> None:
         self.rule, self.size = options.rule, np.array(shape[2:])
         self.class_depth = shape[1] // (options.groups[0] * options.groups[1] * _classes(trans))
-        scales_first = self.rule in ("ps_roi_pool", "ps_roi_align")
+        scales_first = self.rule.scales_first
         rois = classify(boxes, shape[0], options.scale if scales_first else 1, dtype)
         self.place = np.indices((len(boxes), _classes(trans), *options.bins)).reshape(4, -1)
         roi, offset_class, index, bins = self.place[0], self.place[1], self.place[2:].T, np.array(options.bins)
@@ -184,9 +207,9 @@ class _Bins:
             self.fill[lost], valid[lost] = np.nan, False
 
         # Of its cells, or of its `grid` samples, a bin visits `counts`, from number `first` on.
-        if self.rule == "ps_roi_pool":
+        if scales_first and not self.rule.sampled:
             self.first, counts = cell_ranges(start, self.length, index, bins, np.maximum(self.size - 1, 0))
-        elif self.rule == "psroi_pooling":
+        elif not self.rule.sampled:
             self.first = np.clip(np.floor(self.corner), 0, self.size).astype(np.intp)
             counts = np.clip(np.ceil((index + 1).astype(dtype) * self.side + start), 0, self.size) - self.first
         elif options.samples:
@@ -203,17 +226,17 @@ class _Bins:
 
     def _extent(self, low: Array, high: Array, scale: Any) -> tuple[Array, Array]:
         """Where the RoIs start on the map, and their lengths."""
-        if self.rule == "ps_roi_align":
+        if self.rule.scales_first and self.rule.sampled:
             return low - 0.5, (high - 0.5) - (low - 0.5)
         low, high = round_half_away(low), round_half_away(high)
-        if self.rule == "ps_roi_pool":
+        if self.rule.scales_first:
             return low, np.maximum(high - low, 1)
-        half = 0.5 if self.rule == "deformable" else 0
+        half = 0.5 if self.rule.sampled else 0
         start, end = low * scale - half, (high + 1) * scale - half
         return start, np.maximum(end - start, 0.1)
 
     def batches(self) -> Iterator[Batch]:
-        sampled = self.rule in ("ps_roi_align", "deformable")
+        sampled = self.rule.sampled
         taps = self._sample_taps if sampled else self._cell_taps
         for bins, down, across in like_bins(self.counts, self.class_depth * (4 if sampled else 1)):
             (y, y_slope), (x, x_slope) = taps(bins, 0, down), taps(bins, 1, across)
@@ -228,7 +251,7 @@ class _Bins:
         """Two taps for each sample: the cell at or below it, and the cell at or above."""
         corner, side, grid, first = (a[bins, axis, None] for a in (self.corner, self.side, self.grid, self.first))
         number, size = first + np.arange(count, dtype=side.dtype), int(self.size[axis])
-        if self.rule == "ps_roi_align":  # a sample off the map counts as 0
+        if self.rule.centred:  # a sample off the map counts as 0
             position = corner + (number + 0.5) * side / grid
             on_map = (position >= -1) & (position <= size)
             share, steps = on_map / grid.astype(np.float64), number.astype(np.float64) + 0.5

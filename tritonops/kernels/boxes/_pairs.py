@@ -43,10 +43,11 @@ def overlap(a, b, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> t
 def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.constexpr = False) -> tuple[tl.tensor, ...]:
     """`upstream` times the derivatives of `overlap` by `a`'s x1, y1, x2 and y2. `d_term` is that product for a term.
 
-    All four are NaN if `upstream` isn't finite or either box is out of range.
+    All four are 0 if `upstream` is, and otherwise NaN if it isn't finite or either box is out of range.
     """
     USES_HULL: tl.constexpr = MEASURE == "generalized" or MEASURE == "distance" or MEASURE == "complete"
     poison = _nan_if_out_of_range(a) + _nan_if_out_of_range(b) + 0 * upstream
+    used = upstream != 0
     upstream += poison  # it reaches every edge through `d_union`
     common_width, common_height, intersection, union = _intersect(a, b, MEASURE)
     union = _padded(union, eps, PADDED)
@@ -94,7 +95,7 @@ def overlap_gradient(a, b, upstream, eps, MEASURE: tl.constexpr, PADDED: tl.cons
         d_hull_height = tl.where(hull_height > 0, d_hull_height, 0)
         d_x1, d_x2 = d_x1 - (1 - left) * d_hull_width, d_x2 + (1 - right) * d_hull_width
         d_y1, d_y2 = d_y1 - (1 - top) * d_hull_height, d_y2 + (1 - bottom) * d_hull_height
-    return d_x1, d_y1, d_x2, d_y2
+    return tl.where(used, d_x1, 0), tl.where(used, d_y1, 0), tl.where(used, d_x2, 0), tl.where(used, d_y2, 0)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tritonops.kernels.common.arithmetic import INFINITY
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start
 
@@ -44,12 +45,19 @@ class Sizes(NamedTuple):
 
 @kernel(fusion=True, aligned=VECTOR_ACCESS, unit=["sizes.group_channels"])
 def deform_sample_kernel(
-    patches, features, offset, mask, window, sizes, SAMPLES: tl.constexpr, CHANNELS: tl.constexpr
+    patches, headroom, again, features, offset, mask, window, sizes, SAMPLES: tl.constexpr, CHANNELS: tl.constexpr
 ) -> None:
     """Reads a block of one offset group's samples, in all of that group's channels.
 
     In a half type `patches` is [groups, samples, 2, channels]: each value rounded, and then what the rounding lost.
+
+    A mask can take a float16 sample past both parts. That raises `headroom` from 1, and a second launch, `again`, which
+    otherwise does nothing, divides all samples by it.
     """
+    if headroom is not None:
+        if again != 0:
+            if tl.load(headroom) == 1:
+                return
     STORED: tl.constexpr = patches.dtype.element_ty
     HALF: tl.constexpr = STORED.primitive_bitwidth == 16
     DTYPE: tl.constexpr = tl.float32 if HALF else STORED
@@ -60,11 +68,13 @@ def deform_sample_kernel(
     y, x, down, right, finite = _moved(y, x, place, live, offset, DTYPE)
     scale = _scale(place, live, mask, DTYPE)
     scale = tl.where(finite, scale, float("nan"))
+    if headroom is not None:
+        scale /= tl.load(headroom, again != 0, 1)
     shares = (1 - down) * (1 - right), (1 - down) * right, down * (1 - right), down * right
     on_map = _corners_on_map(y, x, sizes.height, sizes.width, live & finite)
     features += ((place[0] * sizes.height + y) * sizes.width + x) * sizes.channels
 
-    first = 0
+    peaks, first = tl.zeros((SAMPLES, CHANNELS), DTYPE), 0
     while first < sizes.offset_channels:
         lane = first + tl.arange(0, CHANNELS)
         channel, present = offset_group.to(tl.int32) * sizes.offset_channels + lane, lane < sizes.offset_channels
@@ -74,6 +84,8 @@ def deform_sample_kernel(
             value = _corner(features, corner, used, channel, present, sizes)
             total += shares[corner][:, None] * value.to(DTYPE)
         total, stored = total * scale[:, None], live[:, None] & present[None, :]
+        if headroom is not None:
+            peaks = tl.maximum(peaks, tl.where(stored & (tl.abs(total) < INFINITY), tl.abs(total), 0))
         target = in_patches(patches, sample[:, None], channel[None, :], sizes, 2 if HALF else 1)
         if HALF:
             # The clamp leaves an infinity, or what is past the type's range, to the second part.
@@ -84,6 +96,10 @@ def deform_sample_kernel(
         else:
             tl.store(target, total, stored)
         first += CHANNELS
+    if headroom is not None:
+        peak = tl.max(peaks)
+        if (peak > LARGEST_FLOAT16) & (again == 0):
+            tl.atomic_max(headroom, peak / LARGEST_FLOAT16, sem="relaxed")
 
 
 @kernel(fusion=True, aligned=VECTOR_ACCESS, unit=["sizes.group_channels"])

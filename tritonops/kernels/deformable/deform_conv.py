@@ -79,13 +79,16 @@ class _Convolution:
             tiles = [(batch, slice(None), slice(y, y + down), slice(x, x + across)) for y, x in corners]
             yield batch, self.input[batch].permute(0, 2, 3, 1).contiguous(), tiles
 
-    def patches(self, features: Tensor, tile: Tile) -> Tensor:
-        """[groups, positions, taps * parts * channels]."""
+    def patches(self, features: Tensor, tile: Tile) -> tuple[Tensor, Tensor | None]:
+        """[groups, positions, taps * parts * channels], and the number that they have been divided by, if any."""
         grid, _, sizes, sampling = self._sampling(features, tile)
         depth = self.taps * self.parts * self.group_channels
         patches = features.new_empty(self.groups, sizes.samples // self.taps, depth, dtype=self.operand_dtype)
-        deform_sample_kernel.launch(grid, patches, *sampling)
-        return patches
+        may_overflow = self.mask is not None and self.operand_dtype == torch.float16
+        headroom = features.new_ones(1, dtype=torch.float32) if may_overflow else None
+        for again in range(1 + may_overflow):
+            deform_sample_kernel.launch(grid, patches, headroom, again, *sampling)
+        return patches, headroom
 
     def propagate(self, patch_grad: Tensor, features: Tensor, tile: Tile, map_grad: Tensor | None) -> Tensor:
         """Adds to `map_grad`, and returns the slopes in y, x and mask: [N, offset groups, taps, 3, rows, columns]."""
@@ -121,6 +124,10 @@ class _Convolution:
         )  # fmt: skip
 
 
+def _restored(products: Tensor, headroom: Tensor | None) -> Tensor:
+    return products if headroom is None else products.mul_(headroom)
+
+
 def _even_step(length: int, limit: int) -> int:
     """The length of the fewest, nearly equal, pieces of at most `limit`, or 1."""
     return cdiv(length, cdiv(length, max(limit, 1)))
@@ -139,7 +146,9 @@ def deform_conv2d(
         for _, features, tiles in convolution.batches():
             for tile in tiles:
                 target = out[tile].transpose(0, 1)
-                products = multiply(matrices, convolution.patches(features, tile).mT).view(target.shape)
+                patches, headroom = convolution.patches(features, tile)
+                products = _restored(multiply(matrices, patches.mT), headroom).view(target.shape)
+                del patches  # before the next tile's are made
                 if bias is None:
                     target.copy_(products)
                 else:
@@ -170,7 +179,9 @@ def deform_conv2d_backward(
             for tile in tiles:
                 upstream = convolution.operand(grad[tile].transpose(0, 1))
                 if wants_weight:
-                    products = multiply(upstream, convolution.patches(features, tile))
+                    patches, headroom = convolution.patches(features, tile)
+                    products = _restored(multiply(upstream, patches), headroom)
+                    del patches  # before the next buffer of its size is made
                     matrix_grad = products if matrix_grad is None else matrix_grad.add_(products)
                 if matrices is not None:
                     slopes = convolution.propagate(
