@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-targets test-ptxsim test-oldest lint bench gpu-report tune figures
+.PHONY: demo test test-thorough test-exhaustive test-ptxsim test-oldest lint bench gpu-report tune figures
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -12,15 +12,15 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST)
 
+# PTXSIM is the folder that holds the ptxsim package. With it, slow kernel tests are left to test-ptxsim.
 test-thorough: $(VENV)/.dev
-	$(PYTEST) --thorough -m "slow or targets"
+	$(PYTEST) --thorough -m "slow and not reference$(if $(PTXSIM), and not kernel)"
 
-test-targets: $(VENV)/.dev
-	$(PYTEST) --thorough --every-target -m targets
-
-# PTXSIM is the folder that holds the ptxsim package.
 test-ptxsim: $(VENV)/.dev
 	PYTHONPATH=$(PTXSIM) $(PYTEST) --ptxsim -m kernel
+
+test-exhaustive: $(VENV)/.dev
+	PYTHONPATH=$(PTXSIM) $(PYTEST) $(if $(PTXSIM),--ptxsim) --thorough --exhaustive -m "targets or exhaustive"
 
 # The oldest releases that we support, in an environment of their own. torch 2.11 brings Triton 3.6.
 test-oldest:

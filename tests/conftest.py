@@ -24,8 +24,8 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim, which must be importable")
-    parser.addoption("--thorough", action="store_true", help="run the slow tests too, and compile every specialisation")
-    parser.addoption("--every-target", action="store_true", help="with --thorough: compile each one for every GPU")
+    parser.addoption("--thorough", action="store_true", help="run the slow tests too")
+    parser.addoption("--exhaustive", action="store_true", help="try every specialisation and every tuning value")
 
 
 def pytest_configure(config):
@@ -57,7 +57,10 @@ def pytest_runtest_setup(item):
     interpreted = routes.RUNNER == "interpreter" and item.get_closest_marker("kernel")
     if interpreted and item.get_closest_marker("compiled_only"):
         pytest.skip("needs compiled kernels: ptxsim or a GPU")
-    slow = item.get_closest_marker("slow") and (interpreted or "route" not in item.fixturenames)
+    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+        pytest.skip("exhaustive: `make test-exhaustive` runs it")
+    quick_route = not interpreted and (item.get_closest_marker("kernel") or item.get_closest_marker("reference"))
+    slow = item.get_closest_marker("slow") and not quick_route
     if slow and not item.config.getoption("--thorough"):
         pytest.skip("slow: `make test-thorough` runs it")
 
@@ -69,7 +72,7 @@ def kernel():
     return routes.kernel
 
 
-@pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
+@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("reference", "kernel")])
 def route(request):
     """Runs the test once on each route."""
     from tests.support import routes

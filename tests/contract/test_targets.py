@@ -1,8 +1,7 @@
 """Every kernel compiles for every supported GPU, with the arguments that real calls pass. No GPU is needed.
 
 By default each kernel is compiled as it is first launched, for one GPU of each maker. `--thorough` does that for all
-GPUs, and deals the other specialisations that the case table leads to among them, so that each is compiled once for
-each maker. With `--every-target` as well, every GPU gets every specialisation.
+GPUs. With `--exhaustive`, each also gets every other specialisation that the case table leads to.
 """
 
 import dataclasses
@@ -48,26 +47,23 @@ def launches_of(entry, sample, dtype=None):
 @pytest.fixture(scope="module")
 def launches(request):
     """Each kernel's first launch, and all its others."""
-    thorough = request.config.getoption("--thorough")
+    exhaustive = request.config.getoption("--exhaustive")
     rows = [(e, s) for e in TABLE for s in e.samples if e.has_kernel and not (s.large and e.syncs)]
     calls = [(e, s) for e, s in rows if s is e.samples[0] or s.own_kernels]
-    if thorough:
+    if exhaustive:
         calls = rows + [(entry, sample, dtype) for entry, sample in calls for dtype in entry.dtypes]
     distinct, first = dict.fromkeys(launch for call in calls for launch in launches_of(*call)), {}
     for launch in distinct:
         first.setdefault(launch.kernel, launch)
-    return list(first.values()), [launch for launch in distinct if thorough and launch is not first[launch.kernel]]
+    return list(first.values()), [launch for launch in distinct if exhaustive and launch is not first[launch.kernel]]
 
 
 @pytest.mark.targets
 @pytest.mark.parametrize(
     "target", [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in compiler.TARGETS]
 )
-def test_every_kernel_compiles(launches, target, request):
+def test_every_kernel_compiles(launches, target):
     first, others = launches
-    if not request.config.getoption("--every-target"):
-        same_maker = [name for name in compiler.TARGETS if name[:2] == target[:2]]
-        others = others[same_maker.index(target) :: len(same_maker)]
     if target == "gfx90a":  # so that AMD's variants for tensors of 2 GiB or more are compiled too
         first = [launch._replace(stand_ins=far(launch.stand_ins)) for launch in first]
     assert set(compiler.compile_for(target, first + others)) == all_kernels()

@@ -83,9 +83,10 @@ def test_compiles_as_one_graph(route, entry):
 
 
 @entries()
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 @pytest.mark.slow
-def test_autocast_accepts_mixed_types_and_changes_nothing(route, entry, dtype):
+def test_autocast_accepts_mixed_types_and_changes_nothing(route, entry):
+    # Each device's default. Both types are tested alone, and every mixture is a compilation of its own.
+    dtype = torch.bfloat16 if route is reference else torch.float16
     arguments = entry.samples[0].make()
     first = next(iter(arguments))
     arguments |= entry.cast({first: arguments[first]}, dtype)

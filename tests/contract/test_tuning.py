@@ -94,7 +94,7 @@ def test_the_sweep_never_times_a_cpu(capsys):
 
 
 @compiled_only
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SETTINGS)
 def test_every_value_gives_the_same_results(kernel, name):
     """On the samples of the operators that the setting is named after."""

@@ -123,12 +123,14 @@ def test_several_crowded_spots(kernel, name, layout, dtype, monkeypatch):
 @every_pool
 def test_more_crowded_tiles_than_slots(kernel, pool, limit, monkeypatch):
     call = pool, feature_map(2, 72, HEIGHT, WIDTH), crowds(12, 110), 3  # more RoIs than are read at once
-    roomy = check(kernel, monkeypatch, *call)
+    roomy = planned(kernel, *call)
     limit("GROUP_SLOTS", 5)
     cramped = check(kernel, monkeypatch, *call)
     assert 0 < len(cramped.parts) < len(roomy.parts)
     limit("SUMS_BYTES", 0)
-    assert check(kernel, monkeypatch, *call).slots == 0
+    whole = planned(kernel, *call)  # with no tile split, the order of programs can't matter
+    assert whole.slots == 0
+    assert_same((roomy.results, whole.results), [reference(with_gradient, *call)] * 2)
 
 
 @compiled_only
@@ -176,7 +178,7 @@ def test_crowds_in_rounds(kernel, name, size, limit, monkeypatch):
 
 
 @compiled_only
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("setting", "value"), [(name, value) for name in SETTINGS if "roi_" in name for value in SETTINGS[name]]
 )
