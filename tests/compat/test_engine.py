@@ -163,6 +163,16 @@ def test_compiled_code_follows_the_patch(toy):
     assert compiled(torch.zeros(())) == len("theirstheirs")
 
 
+def test_strict_export_gets_the_original(toy):
+    class Counting(toy.Model):
+        def forward(self, x):
+            return x + len(toy.loss(x) + self.core(x))
+
+    with patch(known("code.loss"), known("code.core", held_as=("code.Model.core",))):
+        graph = torch.export.export(Counting(), (torch.zeros(()),), strict=True).module()
+    assert graph(torch.zeros(())) == len("theirstheirs")
+
+
 def test_unknown_code_warns_once_and_is_reported(toy, capsys, recwarn):
     unknown = dataclasses.replace(known("code.core"), known={"another version"})
     with patch(known("code.loss"), unknown, Part("newer.loss", ours, optional=True)) as first, patch_library("toy"):

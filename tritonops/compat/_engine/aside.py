@@ -88,7 +88,8 @@ def _with_own_code(function: Function, namespace: dict[str, Any]) -> Function:
 
 def _is_transformed() -> bool:
     if torch.compiler.is_compiling():
-        return torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
+        # In torch 2.11, `is_exporting()` says yes under torch.compile too.
+        return torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()
     return bool(
         torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()

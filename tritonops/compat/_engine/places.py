@@ -79,12 +79,14 @@ def put_in_modules(place: Place, new: Function, importers: Collection[str], spar
 
 def put_over_attribute(place: Place, old: Function, new: Function) -> Undo:
     """Objects of the class that hold `old` give `new` when asked for it. What they hold, and pickle, stays `old`."""
-    key = place.key
+    owner, key = place
 
     def read(holder: Any) -> Any:
-        if key not in holder.__dict__:
+        # Compiling with torch 2.11 turns a plain `holder.__dict__[key]` into a call of this property.
+        attributes = super(owner, holder).__getattribute__("__dict__")
+        if key not in attributes:
             raise AttributeError(key)  # a Module then looks among its children
-        held = holder.__dict__[key]
+        held = attributes[key]
         return new if held is old else held
 
     def write(holder: Any, value: Any) -> None:
