@@ -14,7 +14,7 @@ from torchvision.ops.poolers import LevelMapper
 
 import tritonops
 from bench.syncs import count_syncs
-from tests.support import detectors
+from tests.support import detectors, distributed_step
 from tests.support.fresh_process import run_python
 from tests.support.routes import compiled_only, reference
 from tritonops._core import wrapper
@@ -154,10 +154,12 @@ def test_distributed_with_a_process_that_has_no_rois(tmp_path):
         "-m", "tests.support.distributed_step", tmp_path, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES=""
     )
     assert done.returncode == 0, done.stderr
-    model = detectors.build("mask_rcnn")
-    alone = [detectors.train_step(model, *detectors.batch(objects=objects))[1] for objects in ((2, 1), (0, 0))]
-    for rank in range(2):
-        assert_close(torch.load(tmp_path / f"{rank}.pt"), [(a + b) / 2 for a, b in zip(*alone, strict=True)])
+    for name in distributed_step.MODELS:
+        model = detectors.build(name)
+        alone = [detectors.train_step(model, *detectors.batch(objects=objects))[1] for objects in ((2, 1), (0, 0))]
+        mean = [(a + b) / 2 for a, b in zip(*alone, strict=True)]
+        for rank in range(2):
+            assert_close(torch.load(tmp_path / f"{name}-{rank}.pt"), mean)
 
 
 def test_models_and_weights_move_between_patched_and_unpatched():
