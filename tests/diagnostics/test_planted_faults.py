@@ -27,12 +27,14 @@ FAULTS = {
 
 UNDER_VERIFY = """
 import sys, tritonops
-from tritonops.diagnostics import check, gradients, machine, tensors
+from tritonops._cases.evaluation import evaluate
+from tritonops._core.tensors import moved
+from tritonops.diagnostics import check, machine
 
 entry = check.ENTRIES[sys.argv[1]]
 with tritonops.backend("triton"), tritonops.verify():
     for sample in entry.samples:
-        gradients.evaluate(entry, tensors.moved(sample.make(), machine.best_device()))
+        evaluate(entry, moved(sample.make(), machine.best_device()))
 """
 
 
