@@ -3,5 +3,6 @@
 from tritonops.compat._engine.aside import is_stock
 from tritonops.compat._engine.parts import Library, Part
 from tritonops.compat._engine.patch import Patch, patch_library
+from tritonops.compat._engine.second_order import twice_differentiable
 
-__all__ = ["Library", "Part", "Patch", "is_stock", "patch_library"]
+__all__ = ["Library", "Part", "Patch", "is_stock", "patch_library", "twice_differentiable"]

@@ -1,11 +1,10 @@
 """What is replaced in torchvision. The fingerprints are those of 0.26 and 0.29."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import tritonops
-from tritonops.compat._engine import Library, Part
+from tritonops.compat._engine import Library, Part, twice_differentiable
 from tritonops.compat.torchvision import (
     _coder,
     _detections,
@@ -18,7 +17,6 @@ from tritonops.compat.torchvision import (
     _sampling,
     _transform,
 )
-from tritonops.compat.torchvision._second_order import twice_differentiable
 
 COMPILED = ("nms", "batched_nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
 PLAIN_TORCH = (
@@ -39,7 +37,7 @@ def _function(name: str) -> Part:
         return Part(f"ops.{name}", ours, like=ours)
     # An RPN keeps `ops.boxes.box_iou` as an attribute, and pickle finds it again by that name.
     spares = ("ops.boxes",) if name == "box_iou" else ()
-    replacement = functools.partial(twice_differentiable, ours)
+    replacement = twice_differentiable(ours)
     return Part(f"ops.{name}", replacement, like=ours, takes_original=True, spares=spares)
 
 

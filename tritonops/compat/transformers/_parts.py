@@ -4,10 +4,9 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tritonops.compat._engine import Library, Part, is_stock
+from tritonops.compat._engine import Library, Part, is_stock, twice_differentiable
 from tritonops.compat.transformers import _attention, _criteria, _distributions, _mask2former, _rf_detr, _terms
 from tritonops.compat.transformers._criteria import Criterion
-from tritonops.compat.transformers._second_order import twice_differentiable
 
 
 def _modeling(model: str) -> str:

@@ -1,4 +1,4 @@
-"""Transformers writes deformable attention in plain torch, so that a backward pass through it has a derivative too."""
+"""Second derivatives of the functions that a library writes in plain torch, and so can differentiate to any order."""
 
 import functools
 from collections.abc import Callable
