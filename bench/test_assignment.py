@@ -1,5 +1,6 @@
-"""Assignment beside what DETRs do today: copy the costs to the host, run SciPy, and upload the indices."""
+"""Assignment. The solvers race what DETRs do today: copy the costs to the host, run SciPy, and upload."""
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from bench.race import Race
 from bench.workloads import sweep, workload
 from tritonops._cases.assignment.hungarian import prediction
 from tritonops._cases.assignment.linear_assignment import contested
+from tritonops._cases.assignment.task_aligned import dense_head
 from tritonops._cases.inputs import generator
 
 scipy = optional("scipy")
@@ -55,3 +57,9 @@ def match_on_the_host(logits: Tensor, boxes: Tensor, labels: Tensor, truth: Tens
 def test_hungarian_match(race: Race) -> None:
     arguments = prediction((7,), 300, [7, 3, 12, 5, 30, 1, 7, 18] * 2, 80)
     race(tritonops.hungarian_match, match_on_the_host, *arguments.values(), peer_name="SciPy")
+
+
+@workload("task_aligned_assign", model="YOLO11", size="16 images x 8,400 anchors x {objects} objects")
+@pytest.mark.parametrize("objects", [30, 300])
+def test_task_aligned_assign(race: Race, objects: int) -> None:
+    race(tritonops.task_aligned_assign, None, *dense_head(16, 640, objects, 80).values())

@@ -47,6 +47,7 @@ from tritonops.ops.roi_align import RoIAlign, roi_align
 from tritonops.ops.roi_pool import RoIPool, roi_pool
 from tritonops.ops.rpn import rpn_proposals
 from tritonops.ops.soft_nms import non_max_suppression_with_scores
+from tritonops.ops.task_aligned import task_aligned_assign
 
 if TYPE_CHECKING:
     from tritonops.diagnostics.comparison import Comparison, compare
@@ -107,6 +108,7 @@ __all__ = [
     "roi_pool",
     "rpn_proposals",
     "sigmoid_focal_loss",
+    "task_aligned_assign",
     "verify",
 ]
 

@@ -55,6 +55,7 @@ SHAPES = {
     "rotated_overlap_backward": "... N M, ... N K, ... M K",
     "rpn_proposals": "B N, B N 4, N 4, B 2",
     "soft_nms": "N 4, N, N",
+    "task_aligned_assign": "B A _, B A K, A 2, B G 1, B G K, B G 1",
     "yolo_detections": "_ _ _, _",
 }
 
