@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tritonops_reference.boxes._gaussians import gaussians_of, probiou
 from tritonops_reference.common.atan import atan
 from tritonops_reference.common.log import log
 from tritonops_reference.common.sin_cos import sin_cos
@@ -93,7 +94,10 @@ def _inside(truths: Array, real: Array, points: Array, min_side: float) -> Itera
 
 def _overlap(truths: Array, boxes: Array) -> Array:
     """Row by row, and 0 unless it is positive and both boxes are finite."""
-    overlap = _complete_iou(truths.T, boxes.T) if truths.shape[1] == 4 else PROBIOU
+    if truths.shape[1] == 4:
+        overlap = _complete_iou(truths.T, boxes.T)
+    else:
+        overlap = probiou(gaussians_of(truths, truths.dtype), gaussians_of(boxes, boxes.dtype), IOU_EPS)
     return np.where((overlap > 0) & (overlap < np.inf) & np.isfinite(boxes).all(1), overlap, 0)
 
 

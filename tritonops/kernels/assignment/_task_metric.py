@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from tritonops.kernels.boxes._gaussians import gaussians_of, load_five, probiou
 from tritonops.kernels.boxes._loading import load_four
 from tritonops.kernels.common.arithmetic import INFINITY, all_finite, atan, divide, log, rounded, sin_cos
 
@@ -32,11 +33,10 @@ class Scene(NamedTuple):
 @triton.jit
 def load_box(boxes, image, row, mask, ROTATED: tl.constexpr, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     at = boxes.data + image * boxes.batch_stride + row.to(tl.int64) * boxes.row_stride
-    numbers = load_four(at, boxes.column_stride, mask, DTYPE)
     if ROTATED:
-        return numbers + (tl.load(at + 4 * tl.cast(boxes.column_stride, tl.int64), mask).to(DTYPE),)
+        return load_five(at, boxes.column_stride, mask, DTYPE)
     else:
-        return numbers
+        return load_four(at, boxes.column_stride, mask, DTYPE)
 
 
 @triton.jit
@@ -77,14 +77,23 @@ def is_inside(scene, region, anchor) -> tl.tensor:
 
 
 @triton.jit
+def shape_of(truth) -> tuple[tl.tensor, ...]:
+    """The part of `measure` that depends on the object alone."""
+    if len(truth) == 5:
+        return gaussians_of(truth)
+    else:
+        return truth
+
+
+@triton.jit
 def measure(scene, image, anchor, mask, truth, label, alpha, beta) -> tuple[tl.tensor, tl.tensor]:
-    """The overlap, at least 0, and the metric's logarithm, which is -inf outside `mask`."""
+    """For the `shape_of` an object: the overlap, at least 0, and the metric's logarithm, or -inf outside `mask`."""
     DTYPE: tl.constexpr = alpha.dtype
-    box, scores = load_box(scene.boxes, image, anchor, mask, len(truth) == 5, DTYPE), scene.scores
+    box, scores = load_box(scene.boxes, image, anchor, mask, len(truth) > 4, DTYPE), scene.scores
     at = scores.data + image * scores.batch_stride + label * scores.column_stride
     score = tl.load(at + anchor.to(tl.int64) * scores.row_stride, mask, 0).to(DTYPE)
-    if len(truth) == 5:
-        overlap = PROBIOU
+    if len(truth) > 4:
+        overlap = probiou(truth, gaussians_of(box), rounded(IOU_EPS, DTYPE))
     else:
         overlap = _complete_iou(truth, box)
     overlap = tl.where((overlap > 0) & (overlap < INFINITY) & all_finite(box), overlap, 0)

@@ -16,7 +16,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
-from tritonops.kernels.assignment._task_metric import Scene, is_inside, load_box, load_label, measure, region_of
+from tritonops.kernels.assignment._task_metric import (
+    Scene,
+    is_inside,
+    load_box,
+    load_label,
+    measure,
+    region_of,
+    shape_of,
+)
 from tritonops.kernels.common.arithmetic import INFINITY, all_finite, next_power_of_2, rounded, triton_dtype
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
@@ -101,7 +109,7 @@ def choose_kernel(
     if not (known & (flag != 0) & all_finite(truth)):
         return
     ledger, region = _ledger(workspace, scene, image), region_of(truth, rounded(min_side, DTYPE))
-    exponents = rounded(alpha, DTYPE), rounded(beta, DTYPE)
+    shape, exponents = shape_of(truth), (rounded(alpha, DTYPE), rounded(beta, DTYPE))
 
     best, first = _no_best(topk, SLOTS, DTYPE), 0
     while first < scene.anchors:
@@ -114,7 +122,7 @@ def choose_kernel(
                     own = tl.load(ledger.claims + anchor, inside, 0) == index + 1
                     rank = tl.where(own, _load_number(ledger.ranks + anchor, own, DTYPE), -INFINITY)
                 else:
-                    overlap, rank = measure(scene, image, anchor, inside, truth, label, exponents[0], exponents[1])
+                    overlap, rank = measure(scene, image, anchor, inside, shape, label, exponents[0], exponents[1])
                     bid = overlap.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64) << 32 | (LAST - index)
                     tl.atomic_max(ledger.bids + anchor, bid, inside, sem="relaxed")
                 best = _keep_best(best, rank, anchor)
@@ -151,7 +159,8 @@ def settle_kernel(
     bidder = LAST - tl.load(ledger.bids + anchor, claimed, LAST).to(tl.int32)
     owner = tl.where(claims >> 32 > 1, bidder, claims.to(tl.int32))
     truth, label = load_box(scene.truths, image, owner, None, ROTATED, DTYPE), load_label(scene, image, owner)[0]
-    overlap, rank = measure(scene, image, anchor, claimed, truth, label, rounded(alpha, DTYPE), rounded(beta, DTYPE))
+    shape = shape_of(truth)
+    overlap, rank = measure(scene, image, anchor, claimed, shape, label, rounded(alpha, DTYPE), rounded(beta, DTYPE))
     tl.store(ledger.overlaps + anchor, _bits(overlap), claimed)
     tl.store(ledger.ranks + anchor, _bits(rank), claimed)
     if final != 0:
