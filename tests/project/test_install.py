@@ -60,7 +60,7 @@ def assert_works(python, folder, *operators):
 
 
 def test_from_a_wheel(wheel, tmp_path):
-    assert_works(installed(wheel, tmp_path), tmp_path)
+    assert_works(installed(wheel, tmp_path), tmp_path, "nms", "roi_pool", "marching_cubes")
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
