@@ -34,6 +34,7 @@ from tritonops.ops.matching import match_boxes
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from tritonops.ops.probiou import probiou
 from tritonops.ops.proposal import multi_proposal, proposal
 from tritonops.ops.ps_roi import (
     PSRoIAlign,
@@ -98,6 +99,7 @@ __all__ = [
     "paste_masks",
     "patch_torchvision",
     "patch_transformers",
+    "probiou",
     "proposal",
     "ps_roi_align",
     "ps_roi_pool",
