@@ -111,10 +111,9 @@ def test_an_object_without_a_class_is_padding(route, label):
 @pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
 def test_routes_agree_where_the_last_bit_decides(kernel, rotated):
     arguments = dense_head(2, 256, 12, rotated=rotated)
-    for name in "pd_scores", "pd_bboxes":
-        values = arguments[name]
-        arguments[name] = values[:, 500:501] * (1 + 2e-7 * values.sin())
-    arguments["pd_bboxes"] *= torch.tensor([1, 1, 6, 6, 1] if rotated else [0.1, 0.1, 2, 2])
+    box = torch.tensor([128.0, 128, 170, 150, 0.4] if rotated else [70.0, 70, 186, 186])
+    for name, value in ("pd_scores", 0.7), ("pd_bboxes", box):
+        arguments[name] = value * (1 + 2e-7 * (1000 * arguments[name]).sin())
     expected = reference(task_aligned_assign, **arguments)
     assert expected.fg_mask.sum() > 50
     assert_same(kernel(task_aligned_assign, **arguments), expected)
