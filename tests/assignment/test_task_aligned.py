@@ -110,7 +110,7 @@ def test_an_object_without_a_class_is_padding(route, label):
 @compiled_only
 @pytest.mark.parametrize("rotated", [False, True], ids=["upright", "rotated"])
 def test_routes_agree_where_the_last_bit_decides(kernel, rotated):
-    arguments = dense_head(2, 256, 12, rotated=rotated)
+    arguments = dense_head(4, 256, 12, rotated=rotated)
     box = torch.tensor([128.0, 128, 170, 150, 0.4] if rotated else [70.0, 70, 186, 186])
     for name, value in ("pd_scores", 0.7), ("pd_bboxes", box):
         arguments[name] = value * (1 + 2e-7 * (1000 * arguments[name]).sin())
