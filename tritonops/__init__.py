@@ -20,6 +20,7 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
+from tritonops.ops.dense_box import dense_box_loss
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.losses import (
@@ -81,6 +82,7 @@ __all__ = [
     "deform_conv2d",
     "deformable_psroi_pooling",
     "degenerate_boxes",
+    "dense_box_loss",
     "distance_box_iou",
     "distance_box_iou_loss",
     "generalized_box_iou",

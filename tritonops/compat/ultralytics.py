@@ -47,7 +47,8 @@ def non_max_suppression(
         max_time_img: not needed, since no time limit drops images.
         max_nms: how many of an image's best candidates enter NMS.
         max_wh: not needed, since classes are compared and not shifted apart.
-        rotated: must be false, unless the head is end-to-end.
+        rotated: the last channel is an angle in radians, so `nc` must be given. Boxes are compared by `probiou`, one
+            that is suppressed still suppresses others, and rows begin with `(cx, cy, w, h)`.
         end2end: `prediction` is `[B, N, 6 + extra]` from a head that needs no NMS, with rows as they are returned.
             They keep their order, and are only filtered by `conf_thres`, `classes` and `max_det`.
         return_idxs: also return each detection's anchor.
@@ -65,13 +66,16 @@ def non_max_suppression(
     if checked_flag("end2end", end2end) or unusual(anchors == 6, "a prediction whose last dimension is 6"):
         found = _filtered(output.detach(), conf_thres, classes, max_det)
         return found if return_idxs else found[0]
-    if rotated:
-        raise NotImplementedError("rotated must be false: this handles upright boxes, or an end-to-end head")
     if channels < 5:
         raise ValueError(f"prediction must have 4 channels for the box and at least one class, got {channels}")
     nc = checked_int("nc", nc) or channels - 4
     if nc > channels - 4:
         raise ValueError(f"nc must be at most {channels - 4}, the channels of prediction after the box; got {nc}")
+    rotated = checked_flag("rotated", rotated)
+    if rotated and nc == channels - 4:
+        raise ValueError(
+            f"nc must be given, and under {nc}, when rotated is true: the last channel of prediction is the angle"
+        )
     multi_label = checked_flag("multi_label", multi_label) and nc > 1
     candidates = anchors * nc if multi_label else anchors
     check_candidate_count("prediction", candidates)
@@ -87,6 +91,7 @@ def non_max_suppression(
         multi_label,
         candidates,
         min(candidates, max_det),
+        rotated,
     )
     sizes = counts.tolist()
     detections = _unpadded(rows, sizes)

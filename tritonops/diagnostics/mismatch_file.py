@@ -105,6 +105,8 @@ def from_version_1(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
         upgraded |= {"inclusive": corners == "inclusive", "unordered": corners == "unordered"}
     if operator == "soft_nms":
         upgraded["unordered"] = arguments["tensorflow"]
+    if operator == "yolo_detections":
+        upgraded["rotated"] = False
     return upgraded
 
 

@@ -23,6 +23,8 @@ SHAPES = {
     "deform_conv2d": _CONVOLUTION,
     "deform_conv2d_backward": f"B O Y X, {_CONVOLUTION}",
     "degenerate_boxes": "N 4",
+    "dense_box_loss": "B A K, B A K, B A, B A _, A 2",
+    "dense_box_loss_backward": "*, *, B A K, B A K, B A, B A _, A 2",
     "focal_loss": "*, *",
     "focal_loss_backward": "..., *, *",
     "hungarian_match": "* Q _, * Q 4, B T, B T 4, B",

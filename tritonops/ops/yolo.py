@@ -18,8 +18,12 @@ def yolo_detections(
     multi_label: bool,
     max_candidates: int,
     max_output: int,
+    rotated: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Padded rows, their anchors, and counts. `allowed` is a mask of classes. Without anchors, `max_output` is 0."""
+    """Padded rows, their anchors, and counts. `allowed` is a mask of classes. Without anchors, `max_output` is 0.
+
+    If `rotated`, the last channel is an angle, and rows keep their (cx, cy, w, h).
+    """
     images, channels, _ = prediction.shape
     return (
         prediction.new_empty(images, max_output, 2 + channels - classes, dtype=compute_dtype(prediction)),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tritonops_reference.common.types import Array, compute_type
+from tritonops_reference.nms._fast_nms import fast_nms
 from tritonops_reference.nms.nms import best_first, greedy
 
 
@@ -17,6 +18,7 @@ def yolo_detections(
     multi_label: bool,
     max_candidates: int,
     max_output: int,
+    rotated: bool,
 ) -> tuple[Array, Array, Array]:
     """Rows [B, max_output, 6 + extra] padded with zeros, their anchors padded with -1, and each image's count."""
     real = compute_type(prediction).type
@@ -28,9 +30,16 @@ def yolo_detections(
         anchor, label = _candidates(scores, real(score_threshold), multi_label)
         if allowed is not None:
             anchor, label = anchor[allowed[label]], label[allowed[label]]
-        boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)[anchor]
+        halves = [centres, sizes] if rotated else [centres - sizes / 2, centres + sizes / 2]
+        boxes = np.concatenate(halves, axis=1)[anchor]
         order = best_first(scores[anchor, label])[:max_candidates]
-        kept = greedy(boxes, order, iou_threshold, limit=max_output, labels=None if agnostic else label)
+        if rotated:
+            oriented = np.column_stack([boxes[order], values[-1, anchor[order]].astype(real)])
+            kept = order[
+                fast_nms(oriented, np.zeros_like(order) if agnostic else label[order], iou_threshold, max_output)
+            ]
+        else:
+            kept = greedy(boxes, order, iou_threshold, limit=max_output, labels=None if agnostic else label)
         anchor, label = anchor[kept], label[kept]
         rows[image, : len(kept)] = np.column_stack([boxes[kept], scores[anchor, label], label, extras[anchor]])
         kept_anchors[image, : len(kept)] = anchor

@@ -11,13 +11,14 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
-from tritonops.kernels.boxes._loading import load_boxes
+from tritonops.kernels.boxes._loading import load_boxes, load_four
 from tritonops.kernels.common.arithmetic import rounded
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
 from tritonops.kernels.common.ranking import descending_order, order_of_keys, worth_counting
 from tritonops.kernels.common.views import Matrix
 from tritonops.kernels.nms._candidates import numbers_in, pad_candidates, slots_of, store_candidates
+from tritonops.kernels.nms._fast_nms import empty_candidates, fast_nms, store_oriented
 from tritonops.kernels.nms._greedy import empty_results, make_plan, suppress
 
 BLOCK = tl.constexpr(128)
@@ -88,7 +89,23 @@ def _candidates_kernel(prediction, scores, best_classes, order, workspace, count
 
 
 @kernel()
-def _rows_kernel(prediction, scores, best_classes, kept, out_rows, out_anchors, count, limit, classes, extra) -> None:
+def _oriented_candidates_kernel(
+    prediction, scores, best_classes, order, candidates, count, length, classes, channels, agnostic
+) -> None:
+    image, first = list_and_start(length, BLOCK)
+    rank = first + tl.arange(0, BLOCK)
+    source = tl.load(order + image * count + rank, rank < length, 0)
+    _, at, label, score, _ = _describe(prediction, scores, best_classes, image, source, count, classes)
+    angle = tl.load(at + tl.cast(channels - 1, tl.int64) * prediction.channel_stride).to(score.dtype)
+    box = load_four(at, prediction.channel_stride, None, score.dtype) + (angle,)
+    source = tl.where(score > float("-inf"), source, -1)
+    store_oriented(candidates, image, length, rank, source, tl.where(agnostic != 0, 0, label), box)
+
+
+@kernel()
+def _rows_kernel(
+    prediction, scores, best_classes, kept, out_rows, out_anchors, count, limit, classes, extra, rotated
+) -> None:
     image, first = list_and_start(limit, BLOCK)
     rank = first + tl.arange(0, BLOCK)
     row, wanted = image * limit + rank, rank < limit
@@ -98,8 +115,9 @@ def _rows_kernel(prediction, scores, best_classes, kept, out_rows, out_anchors, 
     anchor, at, label, score, corners = _describe(prediction, scores, best_classes, image, source, count, classes)
     tl.store(out_anchors + row, tl.where(found, anchor, -1), wanted)
     out_rows += row * (6 + extra)
+    centred = load_four(at, prediction.channel_stride, None, score.dtype)
     for i in tl.static_range(4):
-        tl.store(out_rows + i, tl.where(found, corners[i], 0), wanted)
+        tl.store(out_rows + i, tl.where(found, tl.where(rotated != 0, centred[i], corners[i]), 0), wanted)
     tl.store(out_rows + 4, tl.where(found, score, 0), wanted)
     tl.store(out_rows + 5, tl.where(found, label, 0), wanted)
     start = 0
@@ -121,6 +139,7 @@ def yolo_detections(
     multi_label: bool,
     max_candidates: int,
     max_output: int,
+    rotated: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     images, channels, anchors = prediction.shape
     count, extra = anchors * classes if multi_label else anchors, channels - 4 - classes
@@ -140,13 +159,19 @@ def yolo_detections(
     counted = worth_counting(images, count)
     order = descending_order(Matrix(scores, count, 1), images, count) if counted else order_of_keys(scores)
     scored, length = (view, scores, best_classes), min(count, max_candidates)
-    plan = make_plan(rows, images, length, max_output, not agnostic)
-    _candidates_kernel.launch(
-        list_grid(images, length, BLOCK.value), *scored, order, plan.workspace, count, length, classes
-    )
-    kept, counts = empty_results(rows, images, max_output)
-    suppress(plan, iou_threshold, kept, counts)
+    grid, (kept, counts) = list_grid(images, length, BLOCK.value), empty_results(rows, images, max_output)
+    if rotated:
+        candidates = empty_candidates(rows, images, length)
+        _oriented_candidates_kernel.launch(
+            grid, *scored, order, candidates, count, length, classes, channels, int(agnostic)
+        )
+        fast_nms(candidates, iou_threshold, kept, counts)
+    else:
+        plan = make_plan(rows, images, length, max_output, not agnostic)
+        _candidates_kernel.launch(grid, *scored, order, plan.workspace, count, length, classes)
+        suppress(plan, iou_threshold, kept, counts)
     _rows_kernel.launch(
-        list_grid(images, max_output, BLOCK.value), *scored, kept, rows, kept_anchors, count, max_output, classes, extra
-    )
+        list_grid(images, max_output, BLOCK.value), *scored, kept, rows, kept_anchors, count, max_output, classes,
+        extra, int(rotated),
+    )  # fmt: skip
     return rows, kept_anchors, counts
