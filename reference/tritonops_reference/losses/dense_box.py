@@ -71,7 +71,7 @@ def _upright(boxes: Array, eps: float) -> Boxes:
 
 
 def _distributions(logits: Array, points: Array, target: Array) -> tuple[Array, Array]:
-    """Both [N, 4, bins]: the predicted log-probabilities, and each true distance shared between its two nearest bins."""
+    """Both [N, 4, bins]: the predicted log-probabilities, and each true distance shared between two bins."""
     logits = logits.astype(target.dtype).reshape(len(target), 4, -1)
     shifted, bins = logits - logits.max(axis=2, keepdims=True), logits.shape[2]
     log_p = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
