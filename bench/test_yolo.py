@@ -1,6 +1,7 @@
 """ProbIoU, the dense box loss and rotated NMS beside Ultralytics' own, at YOLO's sizes."""
 
 import functools
+import os
 from typing import Any
 
 import pytest
@@ -21,6 +22,7 @@ from tritonops.compat.ultralytics import non_max_suppression
 
 def ultralytics(module: str) -> Any:
     """Imported on demand, because it changes settings of the whole process."""
+    os.environ["YOLO_OFFLINE"] = "1"  # or its import looks up public hosts
     return optional(f"ultralytics.utils.{module}")
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.routes import compiled_only, reference
+from tests.support.ultralytics_utils import ultralytics_utils
 from tritonops import probiou
 from tritonops._cases.boxes.rotated_inputs import rotated_boxes
 from tritonops._cases.evaluation import seeded_upstream
@@ -104,7 +105,7 @@ def test_routes_have_the_same_bits(kernel, count, dtype):
 
 @pytest.mark.parametrize(("eps", "scale"), [(1e-7, 1), (1e-7, 1e-3), (1e-3, 1e-2)])
 def test_equals_ultralytics(route, eps, scale):
-    metrics = pytest.importorskip("ultralytics.utils.metrics")
+    metrics = ultralytics_utils("metrics")
     boxes = rotated_boxes(24, per_object=12).double() * torch.tensor([scale] * 4 + [1])
     expected = both_passes(lambda a, b: metrics.batch_probiou(a, b, eps).clamp(min=0), boxes[:9], boxes[9:])
     assert expected[0].max() > 0.5

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.routes import compiled_only, reference
+from tests.support.ultralytics_utils import ultralytics_utils
 from tritonops import dense_box_loss
 from tritonops._cases.losses.dense_box import dense_head
 from tritonops.diagnostics.agreement import assert_same
@@ -38,7 +39,7 @@ def test_by_hand(route):
 
 @both_kinds
 def test_equals_ultralytics(route, rotated):
-    losses = pytest.importorskip("ultralytics.utils.loss")
+    losses = ultralytics_utils("loss")
     criterion = (losses.RotatedBboxLoss if rotated else losses.BboxLoss)(16)
 
     def theirs(pred_bboxes, target_bboxes, weights, pred_dist, anchor_points, min_variance):

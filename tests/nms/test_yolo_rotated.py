@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.routes import compiled_only, reference
+from tests.support.ultralytics_utils import ultralytics_utils
 from tritonops import probiou
 from tritonops._cases.nms.yolo import oriented_head
 from tritonops.compat.ultralytics import non_max_suppression
@@ -95,13 +96,13 @@ def test_thousands_of_boxes_equal_the_definition(route):
     "options", [{}, {"agnostic": True, "classes": [0, 2]}, {"multi_label": True, "max_nms": 60, "max_det": 20}], ids=str
 )
 def test_equals_ultralytics(route, options):
-    theirs = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    theirs = ultralytics_utils("nms").non_max_suppression
     arguments = oriented_head(2, 40, 3, 2, return_idxs=True, **options)
     torch.testing.assert_close(route(non_max_suppression, **arguments), theirs(**arguments), rtol=0, atol=0)
 
 
 def test_takes_ultralytics_parameters_in_their_order():
-    theirs = pytest.importorskip("ultralytics.utils.nms").non_max_suppression
+    theirs = ultralytics_utils("nms").non_max_suppression
     ours, expected = (inspect.signature(function).parameters for function in (non_max_suppression, theirs))
     assert list(ours) == list(expected)
     assert [name for name in ours if ours[name].default != expected[name].default] == ["max_time_img", "max_wh"]

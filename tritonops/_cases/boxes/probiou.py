@@ -54,6 +54,6 @@ ENTRIES = (
             BadCall("eps", -1.0),
         ),
         differentiable=("boxes1", "boxes2"),
-        dtypes=(*FLOATS, torch.int32),
+        dtypes=(*FLOATS, torch.int64),
     ),
 )
