@@ -9,6 +9,7 @@ from tritonops._core.routing import backend
 from tritonops.compat._engine import Patch
 from tritonops.compat.torchvision import patch_torchvision
 from tritonops.compat.transformers import patch_transformers
+from tritonops.compat.ultralytics import patch_ultralytics
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.boxes import (
     box_area,
@@ -98,6 +99,7 @@ __all__ = [
     "paste_masks",
     "patch_torchvision",
     "patch_transformers",
+    "patch_ultralytics",
     "proposal",
     "ps_roi_align",
     "ps_roi_pool",

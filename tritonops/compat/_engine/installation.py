@@ -13,7 +13,7 @@ class Installation:
         self.library = library
         self._undo: list[places.Undo] = []
         # Everything is judged before anything is replaced, and guarded after, since one part may cover another.
-        self.objections = {part.name: objection(library, part) for part in library.parts}
+        self.objections = {part.name: objection(library, part) for part in library.parts} | {**library.unsupported}
         try:
             guards = [(part, self._install(part)) for part in library.parts if not self.objections[part.name]]
             for part, guard in guards:

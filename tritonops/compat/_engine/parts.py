@@ -1,8 +1,8 @@
 """How a library's patch is declared."""
 
 import importlib
-from collections.abc import Callable, Collection
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 Function = Callable[..., Any]
@@ -11,6 +11,7 @@ Function = Callable[..., Any]
 DECLARED_IN = {
     "torchvision": "tritonops.compat.torchvision._parts",
     "transformers": "tritonops.compat.transformers._parts",
+    "ultralytics": "tritonops.compat.ultralytics._parts",
 }
 
 
@@ -51,11 +52,15 @@ class Part:
 
 @dataclass(frozen=True)
 class Library:
-    """A package's parts. A replaced function is followed into the modules under `importers` that took it by name."""
+    """A package's parts. A replaced function is followed into the modules under `importers` that took it by name.
+
+    `unsupported` names what a user might expect to be replaced, and says why it isn't. That is worth no warning.
+    """
 
     name: str
     parts: tuple[Part, ...]
     importers: tuple[str, ...] = ()
+    unsupported: Mapping[str, str] = field(default_factory=dict)
 
 
 def declared(name: str) -> Library:
