@@ -42,9 +42,13 @@ def _both_terms(
     rotated = boxes.shape[-1] == 5
     floor = self.floor if rotated else 0.0
     if self.dfl_loss is not None:
-        return torch.stack(dense_box_loss(boxes, targets, weights[..., 0], distances, anchors, min_variance=floor)) / total
+        return (
+            torch.stack(dense_box_loss(boxes, targets, weights[..., 0], distances, anchors, min_variance=floor)) / total
+        )
     overlap, _ = dense_box_loss(boxes, targets, weights[..., 0], min_variance=floor)
-    wanted = theirs.rbox2dist(targets[..., :4], anchors, targets[..., 4:]) if rotated else theirs.bbox2dist(anchors, targets)
+    wanted = (
+        theirs.rbox2dist(targets[..., :4], anchors, targets[..., 4:]) if rotated else theirs.bbox2dist(anchors, targets)
+    )
     # A head without a distribution is judged by its distances to the four sides, in units of the image's.
     errors = torch.where(foreground[..., None], distances - wanted, 0).abs()
     l1 = (errors * (weights * strides) / image_size.flip(0).repeat(2)).sum() / 4

@@ -25,7 +25,7 @@ def losses(
     with_flow: bool, self: Any, masks: Tensor, target_gt_idx: Tensor, keypoints: Tensor, stride_tensor: Tensor,
     target_bboxes: Tensor, pred_kpts: Tensor,
 ) -> tuple[Tensor | int, ...]:  # fmt: skip
-    """Position, visibility and, `with_flow`, likelihood. A prediction is `(x, y)`, maybe a logit, maybe 2 deviations."""
+    """Position, visibility and, `with_flow`, likelihood. Predicted are x, y, maybe a logit, maybe 2 deviations."""
     images, anchors = masks.nonzero().unbind(1)
     if not len(images):
         return (0, 0, 0) if with_flow else (0, 0)
@@ -40,7 +40,11 @@ def losses(
     if not with_flow:
         return position, visibility
     has_deviations = self.rle_loss is not None and channels in (4, 5)
-    return position, visibility, self.calculate_rle_loss(predicted, wanted, visible).clamp(min=0) if has_deviations else 0
+    return (
+        position,
+        visibility,
+        self.calculate_rle_loss(predicted, wanted, visible).clamp(min=0) if has_deviations else 0,
+    )
 
 
 def likelihood(self: Any, pred_kpt: Tensor, gt_kpt: Tensor, kpt_mask: Tensor) -> Tensor:

@@ -51,45 +51,45 @@ def _needs_no_gradient(prediction: Any, *_args: Any, **_kwargs: Any) -> bool:
 
 PARTS = (
     # A subclass comes before its base, so that the `forward` it falls back on is Ultralytics' own.
-    _assigner_part("RotatedTaskAlignedAssigner", 5, "probiou xywhr2xyxyxyxy", "@"),
-    _assigner_part("TaskAlignedAssigner", 4, "bbox_iou xyxy2xywh xywh2xyxy", "@"),
-    Part(f"{_TAL}.make_anchors", _anchors.make_anchors, {"@"}, applies=_anchors.applies),
-    _box_loss_part("RotatedBboxLoss", 5, "probiou rbox2dist", "@"),
-    _box_loss_part("BboxLoss", 4, "bbox_iou bbox2dist", "@"),
+    _assigner_part("RotatedTaskAlignedAssigner", 5, "probiou xywhr2xyxyxyxy", "b1cf44849648"),
+    _assigner_part("TaskAlignedAssigner", 4, "bbox_iou xyxy2xywh xywh2xyxy", "3427766ce023"),
+    Part(f"{_TAL}.make_anchors", _anchors.make_anchors, {"2d0e03bcfaf0"}, applies=_anchors.applies),
+    _box_loss_part("RotatedBboxLoss", 5, "probiou rbox2dist", "872791317a8d"),
+    _box_loss_part("BboxLoss", 4, "bbox_iou bbox2dist", "86ca461a4756"),
     Part(
         f"{_LOSS}.v8DetectionLoss.get_assigned_targets_and_loss",
         _detection.upright,
-        {"@"},
+        {"75a731054e38"},
         covers=(f"{_LOSS}.v8DetectionLoss.preprocess",),
     ),
     Part(
         f"{_LOSS}.v8OBBLoss.loss",
         _detection.oriented,
-        {"@"},
+        {"88abafb345d5"},
         covers=_within(f"{_LOSS}.v8OBBLoss", "preprocess calculate_angle_loss"),
         applies=_detection.has_stock_box_loss,
     ),
     Part(
         f"{_LOSS}.v8SegmentationLoss.calculate_segmentation_loss",
         _masks.loss,
-        {"@"},
+        {"c10c685ea80d"},
         covers=_within(_LOSS, "v8SegmentationLoss.single_mask_loss crop_mask xyxy2xywh"),
     ),
-    Part(f"{_LOSS}.v8PoseLoss._batch_keypoints", _keypoints.padded, {"@"}),
-    Part(f"{_LOSS}.v8PoseLoss.calculate_keypoints_loss", partial(_keypoints.losses, False), {"@"}),
-    Part(f"{_LOSS}.PoseLoss26.calculate_keypoints_loss", partial(_keypoints.losses, True), {"@"}),
-    Part(f"{_LOSS}.PoseLoss26.calculate_rle_loss", _keypoints.likelihood, {"@"}),
+    Part(f"{_LOSS}.v8PoseLoss._batch_keypoints", _keypoints.padded, {"06413a2a0048"}),
+    Part(f"{_LOSS}.v8PoseLoss.calculate_keypoints_loss", partial(_keypoints.losses, False), {"014594c125d9"}),
+    Part(f"{_LOSS}.PoseLoss26.calculate_keypoints_loss", partial(_keypoints.losses, True), {"b81a7c46d7d8"}),
+    Part(f"{_LOSS}.PoseLoss26.calculate_rle_loss", _keypoints.likelihood, {"6ed05ee40541"}),
     Part(
         "utils.nms.non_max_suppression",
         _nms.non_max_suppression,
-        {"@"},
+        {"435f6aa0e9d7"},
         covers=_within("utils.nms", "TorchNMS.nms TorchNMS.fast_nms batch_probiou xywh2xyxy"),
         applies=_needs_no_gradient,
     ),
     Part(
         f"{_DETR}.DETRLoss.forward",
         _rt_detr.forward,
-        {"@"},
+        {"9f232295fb82"},
         covers=(
             *_within(f"{_DETR}.DETRLoss", "_get_loss _get_loss_aux _get_index"),
             *_within("models.utils.ops", "HungarianMatcher.forward bbox_iou linear_sum_assignment"),
@@ -99,11 +99,11 @@ PARTS = (
     Part(
         "nn.modules.utils.multi_scale_deformable_attn_pytorch",
         twice_differentiable(_rt_detr.attention),
-        {"@"},
+        {"24b4a6afe671"},
         applies=may_upload,
         takes_original=True,
     ),
-    Part("utils.dist.generate_ddp_file", _workers.write_script, {"@"}, takes_original=True, retries=False),
+    Part("utils.dist.generate_ddp_file", _workers.write_script, {"8c786255029a"}, takes_original=True, retries=False),
 )
 UNSUPPORTED = {
     f"{_TAL}.SegTaskAlignedAssigner": "it also measures masks, which task_aligned_assign doesn't",

@@ -16,7 +16,9 @@ from tritonops.ops.hungarian import hungarian_match
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
 
-def attention(value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor) -> Tensor:
+def attention(
+    value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
+) -> Tensor:
     by_level = len(value_spatial_shapes), -1
     locations, weights = sampling_locations.unflatten(3, by_level), attention_weights.unflatten(3, by_level)
     return ms_deform_attn(value, torch.as_tensor(value_spatial_shapes), None, locations, weights)
@@ -41,7 +43,9 @@ def forward(
 
     *earlier, losses = (
         self._get_loss_class(*classes, len(images), postfix) | self._get_loss_bbox(*places, postfix)
-        for classes, places in zip(zip(logits, labels, qualities, strict=True), zip(found, wanted, strict=True), strict=True)
+        for classes, places in zip(
+            zip(logits, labels, qualities, strict=True), zip(found, wanted, strict=True), strict=True
+        )
     )
     if self.aux_loss:
         zero = torch.zeros((), device=device)
@@ -75,7 +79,7 @@ def _matched(matcher: Any, boxes: Tensor, logits: Tensor, batch: Mapping[str, An
         cost_class=gains["class"], cost_bbox=gains["bbox"], cost_giou=gains["giou"],
         class_cost="focal" if matcher.use_fl else "softmax", alpha=matcher.alpha, gamma=matcher.gamma,
     )  # fmt: skip
-    # Objects without a query go last. Costs that aren't finite can leave some among the pairs: they take the last query.
+    # Objects without a query go last. If costs aren't finite some are among the pairs, and take the last query.
     queries, order = (queries % (count + 1)).sort(stable=True)
     images, ranks = upload(np.array(np.nonzero(slots < sizes.clip(max=count))), torch.int64, device)
     return images, queries[:, images, ranks].clamp(max=count - 1), rows[images, order[:, images, ranks]]
@@ -84,5 +88,7 @@ def _matched(matcher: Any, boxes: Tensor, logits: Tensor, batch: Mapping[str, An
 def _given(pairs: Pairs, layers: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """The denoising queries' pairs come from the host, and are the same in all layers."""
     images = np.repeat(np.arange(len(pairs)), [len(queries) for queries, _ in pairs])
-    queries, objects = (upload(torch.cat(side), torch.int64, device).expand(layers, -1) for side in zip(*pairs, strict=True))
+    queries, objects = (
+        upload(torch.cat(side), torch.int64, device).expand(layers, -1) for side in zip(*pairs, strict=True)
+    )
     return upload(images, torch.int64, device), queries, objects

@@ -25,7 +25,8 @@ def by_image(
     for name, _, limit in checked:
         lowest, highest = next(read), next(read)
         if lowest < 0 or highest >= limit:
-            raise ValueError(f"{name} must be from 0 to {limit - 1}, got {lowest} to {highest}")
+            # Not a ValueError, after which the original would run: our assigner takes such a label for padding.
+            raise IndexError(f"{name} must be from 0 to {limit - 1}, got {lowest} to {highest}")
     most = max(end - start for start, end in itertools.pairwise(read))
     places = bounds[:-1, None] + torch.arange(most, device=rows.device)
     return pad(rows[order], (0, 0, 0, 1))[torch.where(places < bounds[1:, None], places, len(rows))]
