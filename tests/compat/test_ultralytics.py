@@ -61,10 +61,11 @@ def test_on_the_kernels(name, kernel):
 
 @BATCHES
 @pytest.mark.parametrize("name", YOLOS)
-def test_autocast(name, objects):
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "a half model"])
+def test_half_precision(name, objects, autocast):
     """Ultralytics computes some of the metrics and losses in the half type, whose step is 2 ** -10."""
     halves = tree_map_only(torch.Tensor, torch.Tensor.half, outputs(name))
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast("cpu", torch.float16, enabled=autocast):
         assert compare(build(name).criterion, halves, batch(name, objects), tolerance=4 * 2**-10)["dense_box_loss"]
 
 
@@ -123,6 +124,19 @@ def test_anchors_are_identical(strides, dtype):
             torch.testing.assert_close(actual, expected, rtol=0, atol=0)
             for tensor in actual:
                 tensor.zero_()  # which mustn't reach the next caller
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize("options", [{}, {"multi_label": True, "max_det": 9}, {"agnostic": True}, {"classes": [0, 2]}])
+def test_same_detections(options, rotated):
+    prediction = torch.rand(3, 8, 200, generator=torch.Generator().manual_seed(0))
+    prediction[:, :4] = 10 + 50 * prediction[:, :4]
+    prediction[1, 4:7] = 0  # an image without detections
+    options = options | {"nc": 3, "rotated": rotated}
+    expected = ultralytics.utils.nms.non_max_suppression(prediction, **options)
+    with patched() as ran:
+        torch.testing.assert_close(ultralytics.utils.nms.non_max_suppression(prediction, **options), expected)
+    assert ran
 
 
 class Syncs(TorchDispatchMode):

@@ -131,6 +131,16 @@ def test_a_matcher_with_a_hook_is_called():
     assert not ran
 
 
+@pytest.mark.slow
+def test_a_compiled_criterion():
+    criterion = build("yolov8n-seg").criterion
+    expected = step(criterion, outputs("yolov8n-seg"), batch("yolov8n-seg"))
+    with patched() as ran:
+        compiled = torch.compile(lambda *args: criterion(*args), backend="eager")
+        assert_same_step(step(compiled, outputs("yolov8n-seg"), batch("yolov8n-seg")), expected)
+    assert ran["task_aligned_assign"] == 1
+
+
 def test_detections_keep_their_gradient():
     prediction = torch.rand(1, 7, 20, requires_grad=True)
     with patched() as ran:

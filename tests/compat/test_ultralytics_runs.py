@@ -5,6 +5,7 @@ import json
 import pickle
 import sys
 import types
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -24,7 +25,7 @@ COLOURS = ("red", "blue")
 YOLO, DETR = {"task_aligned_assign", "dense_box_loss"}, {"hungarian_match", "ms_deform_attn"}
 
 
-def draw_shapes(folder, task):
+def draw_shapes(folder, task, size):
     """Four pictures of rectangles on noise, of which the last has none. Returns the data set's description."""
     random = np.random.default_rng(0)
     for kind in ("images", "labels"):
@@ -32,10 +33,10 @@ def draw_shapes(folder, task):
     for index, count in enumerate((2, 1, 2, 0)):
         picture, lines = PIL.Image.fromarray(random.integers(0, 128, (SIDE, SIDE, 3), np.uint8)), []
         for label in range(count):
-            centre, size = random.uniform(0.4, 0.6, 2), random.uniform(0.55, 0.75, 2)
-            corners = centre + size * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+            centre, sides = random.choice([0.375, 0.625], 2), size * random.uniform(0.9, 1.1, 2)
+            corners = centre + sides * np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
             PIL.ImageDraw.Draw(picture).polygon((SIDE * corners).ravel().tolist(), outline=COLOURS[label], width=9)
-            numbers = corners.ravel() if task in ("segment", "obb") else [*centre, *size]
+            numbers = corners.ravel() if task in ("segment", "obb") else [*centre, *sides]
             points = np.column_stack([corners, [2, 2, 1, 0]]).ravel() if task == "pose" else []
             lines.append(" ".join(map(str, [label, *numbers, *points])))
         picture.save(folder / "images" / f"{index}.png")
@@ -53,7 +54,7 @@ def architecture(name, folder):
     if name != RT_DETR:
         return f"{name}.yaml"
     layers = ultralytics.nn.tasks.yaml_model_load(f"{name}.yaml")
-    layers["head"][-1][-1] += [32, 50, 4, 2, 2, 32]  # width, queries, points, heads, layers, hidden width
+    layers["head"][-1][-1] += [32, 150, 4, 2, 2, 32]  # width, queries, points, heads, layers, hidden width
     layers["scales"] = {"n": layers["scales"]["n"]}
     (folder / "narrow.yaml").write_text(json.dumps(layers))
     return str(folder / "narrow.yaml")
@@ -81,14 +82,16 @@ def train(name, **options):
 def use(name, weights, pictures, **options):
     """The validation's metrics, and the detections."""
     model = load(name, weights)
-    metrics = model.val(conf=1e-3, rect=False, **options).results_dict
+    metrics = model.val(conf=1e-6, rect=False, **options).results_dict
     del options["data"]
-    results = model.predict(pictures, conf=1e-3, max_det=20, **options)
+    results = model.predict(pictures, conf=1e-6, max_det=20, **options)
     return metrics, [(result.obb or result.boxes).data for result in results]
 
 
 def exported(name, weights):
-    return Path(load(name, weights).export(format="onnx", imgsz=SIDE, simplify=False, device="cpu")).read_bytes()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the tracer's, about Ultralytics' code
+        return Path(load(name, weights).export(format="onnx", imgsz=SIDE, simplify=False, device="cpu")).read_bytes()
 
 
 def slow(*values):
@@ -108,7 +111,8 @@ def slow(*values):
 )
 def test_train_val_predict_and_export(name, operators, tmp_path):
     onnx = pytest.importorskip("onnx")
-    data = draw_shapes(tmp_path, ultralytics.nn.tasks.guess_model_task(f"{name}.yaml"))
+    size = {RT_DETR: 0.2, "yolo26n": 0.5}.get(name, 0.68)  # near an untrained model's boxes, so that it finds some
+    data = draw_shapes(tmp_path, ultralytics.nn.tasks.guess_model_task(f"{name}.yaml"), size)
     options = {"data": data, "imgsz": SIDE, "batch": 4, "device": "cpu", "plots": False, "project": tmp_path / "runs"}
 
     expected_losses, _ = train(name, **options)

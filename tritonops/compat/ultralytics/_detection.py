@@ -44,6 +44,7 @@ class _Judged(NamedTuple):
     total: Tensor
 
 
+@torch.compiler.disable  # the sizes change with every batch
 def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> tuple[Any, ...]:
     head = _Head.of(self, preds)
     labels, centred = _objects(head, batch, 4)
@@ -53,6 +54,7 @@ def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> 
     return assigned, *_reported(self, judged.terms)
 
 
+@torch.compiler.disable
 def oriented(self: Any, preds: Tensors, batch: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
     head = _Head.of(self, preds)
     labels, objects = _objects(head, batch, 5)

@@ -11,6 +11,7 @@ from tritonops._core.dtypes import compute_dtype
 from tritonops.compat._upload import upload
 
 
+@torch.compiler.disable  # the sizes change with every batch
 def loss(
     self: Any, fg_mask: Tensor, masks: Tensor, target_gt_idx: Tensor, target_bboxes: Tensor, batch_idx: Tensor,
     proto: Tensor, pred_masks: Tensor, imgsz: Tensor,
@@ -20,13 +21,15 @@ def loss(
     counts = fg_mask.sum(1).tolist()
     if not any(counts):
         raise ValueError("fg_mask must have some foreground")
-    chosen = torch.nonzero_static(fg_mask, size=sum(counts)).unbind(1)
+    # `nonzero` would wait again, and not every device has `nonzero_static`.
+    places = torch.searchsorted(fg_mask.flatten().cumsum(0), torch.arange(sum(counts), device=device), right=True)
+    chosen = places // fg_mask.shape[1], places % fg_mask.shape[1]
     objects = target_gt_idx[chosen]
     if self.overlap:  # one map for each image, in which objects are numbered from 1
         keys = objects[:, None, None] + 1
     else:
         owners, order = batch_idx.flatten().to(device).long().sort(stable=True)
-        keys = order[torch.searchsorted(owners, chosen[0].contiguous()) + objects]
+        keys = order[torch.searchsorted(owners, chosen[0]) + objects]
 
     boxes = target_bboxes[chosen] / imgsz.flip(0).repeat(2)
     left, top, right, bottom = (boxes * upload([width, height] * 2, boxes.dtype, device))[..., None].unbind(1)
