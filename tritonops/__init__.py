@@ -21,6 +21,7 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
+from tritonops.ops.dense_box import dense_box_loss
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.losses import (
@@ -35,6 +36,7 @@ from tritonops.ops.matching import match_boxes
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from tritonops.ops.probiou import probiou
 from tritonops.ops.proposal import multi_proposal, proposal
 from tritonops.ops.ps_roi import (
     PSRoIAlign,
@@ -82,6 +84,7 @@ __all__ = [
     "deform_conv2d",
     "deformable_psroi_pooling",
     "degenerate_boxes",
+    "dense_box_loss",
     "distance_box_iou",
     "distance_box_iou_loss",
     "generalized_box_iou",
@@ -101,6 +104,7 @@ __all__ = [
     "patch_torchvision",
     "patch_transformers",
     "patch_ultralytics",
+    "probiou",
     "proposal",
     "ps_roi_align",
     "ps_roi_pool",
