@@ -64,7 +64,7 @@ def adopt_batch_statistics(trainer):
     """Otherwise a model of two steps predicts the same everywhere, and its detections are a matter of ties."""
     for module in trainer.model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = 1.0
+            module.momentum = 0.9
 
 
 def train(name, **options):
@@ -72,7 +72,8 @@ def train(name, **options):
     torch.manual_seed(0)
     model = load(name, architecture(name, options["data"].parent))
     model.add_callback("on_train_start", adopt_batch_statistics)
-    model.train(epochs=2, optimizer="SGD", lr0=1e-4, warmup_epochs=0, nbs=4, mosaic=0, scale=0, amp=False, **options)
+    options |= dict.fromkeys(("mosaic", "scale", "translate", "fliplr", "hsv_h", "hsv_s", "hsv_v", "warmup_epochs"), 0)
+    model.train(epochs=2, optimizer="SGD", lr0=1e-4, nbs=4, amp=False, **options)
     rows = csv.DictReader(model.trainer.csv.read_text().splitlines())
     return [
         {key: float(value) for key, value in row.items() if key.startswith("train/")} for row in rows

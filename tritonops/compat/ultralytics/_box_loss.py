@@ -8,7 +8,7 @@ from ultralytics.utils import loss as theirs
 
 from tritonops.compat._engine import is_stock, twice_differentiable
 from tritonops.compat._engine.parts import Function
-from tritonops.ops.dense_box_loss import dense_box_loss
+from tritonops.ops.dense_box import dense_box_loss
 
 
 def forward(
