@@ -54,7 +54,7 @@ def architecture(name, folder):
     if name != RT_DETR:
         return f"{name}.yaml"
     layers = ultralytics.nn.tasks.yaml_model_load(f"{name}.yaml")
-    layers["head"][-1][-1] += [32, 150, 4, 2, 2, 32]  # width, queries, points, heads, layers, hidden width
+    layers["head"][-1][-1] += [32, 336, 4, 2, 2, 32]  # width, queries, points, heads, layers, hidden width
     layers["scales"] = {"n": layers["scales"]["n"]}
     (folder / "narrow.yaml").write_text(json.dumps(layers))
     return str(folder / "narrow.yaml")
@@ -130,7 +130,7 @@ def test_train_val_predict_and_export(name, operators, tmp_path):
     expected_metrics, expected = use(name, best, tmp_path / "images", **options)
     with patched() as ran:
         metrics, detections = use(name, best, tmp_path / "images", **options)
-    print(name, ran, metrics, expected_losses, losses)
+    assert set(ran) == {"ms_deform_attn" if name == RT_DETR else "yolo_detections"}
     assert expected_metrics["metrics/recall(B)"] > 0
     assert metrics == pytest.approx(expected_metrics)
     assert all(map(len, expected))

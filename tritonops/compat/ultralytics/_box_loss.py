@@ -39,17 +39,24 @@ def _both_terms(
     self: Any, distances: Tensor, boxes: Tensor, anchors: Tensor, targets: Tensor, weights: Tensor,
     total: Tensor | float, foreground: Tensor, image_size: Tensor, strides: Tensor,
 ) -> Tensor:  # fmt: skip
-    rotated = boxes.shape[-1] == 5
+    rotated, focal = boxes.shape[-1] == 5, self.dfl_loss is not None
+    sides = (_first_order(distances), anchors) if focal else ()
     floor = self.floor if rotated else 0.0
-    if self.dfl_loss is not None:
-        return (
-            torch.stack(dense_box_loss(boxes, targets, weights[..., 0], distances, anchors, min_variance=floor)) / total
-        )
-    overlap, _ = dense_box_loss(boxes, targets, weights[..., 0], min_variance=floor)
-    wanted = (
-        theirs.rbox2dist(targets[..., :4], anchors, targets[..., 4:]) if rotated else theirs.bbox2dist(anchors, targets)
-    )
-    # A head without a distribution is judged by its distances to the four sides, in units of the image's.
-    errors = torch.where(foreground[..., None], distances - wanted, 0).abs()
-    l1 = (errors * (weights * strides) / image_size.flip(0).repeat(2)).sum() / 4
-    return torch.stack([overlap, l1]) / total
+    overlap, distance = dense_box_loss(_first_order(boxes), targets, weights[..., 0], *sides, min_variance=floor)
+    if not focal:  # such a head is judged by its distances to the four sides, in units of the image's
+        if rotated:
+            wanted = theirs.rbox2dist(targets[..., :4], anchors, targets[..., 4:])
+        else:
+            wanted = theirs.bbox2dist(anchors, targets)
+        errors = torch.where(foreground[..., None], distances - wanted, 0).abs()
+        distance = (errors * (weights * strides) / image_size.flip(0).repeat(2)).sum() / 4
+    return torch.stack([overlap, distance]) / total
+
+
+def _first_order(tensor: Tensor) -> Tensor:
+    """Where the original takes over a backward pass, autograd still runs ours on zeros. They mustn't join the graph."""
+    if not (tensor.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+        return tensor
+    view = tensor.view_as(tensor)
+    view.register_hook(lambda grad: None if grad is None else grad.detach())
+    return view

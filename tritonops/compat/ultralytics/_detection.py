@@ -30,9 +30,8 @@ class _Head(NamedTuple):
     def of(cls, criterion: Any, preds: Tensors) -> "_Head":
         maps, logits = preds["feats"], preds["scores"].mT.contiguous()
         image_size = upload(maps[0].shape[2:], logits.dtype, logits.device) * criterion.stride[0]
-        return cls(
-            preds["boxes"].mT.contiguous(), logits, *theirs.make_anchors(maps, criterion.stride, 0.5), image_size
-        )
+        anchors, strides = theirs.make_anchors(maps, criterion.stride, 0.5)
+        return cls(preds["boxes"].mT.contiguous(), logits, anchors, strides, image_size)
 
 
 class _Judged(NamedTuple):
