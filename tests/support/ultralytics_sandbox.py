@@ -1,6 +1,7 @@
 """Keeps Ultralytics off the network and out of the home folder, and undoes what it does to the process."""
 
 import contextlib
+import functools
 import os
 import random
 import socket
@@ -49,6 +50,7 @@ def sandbox():
         refusal.assert_not_called()  # Ultralytics swallows such errors
 
 
+@functools.cache
 def import_ultralytics():
     with sandbox():
         ultralytics = pytest.importorskip("ultralytics")
