@@ -16,6 +16,11 @@ def upload(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return staged.to(device, non_blocking=device.type in (*GPU_TYPES, "cpu"))
 
 
+def may_upload(value: Tensor, *_args: Any, **_kwargs: Any) -> bool:
+    """A CUDA graph would replay an upload from memory that has since been freed."""
+    return torch.compiler.is_compiling() or not (value.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def are_numbers(values: Any) -> bool:
     """Libraries also take tensors for such constants, which may be on the device already or need a gradient."""
     return isinstance(values, list | tuple) and all(isinstance(value, int | float) for value in values)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tritonops._core import routing
+from tritonops.compat._upload import may_upload
 from tritonops.ops.attention import ms_deform_attn
 
 Shapes = Tensor | Sequence[Sequence[int]]
@@ -35,11 +36,6 @@ def with_points_per_level(
 ) -> Tensor:  # fmt: skip
     shapes = torch.as_tensor(value_spatial_shapes)
     return ms_deform_attn(value, shapes, None, sampling_locations, attention_weights, points_per_level=num_points_list)
-
-
-def may_upload(value: Tensor, *_args: Any, **_kwargs: Any) -> bool:
-    """A CUDA graph would replay the shapes' upload from memory that has since been freed."""
-    return torch.compiler.is_compiling() or not (value.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def is_bilinear(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from tritonops.compat._engine import Library, Part, is_stock, twice_differentiable
+from tritonops.compat._upload import may_upload
 from tritonops.compat.transformers import _attention, _criteria, _distributions, _mask2former, _rf_detr, _terms
 from tritonops.compat.transformers._criteria import Criterion
 
@@ -43,7 +44,7 @@ CORES = (
     *(
         _core(
             model, "multi_scale_deformable_attention", _attention.with_equal_points, "cb8bb587dc57",
-            applies=_attention.may_upload,
+            applies=may_upload,
         )
         for model in ("mask2former", "oneformer")
     ),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tritonops.compat._engine import Library, Part, twice_differentiable
-from tritonops.compat.transformers._attention import may_upload
+from tritonops.compat._upload import may_upload
 from tritonops.compat.ultralytics import (
     _anchors,
     _assigner,
