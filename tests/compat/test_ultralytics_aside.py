@@ -79,6 +79,20 @@ def test_a_users_iou_runs(monkeypatch):
         assert operators_of_same_step(build("yolov8n").criterion, "yolov8n") == {"task_aligned_assign"}
 
 
+@pytest.mark.parametrize("name", ["yolov8n", "yolov8n-obb"])
+def test_a_users_box_loss_changes_our_terms_in_place(name):
+    criterion = build(name).criterion
+
+    def rescale(_module, _arguments, terms):
+        overlap, distance = terms
+        squared = overlap.square()  # which autograd keeps `overlap` for
+        distance *= 2
+        return squared, distance
+
+    criterion.bbox_loss.register_forward_hook(rescale)
+    assert "dense_box_loss" in operators_of_same_step(criterion, name)
+
+
 def test_a_users_class_loss_runs_beside_our_operators():
     criterion = build("yolov8n").criterion
     criterion.bce = torch.nn.MSELoss(reduction="none")
