@@ -19,7 +19,7 @@ def forward(
     weights = torch.where(fg_mask, target_scores.sum(-1), 0)[..., None]
     tensors = pred_dist, pred_bboxes, anchor_points, target_bboxes, weights, target_scores_sum, fg_mask, imgsz, stride
     terms = _both_terms(lambda *args: torch.stack(original(*args)), self, *tensors)
-    return tuple(torch.unbind_copy(terms))  # not views, since a subclass may change either in place
+    return tuple(torch.ops.aten.unbind_copy(terms))  # not views, since a subclass may change either in place
 
 
 def applies(
