@@ -73,6 +73,12 @@ def test_a_batch_without_objects(name):
     assert_patch_changes_nothing(name, models.build(name), models.batch(name, (0, 0)))
 
 
+def test_an_image_without_objects_may_have_flat_targets():
+    inputs = models.batch(RF_MASKS, objects=(3, 0, 1))
+    inputs["labels"][1] |= {"boxes": torch.tensor([]), "masks": torch.tensor([])}
+    assert_patch_changes_nothing(RF_MASKS, models.build(RF_MASKS), inputs)
+
+
 def test_rf_detr_has_mask_losses_of_zero_without_objects():
     """Transformers' own are empty tensors, and so is their sum with the others."""
     with patched():

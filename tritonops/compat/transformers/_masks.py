@@ -17,6 +17,7 @@ class TrueMasks:
 
     def __init__(self, masks: Sequence[Tensor], targets: Targets, queries: int, groups: int, mode: str) -> None:
         self.targets, self.mode = targets, mode
+        masks = [image[:, None, None] if image.shape == (0,) else image for image in masks]  # as `torch.cat` allows
         height, width = (max(image.shape[axis] for image in masks) for axis in (1, 2))
         self.padded = masks[0].new_zeros(len(masks), max(targets.none, 1), height, width, dtype=torch.float32)
         self.images = []
