@@ -115,3 +115,10 @@ def test_end_to_end_rows_with_extra_numbers_and_arguments_by_position():
         rows, 0.25, 0.45, None, False, False, 300, 0, 0.05, 30000, 7680, *[True] * 3
     )
     assert (detections[0].tolist(), indices[0].tolist()) == (rows[0, 1:].tolist(), [1])
+
+
+def test_none_switches_a_setting_off(route):
+    """Three boxes that are apart, of one class."""
+    prediction = torch.tensor([[[5.0, 25, 45], [5, 5, 5], [4, 4, 4], [4, 4, 4], [0.7, 0.9, 0.8]]])
+    unset = dict.fromkeys(("agnostic", "multi_label", "max_det", "nc", "rotated", "end2end"))
+    assert route(non_max_suppression, prediction, **unset, return_idxs=True)[1][0].tolist() == [1, 2, 0]

@@ -23,8 +23,8 @@ def non_max_suppression(
     classes: Any = None,
     agnostic: bool = False,
     multi_label: bool = False,
-    max_det: int = 300,
-    nc: int = 0,
+    max_det: int | None = 300,
+    nc: int | None = 0,
     max_time_img: float | None = None,
     max_nms: int = 30000,
     max_wh: float | None = None,
@@ -62,13 +62,17 @@ def non_max_suppression(
     check_tensor("prediction", output, "B", "4 + nc + extra", "N", dtypes=FLOATS)
     _, channels, anchors = output.shape
     conf_thres, iou_thres = checked_float("conf_thres", conf_thres, 0, 1), checked_float("iou_thres", iou_thres, 0, 1)
-    max_det = checked_int("max_det", max_det, 1)
+    # Ultralytics' settings may be None, which it takes for off.
+    end2end, agnostic, multi_label, rotated = (
+        flag is not None and flag for flag in (end2end, agnostic, multi_label, rotated)
+    )
+    max_det = MAX_BOXES if max_det is None else checked_int("max_det", max_det, 1)
     if checked_flag("end2end", end2end) or unusual(anchors == 6, "a prediction whose last dimension is 6"):
         found = _filtered(output.detach(), conf_thres, classes, max_det)
         return found if return_idxs else found[0]
     if channels < 5:
         raise ValueError(f"prediction must have 4 channels for the box and at least one class, got {channels}")
-    nc = checked_int("nc", nc) or channels - 4
+    nc = checked_int("nc", 0 if nc is None else nc) or channels - 4
     if nc > channels - 4:
         raise ValueError(f"nc must be at most {channels - 4}, the channels of prediction after the box; got {nc}")
     rotated = checked_flag("rotated", rotated)
