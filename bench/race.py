@@ -44,6 +44,7 @@ class Race:
         cpu_bound: float | None = None,
         peer_name: str = "torchvision",
         compiled: bool = False,
+        judge_in_float64: bool = False,
     ) -> None:
         """Times `ours(*args)` and `peer(*args)`, with the tensors in `args` moved to the device.
 
@@ -54,6 +55,7 @@ class Race:
             cpu_bound: On the CPU, fail if we take more than this multiple of the first peer's processor time.
             peer_name: The name of a single `peer`.
             compiled: Whether the first peer also runs under `torch.compile`.
+            judge_in_float64: For a peer whose own float32 misses our tolerance: an untimed float64 run of it judges us.
         """
         assert not self.measured, "a benchmark makes one race: parametrize it instead"
         peers = dict(peer) if isinstance(peer, Mapping) else {peer_name: peer} if peer else {}
@@ -69,7 +71,8 @@ class Race:
         )
         check = functools.partial(agree, answer)
         for index, (name, function) in enumerate(peers.items()):
-            peer_call = self._run_eager(name, functools.partial(prepare, function), check)
+            judge = functools.partial(_in_float64, function, args, wrt) if judge_in_float64 else None
+            peer_call = self._run_eager(name, functools.partial(prepare, function), check, judge)
             if index == 0 and peer_call and compiled:
                 self._run_compiled(f"{name}, compiled", function, prepare, check)
             if index == 0 and peer_call and cpu_bound is not None and self.device.type == "cpu":
@@ -83,11 +86,14 @@ class Race:
             call = prepare(ours)
             return call, call()
 
-    def _run_eager(self, name: str, prepare: Callable[[], Call], check: Callable[[Any], None]) -> Call | None:
+    def _run_eager(
+        self, name: str, prepare: Callable[[], Call], check: Callable[[Any], None], judge: Call | None
+    ) -> Call | None:
         """A peer that can't run here is only reported. One that runs judges our answer."""
         try:
             call = prepare()
             answer = call()
+            answer = judge() if judge else answer
         except (ImportError, NotImplementedError, torch.OutOfMemoryError) as error:
             self._report(name, "not installed" if isinstance(error, ImportError) else "failed", error)
             return None
@@ -143,6 +149,10 @@ def _requiring(function: Function) -> Iterator[None]:
         assert sys.getprofile() is not watch, f"the benchmark never called {function.__name__}"
     finally:
         sys.setprofile(None)
+
+
+def _in_float64(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> Any:
+    return prepared(function, map_tensors(lambda t: t.double() if t.is_floating_point() else t, args), wrt)()
 
 
 def prepared(function: Function, args: tuple[Any, ...], wrt: Sequence[int]) -> Call:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bench.peers import torchvision
 from bench.race import Race
-from bench.test_roi_align import level, proposals, tolerance
+from bench.test_roi_align import level, proposals
 from bench.workloads import both_passes, workload
 from tritonops._cases.deformable.deform_conv import convolution
 from tritonops._cases.inputs import clustered_boxes, labels
@@ -25,7 +25,7 @@ def test_mmcv_roi_align(race: Race, wrt: tuple[int, ...]) -> None:
     def peer(features: Tensor, rois: Tensor, bins: int, scale: float) -> Tensor:
         return torchvision.ops.roi_align(features, rois, bins, scale, aligned=True)
 
-    race(mmcv.roi_align, peer, level(16), proposals(128, 224, 1), 7, 1 / 16, wrt=wrt, **tolerance(race))
+    race(mmcv.roi_align, peer, level(16), proposals(128, 224, 1), 7, 1 / 16, wrt=wrt, judge_in_float64=True)
 
 
 @workload("compat.mmcv.sigmoid_focal_loss", model="FCOS R50-FPN", size="22,400 locations x 80 classes")

@@ -1,7 +1,9 @@
-"""RoIAlign beside torchvision, as Mask R-CNN R50-FPN calls it on two 800 x 1344 images with 256 channels."""
+"""RoIAlign beside torchvision, as Mask R-CNN R50-FPN calls it on two 800 x 1344 images with 256 channels.
+
+torchvision rounds a position to float32, which moves it by up to 3e-5 cells on these maps, so its float64 judges us.
+"""
 
 import functools
-from typing import Any
 
 import pytest
 import torch
@@ -13,7 +15,6 @@ from bench.race import Race
 from bench.workloads import both_passes, sweep, workload
 from tritonops._cases.inputs import IMAGE_SIZE, generator
 from tritonops._cases.roi.inputs import as_list, feature_map
-from tritonops._core.tensors import tensors_in
 
 
 def level(stride: int) -> Tensor:
@@ -27,16 +28,6 @@ def proposals(count: int, smallest: int, octaves: int) -> Tensor:
     sizes = sides * torch.empty(count, 2).uniform_(0.75, 1.3, generator=rng)
     corners = torch.rand(count, 2, generator=rng) * (torch.tensor(IMAGE_SIZE[::-1]) - sizes)
     return torch.cat([torch.arange(count)[:, None] * 2 // count, corners, corners + sizes], 1)
-
-
-def same_but_for_fused_positions(ours: Any, theirs: Any) -> None:
-    """torchvision's GPU kernels fuse the arithmetic of a position, which moves it by up to 3e-5 cells on these maps."""
-    for got, want in zip(tensors_in(ours), tensors_in(theirs), strict=True):
-        torch.testing.assert_close(got, want, rtol=0, atol=1e-4 * float(want.abs().max()))
-
-
-def tolerance(race: Race) -> dict[str, Any]:
-    return {} if race.device.type == "cpu" else {"agree": same_but_for_fused_positions}
 
 
 @workload("roi_align", model="Mask R-CNN R50-FPN", size="{count} RoIs to {bins} x {bins}{variant}")
@@ -53,14 +44,14 @@ def tolerance(race: Race) -> dict[str, Any]:
 def test_roi_align(race: Race, count: int, bins: int, variant: str, wrt: tuple[int, ...]) -> None:
     features = level(8).contiguous(memory_format=torch.channels_last) if "channels" in variant else level(8)
     args = (features, proposals(count, 112, 1), bins, 1 / 8, -1 if "adaptive" in variant else 2)
-    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, cpu_bound=3, **tolerance(race))
+    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, cpu_bound=3, judge_in_float64=True)
 
 
 @sweep("roi_align", "RoIs of 256 channels", [8, 32, 128, 512], large=[2048, 8192])
 @both_passes(0)
 def test_roi_align_sweep(race: Race, size: int, wrt: tuple[int, ...]) -> None:
     args = (level(8), proposals(size, 112, 1), 7, 1 / 8, 2)
-    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, **tolerance(race))
+    race(tritonops.roi_align, torchvision.ops.roi_align, *args, wrt=wrt, judge_in_float64=True)
 
 
 @workload("multiscale_roi_align", model="Mask R-CNN R50-FPN", size="1,024 RoIs on four levels")
@@ -75,4 +66,4 @@ def test_multiscale_roi_align(race: Race, wrt: tuple[int, ...]) -> None:
     def peer(maps: dict[str, Tensor], boxes: list[Tensor]) -> Tensor:
         return pooler()(maps, boxes, [IMAGE_SIZE] * 2)
 
-    race(ours, peer, maps, as_list(proposals(1024, 32, 4), 2), wrt=wrt, **tolerance(race))
+    race(ours, peer, maps, as_list(proposals(1024, 32, 4), 2), wrt=wrt, judge_in_float64=True)
