@@ -15,6 +15,7 @@ from tritonops_reference.roi._bins import NEAR, classify, refined, roi_chunks
 
 WINDOW_ELEMENTS = 1 << 18  # larger windows are taken a few channels at a time
 FEW_SAMPLES = 16
+SHORT_SUM = 48  # cells along a side; longer sums are taken in float64
 PLACED_AT_ONCE = 64
 
 Taps = tuple[Array, Array]  # along one axis: ascending cells, and their weights as [bins, cells]
@@ -41,8 +42,10 @@ def pyramid_roi_align(
                 continue
             planes = features[level][image]
             rows, columns = _box_taps(box, planes.shape, pooled.shape, sampling_ratio, aligned)
+            wide = dtype if max(len(rows[0]), len(columns[0])) <= SHORT_SUM else np.float64
+            down, across = rows[1].astype(wide), columns[1].astype(wide)
             for window in _windows(channels, rows[0], columns[0]):
-                pooled[window[0]] = _transform(rows[1], planes[window].astype(np.float64), columns[1])
+                pooled[window[0]] = _transform(down, planes[window].astype(wide), across)
     return out
 
 
