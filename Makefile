@@ -14,7 +14,7 @@ test: $(VENV)/.dev
 
 # PTXSIM is the folder that holds the ptxsim package. With it, slow kernel tests are left to test-ptxsim.
 test-thorough: $(VENV)/.dev
-	$(PYTEST) --thorough -m "slow and not reference$(if $(PTXSIM), and not kernel)"
+	$(PYTEST) --thorough -m "slow$(if $(PTXSIM), and not kernel)"
 
 test-ptxsim: $(VENV)/.dev
 	PYTHONPATH=$(PTXSIM) $(PYTEST) --ptxsim -m kernel

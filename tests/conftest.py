@@ -59,8 +59,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs compiled kernels: ptxsim or a GPU")
     if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
         pytest.skip("exhaustive: `make test-exhaustive` runs it")
-    quick_route = not interpreted and (item.get_closest_marker("kernel") or item.get_closest_marker("reference"))
-    slow = item.get_closest_marker("slow") and not quick_route
+    slow = item.get_closest_marker("slow") and (interpreted or not item.get_closest_marker("kernel"))
     if slow and not item.config.getoption("--thorough"):
         pytest.skip("slow: `make test-thorough` runs it")
 
@@ -72,7 +71,7 @@ def kernel():
     return routes.kernel
 
 
-@pytest.fixture(params=[pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("reference", "kernel")])
+@pytest.fixture(params=["reference", pytest.param("kernel", marks=pytest.mark.kernel)])
 def route(request):
     """Runs the test once on each route."""
     from tests.support import routes

@@ -1,7 +1,7 @@
 """Every kernel compiles for every supported GPU, with the arguments that real calls pass. No GPU is needed.
 
-By default each kernel is compiled as it is first launched, for one GPU of each maker. `--thorough` does that for all
-GPUs. With `--exhaustive`, each also gets every other specialisation that the case table leads to.
+Each kernel is compiled as it is first launched, and with `--exhaustive` in every other specialisation that the case
+table leads to.
 """
 
 import dataclasses
@@ -20,8 +20,6 @@ from tests.support.table import run
 from tritonops._cases import TABLE
 from tritonops.diagnostics.determinism import deterministic_algorithms
 from tritonops.kernels.common.launch import KERNELS, Pointer
-
-QUICK = ("sm_90", "gfx942")
 
 
 def all_kernels():
@@ -58,10 +56,9 @@ def launches(request):
     return list(first.values()), [launch for launch in distinct if exhaustive and launch is not first[launch.kernel]]
 
 
+@pytest.mark.slow
 @pytest.mark.targets
-@pytest.mark.parametrize(
-    "target", [t if t in QUICK else pytest.param(t, marks=pytest.mark.slow) for t in compiler.TARGETS]
-)
+@pytest.mark.parametrize("target", compiler.TARGETS)
 def test_every_kernel_compiles(launches, target):
     first, others = launches
     if target == "gfx90a":  # so that AMD's variants for tensors of 2 GiB or more are compiled too
@@ -74,6 +71,7 @@ def test_kernels_are_launched_only_through_the_launch_layer():
     assert [path.name for path in sources if re.search(r"_kernel\[|triton\.jit\(\w*=", path.read_text())] == []
 
 
+@pytest.mark.slow
 @pytest.mark.targets
 def test_a_pyramid_with_one_level_past_two_gibibytes():
     """AMD reaches smaller tensors by other instructions, and Triton 3.6 can't select between the two kinds."""

@@ -81,6 +81,7 @@ def test_compiled_code_follows_the_backend(kernel):
         assert route(compiled, *chain(4), 0.5).tolist() == [0, 2]
 
 
+@pytest.mark.slow
 def test_inductor_with_changing_sizes():
     def step(boxes, scores):
         kept = boxes[tritonops.nms(boxes, scores, 0.5)]

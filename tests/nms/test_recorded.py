@@ -45,12 +45,12 @@ def test_non_max_suppression_with_scores(route, case):
     compare(scores, case.outputs["selected_scores"])
 
 
-@golden.cases("proposal")
+@golden.cases("proposal", slow=lambda case: case.name == "defaults")
 def test_proposal(route, case):
     check_proposals(replay(route, tritonops.proposal, case), case)
 
 
-@golden.cases("multi_proposal")
+@golden.cases("multi_proposal", slow=lambda case: case.name == "defaults_batch2")
 def test_multi_proposal(route, case):
     check_proposals(replay(route, tritonops.multi_proposal, case), case)
 
