@@ -50,11 +50,9 @@ def check_sides(name: str, rows: int, columns: int) -> None:
 
 def checked_counts(name: str, value: Any, batch: Sequence[int], most: int, device: torch.device) -> Tensor:
     """Of shape `batch`. A tensor's values can't be read without a sync, so the operators clamp them to [0, most]."""
-    if not isinstance(value, Tensor):
-        if not is_compiling():
-            _check_host_counts(name, value, most)
-        value = checked_host_values(name, value, torch.int64, device)
-    elif value.is_cpu and device.type != "cpu":
+    if not isinstance(value, Tensor) and not is_compiling():
+        _check_host_counts(name, value, most)
+    if not isinstance(value, Tensor) or value.device != device:
         value = checked_host_values(name, value, torch.int64, device)
     check_tensor(name, value, ..., dtypes=INTEGERS)
     shape = value.shape
