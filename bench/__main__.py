@@ -1,4 +1,5 @@
-"""Runs the benchmarks and writes one result file. Other arguments go to pytest, such as `-k nms`."""
+"""Runs the benchmarks and writes one result file. Other arguments go to pytest, such as `-k nms` or
+`--benchmark-compare`."""
 
 import argparse
 import sys
@@ -14,7 +15,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--output-dir", type=Path, default=ROOT / "build", help="where the result file goes")
     options, selection = parser.parse_known_args(argv)
     report = Report(machine.best_device(), options.output_dir, stage_count=1)
-    report.run("benchmarks", ["--override-ini=testpaths=bench"], selection)
+    defaults = ["--override-ini=testpaths=bench", "--benchmark-columns=median,iqr,rounds", "--benchmark-name=short"]
+    report.run("benchmarks", defaults, selection)
     return report.finish()
 
 

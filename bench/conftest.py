@@ -1,25 +1,19 @@
-"""Provides the `race` fixture and the benchmarks' options, and attaches what was measured to pytest's reports."""
+"""The benchmarks' options, and the fixtures that run a workload's contenders under pytest-benchmark."""
 
-import os
-from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
 
-import tritonops
-from bench import workloads
-from bench.peers import CompileBudget
-from bench.race import Race
-from tritonops._cases import TABLE
-from tritonops.diagnostics import machine
+from tritonops._workloads.workload import Workload
+from tritonops.diagnostics import machine, timing
+from tritonops.diagnostics.heat import CompileBudget, Heat, reason_to_skip
 
 DEVICE = machine.best_device()
-FUNCTIONS = {entry.name: entry.function for entry in TABLE}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--slow", action="store_true", help="on the CPU, also run the workloads marked slow_on_cpu")
-    parser.addoption("--seconds", type=float, default=0.1, help="how long each contender's timed rounds go on")
+    parser.addoption("--slow", action="store_true", help="on the CPU, also run the workloads that are slow there")
+    parser.addoption("--seconds", type=float, default=timing.SECONDS, help="how long each contender's rounds go on")
     parser.addoption(
         "--compile-seconds",
         type=float,
@@ -28,43 +22,42 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "slow_on_cpu: takes too long on a CPU, so runs there only with --slow")
-    if DEVICE.type != "cpu" and os.environ.get("TRITON_INTERPRET", "0") not in ("", "0"):
-        raise pytest.UsageError("unset TRITON_INTERPRET: the benchmarks would time Triton's interpreter")
-
-
-@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
-def pytest_collection_modifyitems(items: list[pytest.Function]) -> None:
-    """Sweeps go last, so that a time limit cuts them first."""
-    for item in workloads.first_of_each_pass(items):
-        item.add_marker("first_pass")
-    items.sort(key=lambda item: workloads.describe(item)["sweep"] is not None)
-
-
-def pytest_runtest_setup(item: pytest.Item) -> None:
-    if DEVICE.type == "cpu" and item.get_closest_marker("slow_on_cpu") and not item.config.getoption("--slow"):
-        pytest.skip("takes too long on a CPU: add --slow")
-
-
 @pytest.fixture(scope="session")
 def compile_budget(pytestconfig: pytest.Config) -> CompileBudget:
     return CompileBudget(pytestconfig.getoption("--compile-seconds"))
 
 
+@pytest.fixture(scope="session")
+def _latest() -> dict[Workload, Heat]:
+    return {}
+
+
 @pytest.fixture
-def race(request: pytest.FixtureRequest, compile_budget: CompileBudget) -> Iterator[Race]:
-    declared = workloads.declaration_of(request.function)
-    function = FUNCTIONS[workloads.describe(request.node)["op"]] if declared else None
-    with tritonops.backend("auto"):  # whatever TRITONOPS_BACKEND says: kernels on a GPU, the reference on the CPU
-        yield Race(DEVICE, request.config.getoption("--seconds"), compile_budget, function)
+def heat(workload: Workload, _latest: dict[Workload, Heat], pytestconfig: pytest.Config) -> Heat:
+    """A workload's contenders follow one another, and share its inputs and our answer."""
+    if reason := reason_to_skip(workload, DEVICE, pytestconfig.getoption("--slow")):
+        pytest.skip(reason)
+    if workload not in _latest:
+        _latest.clear()
+        _latest[workload] = Heat(workload, DEVICE, pytestconfig.getoption("--seconds"))
+    return _latest[workload]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Function) -> Generator[None, Any, Any]:
-    """The recorder finds the row among the report's properties."""
-    report = yield
-    race = (getattr(item, "funcargs", None) or {}).get("race")
-    if report.when == "call" and race and race.measured:
-        report.user_properties.append(("row", {**workloads.describe(item), "passed": report.passed, **race.measured}))
-    return report
+@pytest.fixture
+def extra_info() -> dict[str, Any]:
+    return {}
+
+
+@pytest.fixture
+def repeat(request: pytest.FixtureRequest, workload: Workload, contender: str, extra_info: Any) -> timing.Repeat:
+    """pytest-benchmark runs the rounds. The GPU report, which can install nothing, also works without it."""
+    if not request.config.pluginmanager.hasplugin("benchmark"):
+        return timing.in_a_loop
+
+    def pedantic(one_round: timing.Call, rounds: int) -> None:
+        benchmark = request.getfixturevalue("benchmark")
+        benchmark.group, benchmark.extra_info = workload.title, extra_info
+        benchmark.params = {"op": workload.op, "direction": workload.direction, "contender": contender}
+        benchmark.pedantic(one_round, rounds=rounds)
+
+    return pedantic

@@ -1,11 +1,16 @@
 """Turns the newest result of each device in bench/results into the tables and plots of docs/performance.md."""
 
+import hashlib
+import json
 import sys
 from pathlib import Path
 
-from bench import plots, results, tables
+import matplotlib.pyplot as plt
+
+from bench import results, tables
 from bench.results import Result
 from bench.stage import ROOT
+from tritonops.diagnostics import timing_plots
 
 RESULTS, PAGE = ROOT / "bench/results", ROOT / "docs/performance.md"
 BEGIN, END = "<!-- `make figures` writes from here -->", "<!-- to here -->"
@@ -16,6 +21,22 @@ def newest_of_each_device(folder: Path) -> list[Result]:
     loaded = sorted(map(results.load, folder.glob("*.json")), key=lambda result: result["date"])
     newest = {tables.slug(result): result for result in loaded if result["benchmarks"]}
     return sorted(newest.values(), key=lambda result: (tables.on_cpu(result), tables.slug(result)))
+
+
+def panels(result: Result) -> timing_plots.Panels:
+    found: timing_plots.Panels = {}
+    for row in result["benchmarks"]:
+        if row["sweep"] and row["passed"]:
+            lines = found.setdefault((f"{row['op']}, {row['direction']}", row["sweep"]["unit"]), {})
+            for name, cost in (tables.our_name(result), row["ours"]), *((p["name"], p["cost"]) for p in row["peers"]):
+                if cost:
+                    lines.setdefault(name, []).append((row["sweep"]["size"], *timing_plots.quartiles(cost)))
+    return found
+
+
+def digest(result: Result) -> str:
+    """Of what the plot shows. It is stored in the image, whose pixels vary with matplotlib's version."""
+    return hashlib.sha256(json.dumps([tables.title(result), list(panels(result).items())]).encode()).hexdigest()
 
 
 def plot_name(result: Result) -> str:
@@ -31,7 +52,7 @@ def updated_text(page: Path, shown: list[Result]) -> str:
     for result in shown:
         parts.append(tables.section(result, brief=tables.on_cpu(result)))
         parts.append(f"Every workload is in [the result file](../bench/results/{tables.file_name(result)}).")
-        if plots.panels(result):
+        if panels(result):
             parts.append(f"![Size sweeps. {tables.title(result)}]({plot_name(result)})")
     return before + "\n\n".join([BEGIN, *parts, END]) + after
 
@@ -39,10 +60,12 @@ def updated_text(page: Path, shown: list[Result]) -> str:
 def write(folder: Path, page: Path) -> None:
     shown = newest_of_each_device(folder)
     text = updated_text(page, shown)
-    drawn = {page.parent / plot_name(result): result for result in shown if plots.panels(result)}
+    drawn = {page.parent / plot_name(result): result for result in shown if panels(result)}
     for path, result in drawn.items():
         path.parent.mkdir(exist_ok=True)
-        plots.draw(result, path)
+        figure = timing_plots.sweeps(tables.title(result), panels(result), "CPU" if tables.on_cpu(result) else "GPU")
+        figure.savefig(path, dpi=90, metadata={"Description": digest(result)})
+        plt.close(figure)
     for stale in set(page.parent.glob("plots/sweeps-*.png")) - set(drawn):
         stale.unlink()
     page.write_text(text, encoding="utf-8")

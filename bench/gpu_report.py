@@ -20,7 +20,7 @@ from tritonops.diagnostics import machine
 # The shares of the time limit by which the tests end, so that a slow or hanging one can't starve the timings after it.
 FIRST_TESTS_SHARE, TESTS_SHARE = 0.3, 0.75
 FIRST_PASS = ("-m", "first_pass")
-TIMING_SECONDS = 180  # kept for the benchmarks themselves: peers are compiled only in the time beyond it
+TIMING_SECONDS = 240  # kept for the benchmarks themselves: peers are compiled only in the time beyond it
 # Neither needs a GPU. The second would find the docs out of step with an earlier report's file.
 IGNORED = ("tests/contract/test_targets.py", "tests/project/test_bench_results.py")
 

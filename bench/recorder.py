@@ -6,10 +6,6 @@ from typing import Any
 
 import pytest
 
-from bench.anonymous import anonymous
-
-MESSAGE_CHARACTERS = 4000
-
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--record", type=Path, help="append test outcomes and measurements to this file")
@@ -40,7 +36,7 @@ class Recorder:
         self._append(
             test=report.nodeid,
             outcome=report.outcome,
-            message=anonymous(message)[-MESSAGE_CHARACTERS:],
+            message=message,
             properties=getattr(report, "user_properties", []) if report.when == "call" else [],
         )
 

@@ -32,14 +32,13 @@ class Report:
     def run(
         self, name: str, options: list[str], selection: list[str], seconds: float = math.inf, may_be_empty: bool = False
     ) -> str:
-        """Runs pytest, and returns the stage's status. A workload that runs again replaces its earlier row."""
+        """Runs pytest, and returns the stage's status. A workload's latest row replaces its earlier ones."""
         stages, earlier = self.result["stages"], self.result["benchmarks"]
 
         def save(stage: results.Stage, properties: Properties) -> None:
             stages[name] = stage
-            rows = [value for key, value in properties if key == "row"]
-            repeated = set(map(_workload, rows))
-            self.result["benchmarks"] = [row for row in earlier if _workload(row) not in repeated] + rows
+            rows = [*earlier, *(value for key, value in properties if key == "row")]
+            self.result["benchmarks"] = list({_workload(row): row for row in rows}.values())
             self.result["wrapper"] = dict(properties).get("wrapper", self.result["wrapper"])
             self.result["passed"] = [done["status"] for done in stages.values()] == ["passed"] * self.stage_count
             results.save(self.result, self.path)

@@ -11,55 +11,8 @@ import typing
 from pathlib import Path
 from typing import Any, TypedDict
 
-FORMAT = "tritonops-benchmarks"
-VERSION = 1
-
-
-class Seconds(TypedDict):
-    min: float
-    q1: float
-    median: float
-    q3: float
-    max: float
-
-
-class Cost(TypedDict):
-    rounds: int
-    seconds: Seconds
-    host_seconds: float | None
-    peak_bytes: int | None
-    syncs: int | None
-
-
-class Peer(TypedDict):
-    name: str
-    status: str
-    note: str | None
-    cost: Cost | None  # only of a peer that agrees
-
-
-class Sweep(TypedDict):
-    unit: str
-    size: int
-
-
-class CpuBound(TypedDict):
-    peer: str
-    ratio: float
-    bound: float
-
-
-class Row(TypedDict):
-    op: str
-    model: str | None
-    size: str
-    direction: str
-    sweep: Sweep | None
-    passed: bool
-    ours: Cost
-    launches: int | None
-    peers: list[Peer]
-    cpu_bound: CpuBound | None
+from tritonops.diagnostics.heat import FORMAT, VERSION, Row
+from tritonops.diagnostics.timing import Cost
 
 
 class Overhead(TypedDict):

@@ -13,11 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.anonymous import anonymous
 from bench.results import Stage
+from tritonops.diagnostics.anonymous import anonymous
 
 ROOT = Path(__file__).resolve().parents[1]
 SAVE_SECONDS = 2
+MESSAGE_CHARACTERS = 4000
 NO_TESTS = 5  # the exit code of pytest when nothing is selected
 
 Properties = list[tuple[str, Any]]
@@ -78,10 +79,14 @@ def _summary(
         "exit_code": exit_code,
         "seconds": round(seconds, 1),
         "counts": {outcome: len(found) for outcome, found in tests.items()},
-        "failures": [{"test": anonymous(event["test"]), "message": event["message"]} for event in tests["failed"]],
+        "failures": [{"test": anonymous(event["test"]), "message": _message(event)} for event in tests["failed"]],
         "unfinished": [anonymous(event["test"]) for event in tests["unfinished"]],
-        "skip_reasons": dict(collections.Counter(event["message"] for event in tests["skipped"])),
+        "skip_reasons": dict(collections.Counter(_message(event) for event in tests["skipped"])),
     }
+
+
+def _message(event: dict[str, Any]) -> str:
+    return anonymous(event["message"])[-MESSAGE_CHARACTERS:]
 
 
 def _by_outcome(events: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

@@ -7,7 +7,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from bench.results import Cost, Result, Row, Stage, Wrapper, fastest_peer
+from bench.results import Result, Stage, Wrapper, fastest_peer
+from tritonops.diagnostics.heat import Row
+from tritonops.diagnostics.rendering import GPU_COLUMNS, figure, gpu_figures
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 HEADLINES = (
@@ -61,16 +63,17 @@ def _ratios(rows: list[Row]) -> list[tuple[float, Row]]:
 
 
 def _headline_rows(rows: list[Row]) -> list[Row]:
-    """The first workload of each, and the one on which ours does worst."""
+    """The first workload of each, each patch's largest step, and the workload on which ours does worst."""
     first = {(row["op"], row["direction"]): row for row in reversed(rows)}
     shown = [first[key] for key in HEADLINES if key in first]
+    shown += {row["op"]: row for row in rows if row["op"].startswith("patch_")}.values()
     return shown + [row for _, row in _ratios(rows)[-1:] if row not in shown]
 
 
 def _spread(rows: list[Row]) -> str:
     if not (ratios := [ratio for ratio, _ in _ratios(rows)]):
         return ""
-    low, middle, high = (_number(ratio) for ratio in (ratios[0], statistics.median(ratios), ratios[-1]))
+    low, middle, high = (figure(ratio) for ratio in (ratios[0], statistics.median(ratios), ratios[-1]))
     return (
         f"Over all {len(ratios)} workloads with a peer, the ratio runs from {low} to {high}, with a median of {middle}."
     )
@@ -100,7 +103,7 @@ def _outcome(name: str, stage: Stage) -> str:
 
 def _workloads(rows: list[Row], cpu: bool) -> str:
     header = ["Operator", "Workload", "Reference, ms" if cpu else "Kernel, ms", "Fastest peer", "Peer, ms", "Ours/peer"]
-    header += ["On one thread (bound)"] if cpu else ["Host, µs", "Peak MiB", "Launches", "Syncs"]
+    header += ["On one thread (bound)"] if cpu else GPU_COLUMNS
     table = _table(header, (_cells(row, cpu) for row in rows))
     return table if cpu else f"{table}\n\nFigures in brackets are the fastest peer's."
 
@@ -110,21 +113,16 @@ def _cells(row: Row, cpu: bool) -> list[str]:
     cells = [
         f"`{row['op']}`" + (" backward" if row["direction"] == "backward" else ""),
         ", ".join(filter(None, [row["model"], row["size"].replace(" x ", f" {TIMES} ")])),
-        _number(ours["seconds"]["median"], 1e3) if row["passed"] else "**failed**",
+        figure(ours["seconds"]["median"], 1e3) if row["passed"] else "**failed**",
         name,
-        _number(peer["seconds"]["median"], 1e3) if peer else "-",
-        _number(ours["seconds"]["median"] / peer["seconds"]["median"]) if peer else "-",
+        figure(peer["seconds"]["median"], 1e3) if peer else "-",
+        figure(ours["seconds"]["median"] / peer["seconds"]["median"]) if peer else "-",
     ]
     if cpu:
         bound = row["cpu_bound"]
-        return [*cells, f"{_number(bound['ratio'])} ({bound['bound']:g})" if bound else "-"]
-    figures = zip(*(_gpu_figures(cost) for cost in (ours, peer) if cost), strict=True)
-    host, memory, syncs = (f"{pair[0]} ({pair[1]})" if peer else pair[0] for pair in figures)
-    return [*cells, host, memory, _number(row["launches"]), syncs]
-
-
-def _gpu_figures(cost: Cost) -> tuple[str, str, str]:
-    return _number(cost["host_seconds"], 1e6), _number(cost["peak_bytes"], 2**-20), _number(cost["syncs"])
+        return [*cells, f"{figure(bound['ratio'])} ({bound['bound']:g})" if bound else "-"]
+    own = gpu_figures({**ours, "launches": row["launches"]})
+    return cells + ([f"{a} ({b})" for a, b in zip(own, gpu_figures(peer), strict=True)] if peer else own)
 
 
 def _absent_peers(rows: list[Row]) -> str:
@@ -153,12 +151,6 @@ def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
         low, middle, high = (f"{checks[i][1] * 1e6:.1f} µs (`{checks[i][0]}`)" for i in (0, len(checks) // 2, -1))
         lines.append(f"Checking and preparing arguments adds {low} to {high}, with a median of {middle}.")
     return "\n".join([_table(header, cells), "", *lines]).rstrip()
-
-
-def _number(value: float | None, scale: float = 1) -> str:
-    if value is None:
-        return "-"
-    return f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,6 +1,6 @@
 """Times every value of every tuning setting on this GPU, and prints the best as a value for `TRITONOPS_TUNING`.
 
-Settings are tried one at a time, on each benchmark whose launches they change. Arguments go to pytest: `-k nms`.
+Settings are tried one at a time, on each workload whose launches they change. Arguments name operators: `nms`.
 """
 
 import collections
@@ -10,17 +10,16 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import pytest
 import torch
+from tqdm import tqdm
 
-from bench import measure
-from bench.measure import Call
-from bench.race import prepared
-from bench.stage import ROOT
 from tritonops._core.tensors import map_tensors
-from tritonops.diagnostics import machine
+from tritonops._workloads import PASSES
+from tritonops.diagnostics import machine, timing
 from tritonops.diagnostics.agreement import assert_same
+from tritonops.diagnostics.heat import Heat
 from tritonops.diagnostics.launches import recorded_launches
+from tritonops.diagnostics.timing import Call
 from tritonops.kernels.common.tuning import SETTINGS, overridden, tuning
 
 SECONDS = 0.05  # of timed rounds, for each value on each workload
@@ -28,16 +27,12 @@ MIN_GAIN = 0.03  # less may be noise
 
 
 class Sweep:
-    """Stands in for the benchmarks' `race`."""
-
-    def __init__(self, device: torch.device, latency: Callable[[Call], float]) -> None:
-        self.device, self.latency = device, latency
+    def __init__(self, latency: Callable[[Call], float]) -> None:
+        self.latency = latency
         self.ratios: dict[tuple[str, int], list[float]] = collections.defaultdict(list)  # to the present value's time
         self.wrong: set[tuple[str, int]] = set()
-        self.measured = None  # no row for a result file
 
-    def __call__(self, ours: Callable[..., Any], _peer: Any, *args: Any, wrt: Sequence[int] = (), **_: Any) -> None:
-        call = prepared(ours, map_tensors(lambda tensor: tensor.to(self.device), args), wrt)
+    def try_on(self, call: Call) -> None:
         expected, usual_launches = _result_and_launches(call)
         for name, values in SETTINGS.items():
             for value in set(values) - {getattr(tuning(), name)}:
@@ -67,32 +62,34 @@ def _result_and_launches(call: Call) -> tuple[Any, list[Any]]:
     return result, map_tensors(lambda tensor: tensor.shape, launches)
 
 
-def main(arguments: Sequence[str]) -> int:
-    device = machine.best_device()
+def main(operators: Sequence[str]) -> int:
+    device, known = machine.best_device(), sorted({one.op for one in PASSES if not one.is_step})
+    if unknown := [name for name in operators if name not in known]:
+        print(f"An operator must be one of {', '.join(known)}; got {unknown[0]!r}.", file=sys.stderr)
+        return 2
     if device.type == "cpu":
         print("Tuning needs a GPU, and torch sees none.", file=sys.stderr)
         return 2
-    return run(Sweep(device, lambda call: measure.cost(call, device, SECONDS)["seconds"]["median"]), arguments)
+    return run(Sweep(lambda call: timing.latency(call, device, SECONDS)), device, operators or known)
 
 
-def run(sweep: Sweep, arguments: Sequence[str]) -> int:
-    status = pytest.main([str(ROOT / "bench"), f"--ignore={ROOT}/bench/test_wrapper.py", *arguments], [_Plugin(sweep)])
+def run(sweep: Sweep, device: torch.device, operators: Sequence[str]) -> int:
+    failed = False
+    for workload in tqdm([one for one in PASSES if one.op in operators], unit="workload", leave=False):
+        try:
+            heat = Heat(workload, device)
+            with heat.as_ours():
+                sweep.try_on(heat.call)
+        except Exception as error:  # the other workloads' figures are still of use
+            tqdm.write(f"{workload.title} FAILED: {type(error).__name__}: {error}")
+            failed = True
     for (name, value), ratio in sweep.mean_ratios().items():
         ratios = sweep.ratios[name, value]
         print(f"{name} = {value}: {ratio:.2f} times the latency on {len(ratios)} workloads, at worst {max(ratios):.2f}")
     for name, value in sorted(sweep.wrong):
         print(f"{name} = {value}: WRONG RESULTS, which is a fault in tritonops")
     print(f"export TRITONOPS_TUNING='{json.dumps(sweep.best())}'")
-    return 1 if status or sweep.wrong else 0
-
-
-class _Plugin:
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep = sweep
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> None:
-        pyfuncitem.funcargs["race"] = self.sweep
+    return 1 if failed or sweep.wrong else 0
 
 
 if __name__ == "__main__":

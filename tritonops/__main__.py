@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from tritonops.compat._engine.parts import DECLARED_IN
 from tritonops.compat._engine.report import describe
-from tritonops.diagnostics import check, machine, rendering, verification
+from tritonops.diagnostics import bench_command, check, machine, rendering, verification
 from tritonops.diagnostics.replay import AGREES, CANNOT_TELL, DIFFERS, replay
 from tritonops.diagnostics.runner import find_runner
 
@@ -28,7 +28,10 @@ def main(arguments: list[str] | None = None) -> int:
     replaying.add_argument("file", type=Path, metavar="FILE")
     patches = commands.add_parser("patches", help="list the parts of the installed libraries that the patches know")
     patches.add_argument("libraries", nargs="*", metavar="LIBRARY", help="such as torchvision; default: all")
+    benching = bench_command.add_to(commands)
     options = parser.parse_args(arguments)
+    if options.command == "bench":
+        return bench_command.run(benching, options)
     if options.command == "patches":
         if unknown := [name for name in options.libraries if name not in DECLARED_IN]:
             patches.error(f"LIBRARY must be one of {', '.join(DECLARED_IN)}; got {unknown[0]!r}")

@@ -8,7 +8,7 @@ import torch
 
 import tritonops
 from bench import tune
-from tests.support.fresh_process import ROOT, run_python
+from tests.support.fresh_process import run_python
 from tests.support.routes import RUNNER, compiled_only, recorded_launches, reference
 from tests.support.table import run
 from tritonops._cases import TABLE
@@ -64,24 +64,19 @@ def test_the_sweep_prefers_a_quicker_value_but_never_a_wrong_one(kernel):
     def wrong_at_64(boxes, scores):
         return tritonops.nms(boxes, scores, 0.5) + (tuning().nms_one_launch_boxes == 64)
 
-    sweep = tune.Sweep(torch.device(kernel.device), latency)
+    sweep = tune.Sweep(latency)
     settings = {"nms_one_launch_boxes": (0, 64, 128, 256)}
     with kernel.active(), mock.patch.object(tune, "SETTINGS", settings):
-        sweep(wrong_at_64, None, *chain(70))
+        sweep.try_on(lambda: wrong_at_64(*(tensor.to(kernel.device) for tensor in chain(70))))
     assert sweep.mean_ratios() == {("nms_one_launch_boxes", 0): pytest.approx(1 / 3)}
     assert (sweep.best(), sweep.wrong) == ({"nms_one_launch_boxes": 0}, {("nms_one_launch_boxes", 64)})
 
 
-def test_the_sweep_takes_its_workloads_from_the_benchmarks():
-    script = (
-        "import sys, torch; from bench import tune\n"
-        "class Fixed(tune.Sweep):\n"
-        "    def __call__(self, ours, peer, boxes, *rest): self.ratios['nms_columns', 128].append(len(boxes) / 8192)\n"
-        "sys.exit(tune.run(Fixed(None, None), ['-k', 'nms_chain']))"
-    )
-    done = run_python("-c", script, cwd=ROOT)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.splitlines()[-2:] == [
+def test_the_sweep_takes_its_workloads_from_the_benchmarks(capsys):
+    sweep = tune.Sweep(None)
+    sweep.try_on = lambda call: sweep.ratios["nms_columns", 128].append(len(call()[0]) / 32)
+    assert tune.run(sweep, torch.device("cpu"), ["nms_padded"]) == 0
+    assert capsys.readouterr().out.splitlines() == [
         "nms_columns = 128: 0.50 times the latency on 1 workloads, at worst 0.50",
         """export TRITONOPS_TUNING='{"nms_columns": 128}'""",
     ]

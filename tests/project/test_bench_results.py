@@ -6,9 +6,9 @@ import platform
 import pytest
 from PIL import Image
 
-from bench import figures, plots, results, tables
-from bench.anonymous import anonymous
+from bench import figures, results, tables
 from bench.stage import ROOT
+from tritonops.diagnostics.anonymous import anonymous
 
 FORMATS = ROOT / "bench/formats"
 
@@ -29,7 +29,7 @@ def on_a_made_up_gpu(result):
         for name, time in (("slow", 8e-3), ("quick", 4e-3))
     ]
     peers.append({"name": "wrong", "status": "disagrees", "note": "not close", "cost": None})
-    ours = cost(1e-3, host_seconds=5e-5, peak_bytes=3 * 2**20, syncs=1)
+    ours = cost(1e-3, host_seconds=5e-5, device_seconds=7e-4, peak_bytes=3 * 2**20, syncs=1)
     row = result["benchmarks"][0] | {"ours": ours, "launches": 7, "peers": peers}
     return copy.deepcopy(result | {"device": {"type": "cuda", "name": "Made Up"}, "benchmarks": [row]})
 
@@ -44,7 +44,7 @@ def test_files_of_every_version_open(version):
     result = results.load(FORMATS / f"version-{version}.json")
     assert "`nms`" in tables.section(result)
     assert "Empty `custom_op`" in tables.section(result)
-    assert plots.panels(result)
+    assert figures.panels(result)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_unknown_fields_are_kept(tmp_path, result):
 
 def test_the_ratio_is_against_the_fastest_peer_that_agrees(result):
     result = on_a_made_up_gpu(result)
-    assert first_row(result) == ["1", "quick", "4", "0.25", "50 (90)", "3 (0)", "7", "1 (5)"]
+    assert first_row(result) == ["1", "quick", "4", "0.25", "50 (90)", "700 (-)", "3 (0)", "7 (-)", "1 (5)"]
     assert "disagrees" in tables.section(result)
     result["benchmarks"][0]["passed"] = False
     assert first_row(result)[:4] == ["**failed**", "-", "-", "-"]
@@ -100,7 +100,7 @@ def test_figures_show_the_newest_result_of_each_device(tmp_path, result):
     text = page.read_text(encoding="utf-8")
     assert text.index("before") < text.index("Made Up") < text.index("NumPy reference") < text.index("after")
     assert not any(gone in text for gone in ("stale", "2001-01-01", "No GPU has been measured"))
-    assert Image.open(tmp_path / figures.plot_name(result)).info["Description"] == plots.digest(result)
+    assert Image.open(tmp_path / figures.plot_name(result)).info["Description"] == figures.digest(result)
     page.write_text("no markers")
     with pytest.raises(ValueError, match="must have the line"):
         figures.write(tmp_path, page)
@@ -109,12 +109,12 @@ def test_figures_show_the_newest_result_of_each_device(tmp_path, result):
 def test_the_docs_are_in_step_with_the_results():
     shown = figures.newest_of_each_device(figures.RESULTS)
     assert figures.PAGE.read_text(encoding="utf-8") == figures.updated_text(figures.PAGE, shown), "run `make figures`"
-    for result in filter(plots.panels, shown):
+    for result in filter(figures.panels, shown):
         with Image.open(figures.PAGE.parent / figures.plot_name(result)) as image:
-            assert image.info["Description"] == plots.digest(result), "run `make figures`"
+            assert image.info["Description"] == figures.digest(result), "run `make figures`"
 
 
 def test_messages_lose_paths_and_the_host_name(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "rack7")
-    text = f"{ROOT}/bench/race.py:3 and ../../home/ann/lib/torch.py on rack7: 1/2 of tests/golden/nms"
-    assert anonymous(text) == "bench/race.py:3 and .../torch.py on <host>: 1/2 of tests/golden/nms"
+    text = f"{ROOT}/bench/tune.py:3 and ../../home/ann/lib/torch.py on rack7: 1/2 of tests/golden/nms"
+    assert anonymous(text) == "bench/tune.py:3 and .../torch.py on <host>: 1/2 of tests/golden/nms"

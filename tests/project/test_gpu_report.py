@@ -1,5 +1,6 @@
 """The GPU report and the benchmarks' harness, run for real on the CPU with narrow selections."""
 
+import json
 import shlex
 import time
 import types
@@ -7,7 +8,7 @@ import types
 import pytest
 import torch
 
-from bench import gpu_report, report, results, stage, workloads
+from bench import gpu_report, report, results, stage
 from tests.support.fresh_process import ROOT, environment, run_python
 from tritonops._cases import TABLE
 
@@ -31,19 +32,26 @@ def test_crashes():
 """
 
 FAULTY_BENCHMARKS = """
-import torch
+import pytest, torch, tritonops
+from bench import test_workloads
+from tritonops._workloads.workload import Race, Workload
 
-def test_wrong(race):
-    race(torch.sin, torch.cos, torch.ones(3))
+def often(boxes):
+    return [tritonops.box_area(boxes) for _ in range(20)][0]
 
-def test_wrong_gradient(race):
-    race(lambda x: 2 * x - x.detach(), torch.clone, torch.ones(3), wrt=(0,))
+def workload(size, ours, peer):
+    return Workload("box_area", None, size, lambda: Race(ours, peer, [torch.rand(20_000, 4)]), cpu_bound=2)
 
-def test_slow(race):
-    race(lambda x: [x.sin() for _ in range(20)][0], torch.sin, torch.ones(100_000), cpu_bound=2)
+WORKLOADS = [
+    workload("wrong", tritonops.box_area, lambda boxes: boxes[:, 0]),
+    workload("slow", often, tritonops.box_area),
+    workload("fast", tritonops.box_area, often),
+]
 
-def test_fast(race):
-    race(torch.sin, lambda x: [x.sin() for _ in range(20)][0], torch.ones(100_000), cpu_bound=2)
+@pytest.mark.parametrize("contender", ["ours", "torchvision"])
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.size)
+def test(heat, contender, repeat, extra_info, compile_budget, record_property):
+    test_workloads.test(heat, contender, repeat, extra_info, compile_budget, record_property)
 """
 
 HANGING_TESTS = """
@@ -78,14 +86,16 @@ def test_refuses_without_a_gpu(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_passing_run(tmp_path):
+def test_a_passing_run_without_pytest_benchmark(tmp_path):
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS) + " -k passes"
-    exit_code, result = report_on_cpu(tmp_path, tests, "bench/test_nms.py -k test_nms[4819]")
+    exit_code, result = report_on_cpu(
+        tmp_path, tests, "bench -p no:benchmark -k [nms-forward-Faster_R_CNN_R50_FPN-4819_proposals-"
+    )
     assert (exit_code, result["passed"], result["format_version"]) == (0, True, 1), result["stages"]
     assert result["device"]["name"]
     assert result["versions"]["torch"] == torch.__version__
     assert list(result["stages"]) == ["first tests", "first benchmarks", "tests", "benchmarks"]
-    assert [done["counts"]["passed"] for done in result["stages"].values()] == [1] * 4
+    assert [done["counts"]["passed"] for done in result["stages"].values()] == [1, 2, 1, 2]
     (row,) = result["benchmarks"]
     assert (row["op"], row["model"], row["size"]) == ("nms", "Faster R-CNN R50-FPN", "4,819 proposals")
     assert results.fastest_peer(row)[0] == "torchvision"
@@ -124,16 +134,18 @@ def test_the_first_pass_checks_and_times_every_operator_that_has_a_kernel(monkey
     checked = first_pass_of(ROOT / "tests/contract/test_values.py", "--noconftest")
     assert {item.callspec.params["entry"].name for item in checked} == {entry.name for entry in entries}
     assert {item.originalname for item in checked} == {"test_kernel_equals_reference"}
-    timed = [(workloads.describe(item)["op"], "backward" in item.name) for item in first_pass_of(ROOT / "bench")]
+    contenders = [item.callspec.params for item in first_pass_of(ROOT / "bench")]
+    timed = [(one["workload"].op, bool(one["workload"].wrt)) for one in contenders if one["contender"] == "ours"]
     passes = [(entry.name, False) for entry in entries] + [(e.name, True) for e in entries if e.differentiable]
     assert sorted(timed) == sorted(passes)
 
 
 @pytest.mark.slow
-def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
+def test_failures_and_figures_are_written(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITONOPS_BACKEND", "reference")
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS)
     benchmarks = scratch_file(tmp_path / "test_faulty.py", FAULTY_BENCHMARKS) + " -p bench.conftest"
+    benchmarks += f" --benchmark-json={tmp_path / 'saved.json'}"
     exit_code, result = report_on_cpu(tmp_path, tests, benchmarks)
     assert (exit_code, result["passed"]) == (1, False)
     assert result["stages"]["first benchmarks"]["status"] == "passed"  # none is named after a model
@@ -143,10 +155,14 @@ def test_failures_are_written_with_their_messages(tmp_path, monkeypatch):
     messages = {failure["test"].split("::")[1]: failure["message"] for failure in failures}
     assert "planted failure" in messages["test_fails"]
     assert "crashed" in messages["test_crashes"]
-    assert "differs in" in messages["test_wrong"]
-    assert "differs in" in messages["test_wrong_gradient"]
-    assert "the bound is 2x" in messages["test_slow"]
-    assert [row["op"] for row in result["benchmarks"] if results.fastest_peer(row)] == ["fast"]
+    assert "differs in" in messages["test[wrong-torchvision]"]
+    assert "the bound is 2x" in messages["test[slow-torchvision]"]
+    assert [row["size"] for row in result["benchmarks"] if results.fastest_peer(row)] == ["fast"]
+    saved = json.loads((tmp_path / "saved.json").read_text())["benchmarks"]
+    ours, peer = (one for one in saved if one["group"] == "box_area, fast")
+    assert [one["params"]["contender"] for one in (ours, peer)] == ["ours", "torchvision"]
+    assert ours["stats"]["rounds"] == result["benchmarks"][-1]["ours"]["rounds"]
+    assert set(ours["extra_info"]) == {"host_seconds", "device_seconds", "peak_bytes", "launches", "syncs"}
     assert str(tmp_path) not in str(result)
 
 

@@ -2,8 +2,32 @@
 
 import html
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tritonops.diagnostics.timing import Cost
 
 Rows = Sequence[Sequence[str]]
+GPU_COLUMNS = ("Host, µs", "Device, µs", "Peak MiB", "Launches", "Syncs")
+
+
+def figure(value: float | None, scale: float = 1) -> str:
+    if value is None:
+        return "-"
+    return f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
+
+
+def gpu_figures(cost: "Cost") -> list[str]:
+    times = figure(cost["host_seconds"], 1e6), figure(cost.get("device_seconds"), 1e6)
+    return [*times, figure(cost["peak_bytes"], 2**-20), figure(cost.get("launches")), figure(cost["syncs"])]
+
+
+def speed(cost: "Cost", ours: "Cost") -> str:
+    """A contender's latency in words. Within 5% it is taken for noise."""
+    ratio = cost["seconds"]["median"] / ours["seconds"]["median"]
+    factor = max(ratio, 1 / ratio)
+    words = f"{figure(factor)}\N{MULTIPLICATION SIGN} {'slower' if ratio > 1 else 'faster'}"
+    return words if factor > 1.05 else "about the same"
 
 
 def as_text(rows: Rows) -> str:

@@ -1,21 +1,18 @@
 """Proposals and multi-class NMS. Only `rpn_proposals` has a counterpart in torchvision; the other peers are what its
 users write around `torchvision.ops`."""
 
-import functools
+from functools import cache, partial
 from typing import Any
 
-import pytest
 import torch
 from torch import Tensor
 
 import tritonops
-from bench.peers import torchvision
-from bench.race import Race
-from bench.test_nms import detections
-from bench.workloads import workload
 from tritonops._cases import inputs
+from tritonops._workloads.nms import detections
+from tritonops._workloads.peers import torchvision
+from tritonops._workloads.workload import Race, Workload
 from tritonops.compat import mmcv, ultralytics
-from tritonops.diagnostics.agreement import assert_same
 
 PYRAMID = [201600, 50400, 12600, 3150, 819]  # Faster R-CNN R50-FPN at 800 x 1344
 
@@ -26,15 +23,6 @@ def combined_by_class(boxes: Tensor, scores: Tensor, per_class: int, total: int)
     return torch.cat(kept).topk(total).values
 
 
-@workload("combined_non_max_suppression", model="SSD MobileNet 300", size="1,917 boxes x 90 classes")
-def test_combined_nms(race: Race) -> None:
-    boxes, scores = detections(1917)[0].view(1, -1, 1, 4), inputs.distinct_scores(1917 * 90).view(1, -1, 90)
-    race(
-        tritonops.combined_non_max_suppression, combined_by_class, boxes, scores, 100, 100,
-        agree=lambda ours, best: assert_same(ours.nmsed_scores[0], best),
-    )  # fmt: skip
-
-
 def soft_nms_in_torch(boxes: Tensor, scores: Tensor, selections: int, sigma: float) -> Tensor:
     scores, selected = scores.clone(), []
     for _ in range(selections):
@@ -43,35 +31,6 @@ def soft_nms_in_torch(boxes: Tensor, scores: Tensor, selections: int, sigma: flo
         scores *= torch.exp(-(torchvision.ops.box_iou(boxes[best], boxes)[0] ** 2) / sigma)
         scores[best] = 0
     return torch.cat(selected)
-
-
-@workload("non_max_suppression_with_scores", model="EfficientDet-D0", size="soft, 5,000 boxes to 100")
-def test_tensorflow_soft_nms(race: Race) -> None:
-    def ours(boxes: Tensor, scores: Tensor, selections: int, sigma: float) -> Tensor:
-        return tritonops.non_max_suppression_with_scores(boxes, scores, selections, soft_nms_sigma=sigma / 2)[1]
-
-    race(ours, soft_nms_in_torch, *detections(5000), 100, 0.5, peer_name="torch loop")
-
-
-@workload("compat.mmcv.soft_nms", model="Faster R-CNN R50-FPN", size="1,000 boxes")
-def test_mmcv_soft_nms(race: Race) -> None:
-    def ours(boxes: Tensor, scores: Tensor, _selections: int, sigma: float) -> Tensor:
-        return mmcv.soft_nms(boxes, scores, sigma=sigma, min_score=0, method="gaussian")[0][:, 4]
-
-    race(ours, soft_nms_in_torch, *detections(1000), 1000, 0.5, peer_name="torch loop")
-
-
-@workload("compat.mmcv.nms", model="Faster R-CNN R50-FPN", size="4,819 proposals")
-def test_mmcv_nms(race: Race) -> None:
-    race(lambda *args: mmcv.nms(*args)[1], torchvision.ops.nms, *detections(4819), 0.7)
-
-
-@workload("compat.mmcv.batched_nms", model="RetinaNet R50-FPN", size="5,000 boxes in 80 classes")
-def test_mmcv_batched_nms(race: Race) -> None:
-    def ours(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-        return mmcv.batched_nms(boxes, scores, idxs, {"iou_threshold": iou_threshold})[1]
-
-    race(ours, torchvision.ops.batched_nms, *detections(5000), inputs.labels(5000, 80), 0.5)
 
 
 def proposals_in_torch(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> Tensor:
@@ -92,24 +51,62 @@ def proposals_in_torch(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> 
     return torch.cat(results)[:, None]
 
 
-@workload("proposal", "multi_proposal", model="Faster R-CNN R101-C4", size="50,400 anchors an image to 300")
-def test_proposal(race: Race, op: str) -> None:
-    images = 1 if op == "proposal" else 2
+def yolo_by_image(prediction: Tensor) -> list[Tensor]:
+    results = []
+    for image in prediction.mT:
+        score, label = image[:, 4:].max(1, keepdim=True)
+        rows = torch.cat([torchvision.ops.box_convert(image[:, :4], "cxcywh", "xyxy"), score, label], 1)
+        rows = rows[score[:, 0] > 0.25]
+        results.append(rows[torchvision.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)[:300]])
+    return results
 
+
+def _combined() -> Race:
+    def same_scores(ours: Any, best: Tensor) -> None:
+        torch.testing.assert_close(ours.nmsed_scores[0], best, rtol=0, atol=0)
+
+    boxes, scores = detections(1917)[0].view(1, -1, 1, 4), inputs.distinct_scores(1917 * 90).view(1, -1, 90)
+    return Race(tritonops.combined_non_max_suppression, combined_by_class, (boxes, scores, 100, 100), agree=same_scores)
+
+
+def _tensorflow_soft_nms() -> Race:
+    def ours(boxes: Tensor, scores: Tensor, selections: int, sigma: float) -> Tensor:
+        return tritonops.non_max_suppression_with_scores(boxes, scores, selections, soft_nms_sigma=sigma / 2)[1]
+
+    return Race(ours, soft_nms_in_torch, (*detections(5000), 100, 0.5))
+
+
+def _mmcv_soft_nms() -> Race:
+    def ours(boxes: Tensor, scores: Tensor, _selections: int, sigma: float) -> Tensor:
+        return mmcv.soft_nms(boxes, scores, sigma=sigma, min_score=0, method="gaussian")[0][:, 4]
+
+    return Race(ours, soft_nms_in_torch, (*detections(1000), 1000, 0.5))
+
+
+def _mmcv_nms() -> Race:
+    return Race(lambda *args: mmcv.nms(*args)[1], torchvision.ops.nms, (*detections(4819), 0.7))
+
+
+def _mmcv_batched_nms() -> Race:
+    def ours(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+        return mmcv.batched_nms(boxes, scores, idxs, {"iou_threshold": iou_threshold})[1]
+
+    return Race(ours, torchvision.ops.batched_nms, (*detections(5000), inputs.labels(5000, 80), 0.5))
+
+
+def _proposal(op: str, images: int) -> Race:
     def ours(cls_prob: Tensor, bbox_pred: Tensor, im_info: Tensor) -> Tensor:
         return getattr(tritonops, op)(cls_prob, bbox_pred, im_info, rpn_min_size=0, output_score=True)[1]
 
     scores = inputs.distinct_scores(images * 24 * 50 * 84).view(images, 24, 50, 84)
     deltas = 0.2 * torch.randn(images, 48, 50, 84, generator=inputs.generator())
-    race(ours, proposals_in_torch, scores, deltas, torch.tensor([[800.0, 1344, 1]] * images))
+    return Race(ours, proposals_in_torch, (scores, deltas, torch.tensor([[800.0, 1344, 1]] * images)))
 
 
-@workload("rpn_proposals", model="Faster R-CNN R50-FPN", size="2 x 268,569 anchors to {limit:,}")
-@pytest.mark.parametrize("limit", [1000, 2000])
-def test_rpn_proposals(race: Race, limit: int) -> None:
+def _rpn(limit: int) -> Race:
     sizes, limits = [inputs.IMAGE_SIZE] * 2, {"testing": limit}
 
-    @functools.cache
+    @cache
     def network() -> Any:
         rpn = torchvision.models.detection.rpn.RegionProposalNetwork
         return rpn(None, None, 0.7, 0.3, 256, 0.5, limits, limits, 0.7).eval()
@@ -123,24 +120,29 @@ def test_rpn_proposals(race: Race, limit: int) -> None:
 
     count = sum(PYRAMID)
     logits = (8 * inputs.distinct_scores(2 * count) - 8).view(2, count)
-    race(
-        ours, peer, logits, 0.1 * torch.randn(2, count, 4, generator=inputs.generator()), inputs.clustered_boxes(count)
-    )
+    deltas = 0.1 * torch.randn(2, count, 4, generator=inputs.generator())
+    return Race(ours, peer, (logits, deltas, inputs.clustered_boxes(count)))
 
 
-def yolo_by_image(prediction: Tensor) -> list[Tensor]:
-    results = []
-    for image in prediction.mT:
-        score, label = image[:, 4:].max(1, keepdim=True)
-        rows = torch.cat([torchvision.ops.box_convert(image[:, :4], "cxcywh", "xyxy"), score, label], 1)
-        rows = rows[score[:, 0] > 0.25]
-        results.append(rows[torchvision.ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)[:300]])
-    return results
-
-
-@workload("compat.ultralytics.non_max_suppression", model="YOLOv8", size="16 x 84 x 8,400")
-def test_yolo(race: Race) -> None:
+def _yolo() -> Race:
     boxes = tritonops.box_convert(detections(8400)[0], "xyxy", "cxcywh").t().expand(16, 4, -1)
     # About 300 anchors of an image pass, with distinct scores.
     scores = (2 * torch.randn(16, 80, 8400, generator=inputs.generator()) - 7.75).sigmoid()
-    race(ultralytics.non_max_suppression, yolo_by_image, torch.cat([boxes, scores], 1))
+    return Race(ultralytics.non_max_suppression, yolo_by_image, (torch.cat([boxes, scores], 1),))
+
+
+_Soft = partial(Workload, peer="torch loop")
+WORKLOADS = (
+    Workload("combined_non_max_suppression", "SSD MobileNet 300", "1,917 boxes x 90 classes", _combined),
+    _Soft("non_max_suppression_with_scores", "EfficientDet-D0", "soft, 5,000 boxes to 100", _tensorflow_soft_nms),
+    _Soft("compat.mmcv.soft_nms", "Faster R-CNN R50-FPN", "1,000 boxes", _mmcv_soft_nms),
+    Workload("compat.mmcv.nms", "Faster R-CNN R50-FPN", "4,819 proposals", _mmcv_nms),
+    Workload("compat.mmcv.batched_nms", "RetinaNet R50-FPN", "5,000 boxes in 80 classes", _mmcv_batched_nms),
+    *(
+        Workload(op, "Faster R-CNN R101-C4", "50,400 anchors an image to 300", partial(_proposal, op, images))
+        for op, images in (("proposal", 1), ("multi_proposal", 2))
+    ),
+    Workload("rpn_proposals", "Faster R-CNN R50-FPN", "2 x 268,569 anchors to 1,000", partial(_rpn, 1000)),
+    Workload("rpn_proposals", "Faster R-CNN R50-FPN", "2 x 268,569 anchors to 2,000", partial(_rpn, 2000)),
+    Workload("compat.ultralytics.non_max_suppression", "YOLOv8", "16 x 84 x 8,400", _yolo),
+)

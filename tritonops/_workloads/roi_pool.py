@@ -1,15 +1,15 @@
 """RoI pooling beside torchvision: Fast R-CNN's head on one pyramid level, and R-FCN's on 21 and 81 classes."""
 
-import pytest
+from functools import partial
+
 import torch
 from torch import Tensor
 
 import tritonops
-from bench.peers import torchvision
-from bench.race import Race
-from bench.workloads import both_passes, workload
 from tritonops._cases.inputs import clustered_boxes, generator, labels
 from tritonops._cases.roi.inputs import feature_map
+from tritonops._workloads.peers import torchvision
+from tritonops._workloads.workload import Race, Workload
 
 
 def proposals(count: int, stride: int) -> list[Tensor]:
@@ -20,39 +20,12 @@ def proposals(count: int, stride: int) -> list[Tensor]:
     return [boxes[(images == image) & (boxes[:, 2:] > boxes[:, :2]).all(1)] for image in range(2)]
 
 
-@workload("roi_pool", model="Fast R-CNN with FPN", size="up to 512 RoIs x 256 channels")
-@both_passes(0)
-def test_roi_pool(race: Race, wrt: tuple[int, ...]) -> None:
-    arguments = feature_map(2, 256, 100, 168), proposals(512, 8), 7, 1 / 8
-    race(tritonops.roi_pool, torchvision.ops.roi_pool, *arguments, wrt=wrt, cpu_bound=3)
-
-
-@workload("ps_roi_pool", "ps_roi_align", model="R-FCN R101", size="up to 512 RoIs in {classes} classes")
-@both_passes(0)
-@pytest.mark.parametrize("classes", [21, 81])
-def test_position_sensitive(race: Race, op: str, classes: int, wrt: tuple[int, ...]) -> None:
-    arguments = feature_map(2, classes * 49, 50, 84), proposals(512, 16), 7, 1 / 16
-    race(getattr(tritonops, op), getattr(torchvision.ops, op), *arguments, wrt=wrt, cpu_bound=3)
-
-
 def whole_bin_rois(count: int) -> Tensor:
     """[count, 5] RoIs whose 7 x 7 bins are whole cells of stride 16, where MXNet's rule is torchvision's."""
     rng = generator()
     sides = 7 * torch.randint(1, 5, (count, 2), generator=rng)
     corners = (torch.rand(count, 2, generator=rng) * (torch.tensor([82, 48]) - sides)).floor()
     return torch.cat([torch.zeros(count, 1), 16 * corners, 16 * (corners + sides) - 1], 1)
-
-
-@workload("psroi_pooling", model="R-FCN R101", size="300 RoIs in 21 classes")
-@both_passes(0)
-def test_psroi_pooling(race: Race, wrt: tuple[int, ...]) -> None:
-    race(
-        lambda data, rois: tritonops.psroi_pooling(data, rois, 1 / 16, 21, 7),
-        lambda data, rois: torchvision.ops.ps_roi_pool(data, rois, 7, 1 / 16),
-        feature_map(1, 21 * 49, 50, 84),
-        whole_bin_rois(300),
-        wrt=wrt,
-    )
 
 
 def deformable_by_grid_sample(data: Tensor, rois: Tensor, trans: Tensor) -> Tensor:
@@ -68,9 +41,25 @@ def deformable_by_grid_sample(data: Tensor, rois: Tensor, trans: Tensor) -> Tens
     return ((values * on_map).sum(-1) / on_map.sum(-1).clamp(min=1)).permute(2, 1, 0).unflatten(2, (7, 7))
 
 
-@workload("deformable_psroi_pooling", model="Deformable R-FCN R101", size="300 RoIs in 21 classes")
-@both_passes(0, 2)
-def test_deformable_psroi_pooling(race: Race, wrt: tuple[int, ...]) -> None:
+def _roi_pool() -> Race:
+    args = feature_map(2, 256, 100, 168), proposals(512, 8), 7, 1 / 8
+    return Race(tritonops.roi_pool, torchvision.ops.roi_pool, args)
+
+
+def _position_sensitive(op: str, classes: int) -> Race:
+    args = feature_map(2, classes * 49, 50, 84), proposals(512, 16), 7, 1 / 16
+    return Race(getattr(tritonops, op), getattr(torchvision.ops, op), args)
+
+
+def _psroi_pooling() -> Race:
+    return Race(
+        lambda data, rois: tritonops.psroi_pooling(data, rois, 1 / 16, 21, 7),
+        lambda data, rois: torchvision.ops.ps_roi_pool(data, rois, 7, 1 / 16),
+        (feature_map(1, 21 * 49, 50, 84), whole_bin_rois(300)),
+    )
+
+
+def _deformable() -> Race:
     def ours(data: Tensor, rois: Tensor, trans: Tensor) -> Tensor:
         return tritonops.deformable_psroi_pooling(data, rois, trans, 1 / 16, 21, 7, 7, 7, 4, 0.1)
 
@@ -78,5 +67,25 @@ def test_deformable_psroi_pooling(race: Race, wrt: tuple[int, ...]) -> None:
     # Shifts by odd eighths of a cell keep the samples off the cells' borders, where rounding would choose the slope.
     shifts = (2 * torch.randint(-4, 4, (300, 2, 7, 7), generator=generator()) + 1) / 8
     trans = shifts / (0.1 * (rois[:, 3:] + 1 - rois[:, 1:3]) / 16)[..., None, None]
-    arguments = feature_map(1, 21 * 49, 50, 84), rois, trans
-    race(ours, deformable_by_grid_sample, *arguments, wrt=wrt, peer_name="grid_sample", compiled=True)
+    return Race(ours, deformable_by_grid_sample, (feature_map(1, 21 * 49, 50, 84), rois, trans))
+
+
+_Bounded = partial(Workload, wrt=(0,), cpu_bound=3)
+WORKLOADS = (
+    _Bounded("roi_pool", "Fast R-CNN with FPN", "up to 512 RoIs x 256 channels", _roi_pool),
+    *(
+        _Bounded(op, "R-FCN R101", f"up to 512 RoIs in {classes} classes", partial(_position_sensitive, op, classes))
+        for op in ("ps_roi_pool", "ps_roi_align")
+        for classes in (21, 81)
+    ),
+    Workload("psroi_pooling", "R-FCN R101", "300 RoIs in 21 classes", _psroi_pooling, wrt=(0,)),
+    Workload(
+        "deformable_psroi_pooling",
+        "Deformable R-FCN R101",
+        "300 RoIs in 21 classes",
+        _deformable,
+        peer="grid_sample",
+        compiled=True,
+        wrt=(0, 2),
+    ),
+)

@@ -4,12 +4,12 @@ import platform
 import re
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 FOLDERS = re.compile(r"(?<![\w.)\]])(?:\.\.)?/(?:[\w.@+~-]+/)+")
 
 
 def anonymous(text: str) -> str:
-    """A path in the checkout becomes relative, and any other keeps its last part."""
+    """A path in the checkout or the installation becomes relative, and any other keeps its last part."""
     text = FOLDERS.sub(".../", text.replace(f"{ROOT}/", ""))
     host = platform.node()
     return re.sub(rf"(?<![\w-]){re.escape(host)}(?![\w-])", "<host>", text) if host else text
