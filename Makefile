@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-exhaustive test-ptxsim test-oldest lint bench gpu-report tune figures
+.PHONY: demo test test-thorough test-exhaustive test-ptxsim test-oldest lint bench gpu-report tune figures notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -37,6 +37,9 @@ bench: $(VENV)/.dev
 
 figures: $(VENV)/.dev
 	$(BIN)/python -m bench.figures
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python -m notebooks.refresh $(ARGS)
 
 # These two install nothing: a GPU machine has its own build of torch, and may have no network.
 gpu-report:

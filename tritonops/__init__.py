@@ -53,12 +53,15 @@ from tritonops.ops.soft_nms import non_max_suppression_with_scores
 from tritonops.ops.task_aligned import task_aligned_assign
 
 if TYPE_CHECKING:
+    from tritonops.diagnostics.benchmarking import Benchmark, benchmark
     from tritonops.diagnostics.comparison import Comparison, compare
+    from tritonops.diagnostics.edge_cases import compare_cases
     from tritonops.diagnostics.verification import MismatchError, Verification, verify
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Benchmark",
     "Comparison",
     "DeformConv2d",
     "MismatchError",
@@ -71,6 +74,7 @@ __all__ = [
     "Verification",
     "backend",
     "batched_nms",
+    "benchmark",
     "box_area",
     "box_convert",
     "box_iou",
@@ -78,6 +82,7 @@ __all__ = [
     "clip_boxes_to_image",
     "combined_non_max_suppression",
     "compare",
+    "compare_cases",
     "compat",
     "complete_box_iou",
     "complete_box_iou_loss",
@@ -120,8 +125,11 @@ __all__ = [
 
 # Training code has no use for the diagnostics, so they load on first use.
 _DIAGNOSTICS = {
+    "Benchmark": "benchmarking",
+    "benchmark": "benchmarking",
     "Comparison": "comparison",
     "compare": "comparison",
+    "compare_cases": "edge_cases",
     "MismatchError": "verification",
     "Verification": "verification",
     "verify": "verification",

@@ -113,10 +113,7 @@ def test_a_wrong_output_in_text_html_and_plot(kernel, no_peer):
         result = tritonops.compare(tritonops.roi_align, *pooling()).against(lambda *_: torch.ones(3), "<odd>")
     assert not result
     assert "kernel: output differs in 1 of 8 elements; first at [0, 1, 1, 0]" in repr(result)
-    assert result.differences["<odd>"] == [
-        "output has shape [3], expected [1, 2, 2, 2]",
-        "gradient of input is missing",
-    ]
+    assert result.differences["<odd>"] == ["output has shape [3], expected [1, 2, 2, 2]"]
     assert "&lt;odd&gt;" in result._repr_html_()
     assert "<odd>" not in result._repr_html_()
     first_row = ["reference\noutput[0, 1]", "kernel DIFFERS\nabsolute error", "<odd>\nhas shape [3]"]

@@ -15,7 +15,10 @@ import pytest
 from tests.support.fresh_process import ROOT, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Triton")]
-README_EXAMPLE = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S))
+README_EXAMPLE, BENCHMARK_EXAMPLE = (
+    "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S))
+    for page in ("README.md", "docs/guides/benchmark.md")
+)
 PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
 OPTIONAL = ("torchvision", "matplotlib", "PIL", "pytest", "_pytest")
@@ -50,22 +53,27 @@ def wheel(tmp_path_factory):
     return next(folder.glob("tritonops-*-py3-none-any.whl"))
 
 
-def assert_works(python, folder, *operators):
-    status, text = run(python, "-m", "tritonops", "check", *operators, cwd=folder)
+def test_from_a_wheel(wheel, tmp_path):
+    python = installed(wheel, tmp_path)
+    status, text = run(python, "-m", "tritonops", "check", "--jobs=1", "roi_pool", "marching_cubes", cwd=tmp_path)
     assert (status, "Passed: " in text) == (0, True), text
-    status, text = run(python, "-c", f"{README_EXAMPLE}\nprint(tritonops.__file__)", cwd=folder)
+    status, text = run(python, "-m", "tritonops", "bench", "nms", "patch_torchvision", cwd=tmp_path)
+    assert status == 0, text
+    assert re.search(r"4,819 proposals +ours +\d.*\n +torchvision .* not installed", text)
+    assert "torchvision isn't installed" in text
+    status, text = run(python, "-c", f"{README_EXAMPLE}\n{BENCHMARK_EXAMPLE}\nprint(tritonops.__file__)", cwd=tmp_path)
     assert status == 0, text
     assert "the kernel agrees with the reference" in text
-    assert str(folder / "env") in text
-
-
-def test_from_a_wheel(wheel, tmp_path):
-    assert_works(installed(wheel, tmp_path), tmp_path, "nms", "roi_pool", "marching_cubes")
+    assert len(re.findall(r"my_iou +agrees +\d", text)) == 2, text
+    assert str(tmp_path / "env") in text
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
 def test_from_a_git_url(tmp_path):
-    assert_works(installed(f"git+{ROOT.as_uri()}", tmp_path), tmp_path, "batched_nms")
+    """It builds the wheel's files from the commit, so this only shows that none was left out of that."""
+    python = installed(f"git+{ROOT.as_uri()}", tmp_path)
+    status, text = run(python, "-m", "tritonops", "bench", "--seconds=0", "check_boxes", cwd=tmp_path)
+    assert status == 0, text
 
 
 def test_without_triton(wheel, tmp_path):

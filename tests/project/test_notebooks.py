@@ -1,33 +1,57 @@
-"""Every notebook runs from top to bottom. Its code cells are plain Python, so this needs no Jupyter."""
+"""Every notebook runs, and is stored with current outputs. Its code is plain Python, so this needs no Jupyter."""
 
 import json
 
 import pytest
 
-from tests.support.fresh_process import ROOT, run_python
+from notebooks import refresh
+from tests.support.fresh_process import run_python
 
-notebooks = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+PATHS = sorted(refresh.FOLDER.glob("*.ipynb"))
 
-DRAW_ALL = """
+RUN_ALL = """
+import runpy, sys
 import matplotlib.pyplot as plt
-assert [plt.figure(number).canvas.draw() for number in plt.get_fignums()]
+for script in sys.argv[1:]:
+    runpy.run_path(script)
+    assert [plt.figure(number).canvas.draw() for number in plt.get_fignums()], script
+    plt.close("all")
 print("figures drawn")
 """
 
 
-def code_cells(path):
-    return [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+def read(path):
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
-@notebooks
 @pytest.mark.slow
-def test_runs(path):
-    program = "\n".join([*("".join(cell["source"]) for cell in code_cells(path)), DRAW_ALL])
-    result = run_python("-c", program, cwd=path.parent, MPLBACKEND="Agg")
+def test_all_run(tmp_path):
+    """In one process, so that they share its imports and its interpreter."""
+    scripts = [tmp_path / f"{path.stem}.py" for path in PATHS]
+    for path, script in zip(PATHS, scripts, strict=True):
+        script.write_text("\n".join("".join(cell["source"]) for cell in refresh.code_cells(read(path))), "utf-8")
+    result = run_python("-c", RUN_ALL, *scripts, cwd=refresh.FOLDER, MPLBACKEND="Agg")
     assert result.returncode == 0, result.stderr
     assert result.stdout.endswith("figures drawn\n")
 
 
-@notebooks
-def test_is_stored_without_outputs(path):
-    assert not any(cell["outputs"] or cell["execution_count"] for cell in code_cells(path))
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.stem)
+def test_is_stored_with_current_outputs_and_a_picture(path):
+    assert refresh.objection(read(path)) is None
+    assert '"image/' in path.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("part", "addition", "message"),
+    [
+        ("source", "\nprint(1)", "make notebooks"),
+        ("outputs", {"name": "stdout", "text": ["saved in /home/ann/runs/1"]}, "a path"),
+        ("outputs", {"name": "stderr", "text": ["careful"]}, "a warning"),
+        ("outputs", {"data": {"image/png": "A" * refresh.MAX_BYTES}}, "the limit"),
+    ],
+    ids=["edited", "path", "warning", "large"],
+)
+def test_what_is_not_fit_to_commit(part, addition, message):
+    notebook = read(PATHS[0])
+    refresh.code_cells(notebook)[0][part].append(addition)
+    assert message in refresh.objection(notebook)

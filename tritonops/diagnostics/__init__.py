@@ -1,1 +1,1 @@
-"""`verify`, `compare`, `check` and `replay`: the ways to set a kernel beside the reference. Imported on first use."""
+"""`verify`, `compare`, `benchmark`, `check` and `replay`: the ways to judge a kernel. Imported on first use."""

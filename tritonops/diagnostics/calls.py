@@ -60,6 +60,10 @@ class Call:
         """On the CPU, and safe from whatever happens to the arguments later."""
         return Call(self.name, moved(self.arguments, "cpu", copy=True))
 
+    def has_odd_rois(self) -> bool:
+        """Of a RoI operator's forward call: whether any is padding or gives NaN."""
+        return bool(self.stray_roi() or (self.args[1][:, 0] < 0).any())
+
     def stray_roi(self) -> str | None:
         """Names the first RoI that gives NaN, which the operators can't do without a sync."""
         if "roi" not in self.name or self.is_backward:

@@ -1,7 +1,8 @@
 """`compare`: one call on the kernel, the reference and other implementations, side by side."""
 
 import functools
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tritonops._core.tensors import tensors_in
 from tritonops._core.wrapper import OPERATORS
 from tritonops.diagnostics import comparison_runs, nms_findings, rendering
 from tritonops.diagnostics.agreement import difference, largest_magnitude
-from tritonops.diagnostics.comparison_runs import Arguments, Run
+from tritonops.diagnostics.comparison_runs import Arguments, Function, Run
 from tritonops.diagnostics.runner import find_runner
 
 
@@ -25,20 +26,45 @@ def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison
     Args:
         op: a function or module of tritonops, or any function that calls them.
     """
-    if not callable(op):
-        raise TypeError(f"op must be a function or a module, such as tritonops.nms, got {type(op).__name__}")
-    if isinstance(op, functools.partial):
-        return compare(op.func, *op.args, *args, **op.keywords | kwargs)
-    name, arguments = _name_of(op), Arguments.of(op, args, kwargs)
-    results = {"reference": comparison_runs.on_reference(op, arguments)}
-    if not results["reference"].calls and not (getattr(op, "__module__", None) or "").startswith("tritonops."):
-        raise ValueError(f"op must be or call an operator of tritonops, and {name} called none")
+    op, arguments, reference = begun(op, args, kwargs)
+    results = {"reference": reference}
     runner = find_runner(next((tensor.device for tensor in tensors_in(arguments.values)), None))
     results["kernel"] = comparison_runs.on_kernel(op, arguments, runner)
     if peer := comparison_runs.on_torchvision(op, arguments, runner.device if runner else torch.device("cpu")):
         results["torchvision"] = peer
-    wrong_calls = [fault for call, answer in results["kernel"].calls if (fault := call.fault(answer))]
-    return Comparison(name, arguments, results, wrong_calls)
+    return Comparison(name_of(op), arguments, results, wrong_calls(results["kernel"]))
+
+
+def begun(op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Function, Arguments, Run]:
+    """Checks `op`, unwraps a partial, and runs the reference."""
+    if not callable(op):
+        raise TypeError(f"op must be a function or a module, such as tritonops.nms, got {type(op).__name__}")
+    if isinstance(op, functools.partial):
+        return begun(op.func, op.args + args, op.keywords | kwargs)
+    arguments = Arguments.of(op, args, kwargs)
+    reference = comparison_runs.on_reference(op, arguments)
+    if not reference.calls and not (getattr(op, "__module__", None) or "").startswith("tritonops."):
+        raise ValueError(f"op must be or call an operator of tritonops, and {name_of(op)} called none")
+    return op, arguments, reference
+
+
+def wrong_calls(kernel: Run) -> list[str]:
+    return [fault for call, answer in kernel.calls if (fault := call.fault(answer))]
+
+
+def new_name(function: Function, name: str | None, taken: Container[str]) -> str:
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {type(function).__name__}")
+    if (name := name or name_of(function)) in taken:
+        raise ValueError(f"name must differ from those of the other columns, got {name!r}")
+    return name
+
+
+def drawing(module: str) -> Any:
+    try:
+        return importlib.import_module(f"tritonops.diagnostics.{module}")
+    except ImportError as error:
+        raise ImportError("plot() needs matplotlib: pip install 'tritonops[plot]'") from error
 
 
 class Comparison:
@@ -55,7 +81,7 @@ class Comparison:
         self._reference = results["reference"]
         self._ran = {title: run for title, run in results.items() if run.ran}
         others = {title: run for title, run in self._ran.items() if run is not self._reference}
-        self._faults = {title: self._faults_of(run) for title, run in others.items()}
+        self._faults = {title: self._faults_of(run, self.lacks_gradients(title)) for title, run in others.items()}
         self._findings = {title: self._findings_of(run) for title, run in others.items()}
         self.outputs: dict[str, Any] = {title: run.outputs for title, run in self._ran.items()}
         self.gradients: dict[str, dict[str, Tensor]] = {title: run.gradients for title, run in self._ran.items()}
@@ -71,14 +97,36 @@ class Comparison:
         return self.differences.get("kernel") == []
 
     def against(self, function: Callable[..., Any], name: str | None = None) -> "Comparison":
-        """This comparison with one more column: `function`, called with the same arguments."""
-        if not callable(function):
-            raise TypeError(f"function must be callable, got {type(function).__name__}")
-        name = name or _name_of(function)
-        if name in self._runs:
-            raise ValueError(f"name must differ from those of the other columns, got {name!r}")
-        results = self._runs | {name: comparison_runs.as_it_is(function, self._arguments)}
+        """This comparison with one more column: `function`, called with the same arguments.
+
+        Triton kernels that it launches on CPU tensors run in the interpreter. If it has no gradient at all, only its
+        outputs are judged.
+        """
+        name = new_name(function, name, {"kernel", *self._runs})
+        results = self._runs | {name: comparison_runs.on_their_function(function, self._arguments)}
         return Comparison(self._name, self._arguments, results, self._wrong_calls)
+
+    def assert_agrees(self, name: str | None = None, *, require_gradients: bool = False) -> None:
+        """Raises `AssertionError` with the table, unless a column ran and agrees with the reference.
+
+        Args:
+            name: the column. The default is the one that `against` added last, or without one the kernel.
+            require_gradients: whether a forward-only function fails.
+        """
+        columns = [title for title in self._runs if title != "reference"]
+        if name is None:
+            name = [title for title in columns if title != "torchvision"][-1]
+        if name not in columns:
+            raise ValueError(f"name must be one of {', '.join(columns)}; got {name!r}")
+        if self.differences.get(name) != []:
+            verdict = "differs from the reference" if name in self._ran else "did not run"
+            raise AssertionError(f"{name} {verdict}\n\n{self!r}")
+        if require_gradients and self.lacks_gradients(name):
+            raise AssertionError(f"{name} has no gradient\n\n{self!r}")
+
+    def lacks_gradients(self, name: str) -> bool:
+        """Whether that column is forward-only where the reference isn't."""
+        return name != "kernel" and bool(self._reference.gradients) and not self._runs[name].gradients
 
     def plot(self, image: Any = None) -> Any:
         """A matplotlib figure with a column for each implementation: boxes for NMS, meshes, or else heat maps.
@@ -86,10 +134,7 @@ class Comparison:
         Args:
             image: a backdrop for the boxes, as anything that `imshow` takes.
         """
-        try:
-            from tritonops.diagnostics import plots
-        except ImportError as error:
-            raise ImportError("plot() needs matplotlib: pip install 'tritonops[plot]'") from error
+        plots = drawing("plots")
         kept = {title: self._contests_of(run) for title, run in self._ran.items()}
         if kept["reference"]:
             return plots.kept_boxes({title: found for title, found in kept.items() if found}, self._findings, image)
@@ -99,9 +144,7 @@ class Comparison:
         return plots.heat_maps({title: run.rows for title, run in self._ran.items()})
 
     def __repr__(self) -> str:
-        return "\n".join(
-            [self._headline(), "", rendering.as_text(self._table()), *(f"\n{note}" for note in self._notes())]
-        )
+        return rendering.as_report(self._headline(), self._table(), self._notes())
 
     def _repr_html_(self) -> str:
         return rendering.as_html(self._headline(), self._table(), self._notes(), alarm="DIFFERS")
@@ -118,14 +161,15 @@ class Comparison:
     def _table(self) -> list[list[str]]:
         table = [["", *self._ran], ["", *(run.where for run in self._ran.values())]]
         for row, expected in self._reference.rows.items():
-            cells = [
-                _closeness(self._runs[title].rows[row], expected)
-                if row not in faults
-                else ("DIFFERS" if self.differences[title] else "drifts")
-                for title, faults in self._faults.items()
-            ]
+            cells = [self._cell(title, row) for title in self._faults]
             table.append([row, f"{str(expected.dtype).removeprefix('torch.')} {list(expected.shape)}", *cells])
         return table
+
+    def _cell(self, title: str, row: str) -> str:
+        if row in self._faults[title]:
+            return "DIFFERS" if self.differences[title] else "drifts"
+        actual = self._runs[title].rows.get(row)
+        return "no gradient" if actual is None else _closeness(actual, self._reference.rows[row])
 
     def _notes(self) -> list[str]:
         notes = [f"{title}: {text}" for title, found in self.differences.items() for text in found]
@@ -139,8 +183,9 @@ class Comparison:
     def _reaches_a_gradient(self) -> bool:
         return any(OPERATORS[call.name].differentiable for call, _ in self._reference.calls)
 
-    def _faults_of(self, run: Run) -> dict[str, str]:
-        rows, expected = run.rows, self._reference.rows
+    def _faults_of(self, run: Run, forward_only: bool) -> dict[str, str]:
+        rows = run.rows
+        expected = {row: t for row, t in self._reference.rows.items() if row.startswith("output") or not forward_only}
         # As in `verify`, gradients are judged on the scale of the upstream ones that reach our operators.
         scale = max((call.least_scale for call, _ in self._reference.calls if call.is_backward), default=1.0)
         faults = {row: "is not among the reference's" for row in rows if row not in expected and row.startswith("out")}
@@ -174,7 +219,7 @@ class Comparison:
         return [pair for call, got, _ in found for pair in nms_findings.contests(call.name, call.arguments, got)]
 
 
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 

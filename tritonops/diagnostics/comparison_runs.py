@@ -6,7 +6,7 @@ import functools
 import inspect
 import pickle
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -20,11 +20,14 @@ from tritonops._cases.evaluation import leaf, seeded_upstream
 from tritonops._core import wrapper
 from tritonops._core.tensors import map_tensors, moved, tensors_in
 from tritonops.diagnostics.calls import Call
-from tritonops.diagnostics.runner import NO_TRITON, Runner, shared_worker
+from tritonops.diagnostics.runner import INTERPRETER, NO_TRITON, Runner, shared_worker
+from tritonops.diagnostics.user_kernels import interpreted_on_the_cpu
 from tritonops.diagnostics.worker import WorkerError
 
 Function = Callable[..., Any]
 MODULE_INPUTS = ("input", "x", "offset", "mask")  # the differentiable arguments of our modules
+# In torch's errors for `.numpy()`, `out=` and changes in place; and for a Function and a custom op without a backward.
+FORWARD_ONLY = ("requires grad", "implement either the backward", "no autograd formula")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class Arguments:
         if isinstance(op, nn.Module) and type(op).__module__.startswith("tritonops."):
             differentiable = MODULE_INPUTS
         return cls(_copied(values), tuple(names), differentiable)
+
+    def starting_with(self, op: Function, first: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """These arguments of `op`, by position and by name, with the `first` replaced."""
+        replaced = Arguments.of(op, tuple(first), {}).positional
+        args = [*first, *(self.values[name] for name in self.positional[len(first) :])]
+        return args, {name: value for name, value in self.values.items() if name not in (*self.positional, *replaced)}
 
 
 @dataclass(frozen=True)
@@ -84,25 +93,49 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from named_tensors(item, f"{name}[{key!r}]")
 
 
-@torch.inference_mode(False)
-def as_it_is(function: Function, arguments: Arguments, where: str = "") -> Run:
+def prepared(function: Function, arguments: Arguments, tracked: bool = True) -> tuple[Function, dict[str, Tensor]]:
+    """A call on fresh copies of the arguments, and by name its tensors that require a gradient."""
     values = _copied(arguments.values)
-    values |= {name: map_tensors(leaf, values[name]) for name in arguments.differentiable if name in values}
+    if tracked:
+        values |= {name: map_tensors(leaf, values[name]) for name in arguments.differentiable if name in values}
+    else:
+        values = map_tensors(Tensor.detach, values)
     inputs = dict(pair for name, value in values.items() for pair in named_tensors(value, name))
     inputs |= dict(function.named_parameters()) if isinstance(function, nn.Module) else {}
-    inputs = {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
-    with torch.enable_grad(), _leaving_no_trace(function):
-        outputs = function(*[values.pop(name) for name in arguments.positional], **values)
-        gradients, tracked = {}, [tensor for _, tensor in named_tensors(outputs, "") if tensor.requires_grad]
-        if inputs and tracked:
-            upstream = [seeded_upstream(tensor) for tensor in tracked]
-            found = torch.autograd.grad(tracked, list(inputs.values()), upstream, allow_unused=True)
+    call = functools.partial(function, *[values.pop(name) for name in arguments.positional], **values)
+    return call, {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+
+
+def tracked_outputs(outputs: Any) -> list[Tensor]:
+    return [tensor for _, tensor in named_tensors(outputs, "") if tensor.requires_grad]
+
+
+@torch.inference_mode(False)
+def as_it_is(function: Function, arguments: Arguments, where: str = "", tracked: bool = True) -> Run:
+    call, inputs = prepared(function, arguments, tracked)
+    with torch.enable_grad(), leaving_no_trace(function):
+        outputs, gradients = call(), {}
+        if inputs and (ends := tracked_outputs(outputs)):
+            upstream = [seeded_upstream(tensor) for tensor in ends]
+            found = torch.autograd.grad(ends, list(inputs.values()), upstream, allow_unused=True)
             gradients = {name: gradient for name, gradient in zip(inputs, found, strict=True) if gradient is not None}
     return Run(where, True, *map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients)))
 
 
+def on_their_function(function: Function, arguments: Arguments) -> Run:
+    """A user's, which may launch Triton kernels on CPU tensors, and may be forward-only."""
+    with interpreted_on_the_cpu() as kernels:
+        try:
+            run = as_it_is(function, arguments)
+        except RuntimeError as error:
+            if not any(words in str(error) for words in FORWARD_ONLY):
+                raise
+            run = as_it_is(function, arguments, tracked=False)
+    return replace(run, where=INTERPRETER) if kernels else run
+
+
 @contextlib.contextmanager
-def _leaving_no_trace(function: Function) -> Iterator[None]:
+def leaving_no_trace(function: Function) -> Iterator[None]:
     """So that every run draws the same random numbers, and finds a module's running statistics as they were."""
     buffers = [(buffer, buffer.clone()) for buffer in function.buffers()] if isinstance(function, nn.Module) else []
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
@@ -138,8 +171,8 @@ class _KernelError(Exception):
     pass
 
 
-def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> Run | None:
-    """None if it has no such name. It runs in a worker: there it is unpatched, and free to crash on a bad RoI."""
+def torchvision_name(op: Function) -> str | None:
+    """`op`'s, if it is ours and torchvision has that name too."""
     ours: Any = type(op) if isinstance(op, nn.Module) else op
     name = getattr(ours, "__name__", "")
     if getattr(tritonops, name, None) is not ours:
@@ -147,6 +180,22 @@ def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> 
     try:
         pkgutil.resolve_name(f"torchvision.ops:{name}")
     except (ImportError, AttributeError, RuntimeError):  # the last: built for another torch
+        return None
+    return name
+
+
+def torchvisions(name: str, module: Any) -> Function:
+    """Its function of that name; or `module`, a copy of ours, turned into its class."""
+    peer = pkgutil.resolve_name(f"torchvision.ops:{name}")
+    if module is None:
+        return peer
+    module.__class__, module.map_levels = peer, None  # ours has the same attributes, but for this cache
+    return module
+
+
+def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> Run | None:
+    """None if it has no such name. It runs in a worker: there it is unpatched, and free to crash on a bad RoI."""
+    if not (name := torchvision_name(op)):
         return None
     module = copy.deepcopy(op).cpu() if isinstance(op, nn.Module) else None
     arguments = replace(arguments, values=moved(arguments.values, "cpu"))
@@ -161,10 +210,7 @@ def on_torchvision(op: Function, arguments: Arguments, device: torch.device) -> 
 def _torchvision(name: str, module: Any, arguments: Arguments, device: torch.device) -> Run:
     import torchvision
 
-    peer = getattr(torchvision.ops, name)
-    if module is not None:  # ours has the same attributes, but for this cache
-        module.__class__, module.map_levels = peer, None
-        peer = module.to(device)
+    peer = torchvisions(name, None if module is None else module.to(device))
     arguments = replace(arguments, values=moved(arguments.values, device))
     return as_it_is(peer, arguments, f"{torchvision.__version__} on {device}")
 

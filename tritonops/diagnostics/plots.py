@@ -9,7 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from tritonops.diagnostics.agreement import difference
+from tritonops.diagnostics.agreement import difference, largest_magnitude
 from tritonops.diagnostics.nms_findings import Array, Contest, Finding
 
 PANEL = 4.0  # inches
@@ -89,7 +89,8 @@ def heat_maps(tensors: dict[str, dict[str, Tensor]]) -> Figure:
     reference = {row: tensor for row, tensor in tensors["reference"].items() if tensor.numel()}
     if not reference:
         raise ValueError("there is nothing to plot: the call returned no elements")
-    rows = list(reference)[:MAX_ROWS]
+    columns = [own for title, own in tensors.items() if title != "reference"] or [reference]
+    rows = [row for row in reference if row.startswith("output") or any(row in own for own in columns)][:MAX_ROWS]
     figure, panels = _grid(len(rows), len(tensors), height=0.75)
     for row, line in zip(rows, panels, strict=True):
         expected = reference[row]
@@ -99,13 +100,14 @@ def heat_maps(tensors: dict[str, dict[str, Tensor]]) -> Figure:
         _heat_map(line[0], expected[plane].double(), f"reference\n{row}{place}", "viridis")
         for axes, (title, actual) in zip(line[1:], others.items(), strict=True):
             if actual is None or actual.shape != expected.shape:
-                axes.set_title(f"{title}\n{'missing' if actual is None else f'has shape {list(actual.shape)}'}")
+                absent = "no gradient" if row.startswith("gradient") else "missing"
+                axes.set_title(f"{title}\n{absent if actual is None else f'has shape {list(actual.shape)}'}")
                 axes.set_axis_off()
                 continue
             got, want = actual[plane].double(), expected[plane].double()
             error = (got - want).abs().masked_fill((got == want) | (got.isnan() & want.isnan()), 0)
             verdict, colours = ("DIFFERS", "Reds") if difference(actual, expected) else ("agrees", "Blues")
-            _heat_map(axes, error, f"{title} {verdict}\nabsolute error", colours, 0, None if error.any() else 1)
+            _heat_map(axes, error, f"{title} {verdict}\nabsolute error", colours, 0, largest_magnitude(error) or 1)
     return figure
 
 

@@ -35,6 +35,10 @@ def as_text(rows: Rows) -> str:
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def as_report(headline: str, rows: Rows, notes: Sequence[str]) -> str:
+    return "\n\n".join([headline, as_text(rows), *notes])
+
+
 def as_html(headline: str, rows: Rows, notes: Sequence[str], alarm: str) -> str:
     """The first row is the header. The word `alarm` stands out wherever it is."""
 

@@ -41,6 +41,10 @@ class Patch:
         return "\n".join(lines + [f"  left alone: {name} ({reason})" for name, reason in self.skipped.items()])
 
 
+def is_patched(name: str) -> bool:
+    return name in _installed
+
+
 def patch_library(name: str) -> Patch:
     """The body of `patch_<name>`."""
     if name in _installed:

@@ -1,0 +1,141 @@
+"""A user's own function under `compare(...).against` and `compare_cases`."""
+
+import re
+
+import pytest
+import torch
+
+import tritonops
+from tests.diagnostics.test_compare import no_kernel, no_peer, titles  # noqa: F401
+from tests.support.fresh_process import run_python
+from tritonops._cases.inputs import chain, clustered_boxes
+
+pytestmark = pytest.mark.usefixtures("no_kernel")
+BOXES = clustered_boxes(4), clustered_boxes(4) + 1
+
+
+class WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        return tritonops.box_iou(a, b)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: tritonops.box_iou(a, b).detach(),
+        lambda a, b: tritonops.box_iou(a, b).numpy(),
+        lambda a, b: torch.abs(tritonops.box_iou(a, b), out=torch.empty(4, 4)),
+        WithoutBackward.apply,
+    ],
+)
+def test_a_forward_only_function_has_no_gradient_and_agrees(function):
+    result = tritonops.compare(tritonops.box_iou, *BOXES).against(function, "mine")
+    assert result.differences == {"mine": []}
+    assert re.search(r"output .* identical\ngradient of boxes1 .* no gradient\n", repr(result))
+    result.assert_agrees()
+    with pytest.raises(AssertionError, match="mine has no gradient"):
+        result.assert_agrees(require_gradients=True)
+
+
+def test_half_a_gradient_differs_and_other_errors_pass_on():
+    result = tritonops.compare(tritonops.box_iou, *BOXES)
+    partial = result.against(lambda a, b: tritonops.box_iou(a, b.detach()), "mine")
+    assert partial.differences == {"mine": ["gradient of boxes2 is missing"]}
+    with pytest.raises(RuntimeError, match="shape"):
+        result.against(lambda a, b: a.view(5))
+
+
+def test_assert_agrees_takes_the_last_column_or_a_name():
+    result = tritonops.compare(tritonops.nms, *chain(3), 0.5)
+    with pytest.raises(AssertionError, match="kernel did not run"):
+        result.assert_agrees()
+    result = result.against(tritonops.nms, "right").against(lambda *_: torch.tensor([0, 1]), "wrong")
+    result.assert_agrees("right")
+    with pytest.raises(AssertionError, match=r"(?s)wrong differs from the reference.*keeps box 1"):
+        result.assert_agrees()
+    with pytest.raises(ValueError, match="name must be one of kernel, right, wrong"):
+        result.assert_agrees("reference")
+
+
+def plain_iou(boxes1, boxes2):
+    a, b = boxes1[:, None], boxes2[None]
+    shared = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).clamp(min=0).prod(2)
+    return (shared / (tritonops.box_area(boxes1)[:, None] + tritonops.box_area(boxes2) - shared)).detach()
+
+
+def test_edge_cases_find_what_an_ordinary_call_hides():
+    result = tritonops.compare_cases(tritonops.box_iou, plain_iou)
+    assert not result
+    assert result.differences["ordinary"] == []
+    assert "nan, expected 0.0" in result.differences["degenerate"][0]
+    assert result.differences["no_images"][0].startswith("raises RuntimeError")
+    assert result.skipped["xywh"] == "plain_iou takes no fmt"
+    assert re.search(r"plain_iou DIFFERS from the reference in \d of", repr(result))
+    assert re.search("ordinary +agrees +no gradient", repr(result))
+    assert "DIFFERS</b>" in result._repr_html_()
+    with pytest.raises(AssertionError, match=r"degenerate +DIFFERS"):
+        result.assert_agrees()
+
+
+def test_a_plot_shows_nan_as_the_only_error_and_no_absent_gradients():
+    result = tritonops.compare_cases(tritonops.box_iou, plain_iou).comparisons["degenerate"]
+    figure = result.plot()
+    assert titles(figure) == ["reference\noutput", "plain_iou DIFFERS\nabsolute error"]
+    assert figure.axes[1].images[0].get_clim() == (0, 1)
+
+
+def test_a_right_function_passes_every_case():
+    result = tritonops.compare_cases(tritonops.box_iou, lambda a, b, **options: tritonops.box_iou(a, b, **options))
+    assert result
+    assert len(result.comparisons["xywh"].gradients["<lambda>"]) == 2
+    result.assert_agrees(require_gradients=True)
+    with pytest.raises(ValueError, match="op must be a function of tritonops"):
+        tritonops.compare_cases(plain_iou, plain_iou)
+
+
+A_USERS_KERNEL = """
+import torch, triton, triton.language as tl, tritonops
+from triton.language import sum as total
+
+SIDES, out = tl.constexpr(2), lambda: "a global that has a local's name, and can't be pickled"
+
+@triton.jit
+def side(boxes, rows, axis, mask):
+    return tl.load(boxes + 4 * rows + SIDES + axis, mask) - tl.load(boxes + 4 * rows + axis, mask)
+
+@triton.autotune([triton.Config({"BLOCK": 2}, num_warps=1), triton.Config({"BLOCK": 8})], key=["count"])
+@triton.jit
+def area_kernel(boxes, out, alias, count, SIDE: tl.constexpr, BLOCK: tl.constexpr, stray: tl.constexpr = 0):
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = rows < count
+    tl.store(alias + rows, SIDE(boxes, rows, 0, mask), mask)
+    width = total(tl.load(out + stray + rows, mask)[:, None], 1)
+    tl.store(out + rows, width * side(boxes, rows, 1, mask), mask)
+
+def area(boxes, stray=0):
+    out = boxes.new_zeros(len(boxes) + 1)[1:]
+    grid = lambda meta: (triton.cdiv(len(boxes), meta["BLOCK"]),)
+    area_kernel[grid](boxes, out, out[:], len(boxes), side, stray=stray)
+    return out
+
+boxes = torch.tensor([[0.0, 0, 2, 3], [1, 1, 5, 5], [0, 0, 1, 7]])
+result = tritonops.benchmark(lambda boxes: tritonops.box_iou(boxes, boxes)[0] * 0 + tritonops.box_area(boxes), boxes)
+result = result.against(area).against(lambda boxes: area(boxes) + 1, "wrong")
+assert (result.costs["area"], result.differences["area"], bool(result.differences["wrong"])) == ({}, [], True)
+print(result)
+try:
+    result.against(lambda boxes: area(boxes, 2**45), "stray")
+except RuntimeError as error:
+    print(error)
+"""
+
+
+def test_a_users_kernel_runs_in_the_interpreter_and_is_not_timed(tmp_path):
+    """In a process whose Triton compiles, as a notebook's does."""
+    pytest.importorskip("triton")
+    (tmp_path / "script.py").write_text(A_USERS_KERNEL)
+    done = run_python(tmp_path / "script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "area: it ran in Triton's interpreter, which is never timed" in done.stdout
+    assert "its process died" in done.stdout

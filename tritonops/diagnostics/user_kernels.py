@@ -1,0 +1,139 @@
+"""Runs a user's Triton kernels on CPU tensors, in the interpreter of our worker process.
+
+Triton chooses its interpreter at import, and a kernel from a notebook can't be imported elsewhere. So each launch sends
+the kernel's source, the globals that it names and its tensors' memory, and takes that memory back.
+"""
+
+import ast
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import io
+import linecache
+import pickle
+import pkgutil
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tritonops._core.tensors import tensors_in
+from tritonops.diagnostics.runner import shared_worker
+
+
+@contextlib.contextmanager
+def interpreted_on_the_cpu() -> Iterator[list[str]]:
+    """Yields the names of the kernels that have run in an interpreter, here or in the worker."""
+    names: list[str] = []
+    if importlib.util.find_spec("triton") is None:
+        yield names
+        return
+    from triton.runtime import Autotuner, JITFunction
+    from triton.runtime.interpreter import InterpretedFunction
+
+    compiled, interpreted, tuned = JITFunction.run, InterpretedFunction.run, Autotuner.run
+
+    def run_compiled(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if warmup or not _on_the_cpu(args, kwargs):
+            return compiled(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+        names.append(kernel.fn.__name__)
+        return _launch_in_the_worker(kernel, grid, args, kwargs)
+
+    def run_interpreted(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        names.append(kernel.fn.__name__)
+        return interpreted(kernel, *args, **kwargs)
+
+    def run_tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        """There is nothing to tune by, so the first configuration runs."""
+        if not _on_the_cpu(args, kwargs):
+            return tuned(tuner, *args, **kwargs)
+        config = tuner.configs[0]
+        if config.pre_hook:
+            config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs())
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    with (
+        mock.patch.object(JITFunction, "run", run_compiled),
+        mock.patch.object(InterpretedFunction, "run", run_interpreted),
+        mock.patch.object(Autotuner, "run", run_tuned),
+    ):
+        yield names
+
+
+def _on_the_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    values = [getattr(value, "base", value) for value in (*args, *kwargs.values())]  # a descriptor's tensor
+    return {tensor.device.type for tensor in tensors_in(values)} == {"cpu"}
+
+
+def _launch_in_the_worker(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    parameters = {name: value for name, value in kwargs.items() if name in kernel.arg_names}  # not `num_warps`
+    bound = inspect.signature(kernel.fn).bind(*args, **parameters)
+    bound.apply_defaults()
+    packer = _Packer(packed := io.BytesIO())
+    packer.dump((kernel, grid(bound.arguments) if callable(grid) else grid, bound.args))
+    memory = list(packer.memory.values())
+    for before, after in zip(memory, shared_worker().call(_launch, packed.getvalue(), memory), strict=True):
+        if not np.array_equal(before, after):  # an input may be read-only
+            before[:] = after
+
+
+class _Packer(pickle.Pickler):
+    """Tensors become views of whole storages, which travel beside the pickle, so those that overlap still do."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.memory: dict[int, np.ndarray] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return None
+        storage = value.untyped_storage()
+        self.memory.setdefault(storage.data_ptr(), torch.empty(0, dtype=torch.uint8).set_(storage).numpy())
+        place = list(self.memory).index(storage.data_ptr())
+        return place, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
+
+    def reducer_override(self, value: Any) -> Any:
+        from triton.runtime.jit import ConstexprFunction, JITCallable
+
+        if isinstance(value, types.ModuleType):
+            return importlib.import_module, (value.__name__,)
+        if not isinstance(value, JITCallable):
+            return NotImplemented
+        function = value.fn
+        if function.__module__.startswith("triton."):
+            return pkgutil.resolve_name, (f"{function.__module__}:{function.__name__}",)
+        named = {node.id for node in ast.walk(ast.parse(value.src)) if isinstance(node, ast.Name)}
+        named -= {function.__name__, *function.__code__.co_varnames}
+        scope = {name: item for name, item in value.get_capture_scope().items() if name in named}
+        decorator = "constexpr_function" if isinstance(value, ConstexprFunction) else "jit"
+        return _defined, (function.__name__, value.src, scope, decorator)
+
+
+def _defined(name: str, source: str, scope: dict[str, Any], decorator: str) -> Any:
+    import triton
+
+    file = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}.py"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the source again
+    scope |= {"__name__": __name__, "_language": triton.language}  # the interpreter looks for it among the globals
+    exec(compile(source, file, "exec"), scope)
+    scope[name] = getattr(triton, decorator)(scope[name])
+    return scope[name]
+
+
+def _launch(packed: bytes, memory: list[np.ndarray]) -> list[np.ndarray]:
+    storages = [torch.tensor(part) for part in memory]
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, view: Any) -> Tensor:
+            place, dtype, *layout = view
+            return torch.empty(0, dtype=dtype).set_(storages[place].untyped_storage(), *layout)
+
+    kernel, grid, args = Unpacker(io.BytesIO(packed)).load()
+    kernel[grid](*args)
+    return [storage.numpy() for storage in storages]
