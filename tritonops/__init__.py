@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tritonops import compat
 from tritonops._core.routing import backend
 from tritonops.compat._engine import Patch
+from tritonops.compat.mmcv._patch import patch_mmcv
 from tritonops.compat.torchvision import patch_torchvision
 from tritonops.compat.transformers import patch_transformers
 from tritonops.compat.ultralytics import patch_ultralytics
@@ -32,7 +33,7 @@ from tritonops.ops.losses import (
 )
 from tritonops.ops.marching_cubes import marching_cubes
 from tritonops.ops.masks import masks_to_boxes, paste_masks
-from tritonops.ops.matching import match_boxes
+from tritonops.ops.matching import match_boxes, max_iou_assign
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
@@ -94,6 +95,7 @@ __all__ = [
     "marching_cubes",
     "masks_to_boxes",
     "match_boxes",
+    "max_iou_assign",
     "ms_deform_attn",
     "multi_proposal",
     "multiscale_roi_align",
@@ -101,6 +103,7 @@ __all__ = [
     "nms_padded",
     "non_max_suppression_with_scores",
     "paste_masks",
+    "patch_mmcv",
     "patch_torchvision",
     "patch_transformers",
     "patch_ultralytics",

@@ -1,4 +1,4 @@
-"""Checks tritonops' kernels against its reference on this machine, and says what its patches know."""
+"""Checks tritonops' kernels against its reference on this machine, and runs scripts under its patches."""
 
 import argparse
 import atexit
@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tritonops.compat._engine.parts import DECLARED_IN
 from tritonops.compat._engine.report import describe
+from tritonops.compat._run import start
 from tritonops.diagnostics import check, machine, rendering, verification
 from tritonops.diagnostics.replay import AGREES, CANNOT_TELL, DIFFERS, replay
 from tritonops.diagnostics.runner import find_runner
@@ -28,7 +29,23 @@ def main(arguments: list[str] | None = None) -> int:
     replaying.add_argument("file", type=Path, metavar="FILE")
     patches = commands.add_parser("patches", help="list the parts of the installed libraries that the patches know")
     patches.add_argument("libraries", nargs="*", metavar="LIBRARY", help="such as torchvision; default: all")
+    running = commands.add_parser("run", help="run a script, patching each library when it is imported")
+    running.add_argument(
+        "--patch", action="append", choices=DECLARED_IN, metavar="NAME",
+        help=f"one of {', '.join(DECLARED_IN)}; may be repeated; default: all",
+    )  # fmt: skip
+    running.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as in python -m")
+    running.add_argument("script", metavar="SCRIPT")
+    running.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
+    parser.add_argument("--local-rank", help=argparse.SUPPRESS)  # torch.distributed.launch puts it first
     options = parser.parse_args(arguments)
+    if options.command == "run":
+        rank = [] if options.local_rank is None else [f"--local-rank={options.local_rank}"]
+        given = sys.argv[1:] if arguments is None else arguments
+        # argparse drops a "--" that follows the script.
+        dashes = ["--"] * (given[: len(given) - len(options.arguments)][-1] == "--")
+        program = [*["-m"] * options.is_module, options.script, *rank, *dashes, *options.arguments]
+        running.error(start(program, options.patch))
     if options.command == "patches":
         if unknown := [name for name in options.libraries if name not in DECLARED_IN]:
             patches.error(f"LIBRARY must be one of {', '.join(DECLARED_IN)}; got {unknown[0]!r}")

@@ -166,6 +166,7 @@ def test_the_reference_route_takes_the_overload_that_waits():
 ROWS = {
     "box_iou": ["boxes1", "bboxes1"],
     "match_boxes": ["gt_boxes"],
+    "max_iou_assign": ["gt_boxes"],
     "probiou": ["boxes1"],
     "dense_box_loss": ["pred_bboxes", "target_bboxes", "weights", "pred_dist"],
     "task_aligned": ["pd_scores", "pd_bboxes", "gt_labels", "gt_bboxes", "mask_gt"],

@@ -33,6 +33,7 @@ SHAPES = {
     "marching_cubes_backward": "V 3, B _ _ _, V, B 2",
     "masks_to_boxes": "_ _ _",
     "match_boxes": "_ 4, _ 4",
+    "max_iou_assign": "_ 4, _ 4",
     "ms_deform_attn": _ATTENTION,
     "ms_deform_attn_backward": f"B Q _, {_ATTENTION}",
     "multi_proposal": "B _ Y X, B _ Y X, B 3",

@@ -1,10 +1,18 @@
 """Assigning anchors to ground truth."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import check_tensor, checked_flag, checked_float
+from tritonops._core.checks import check_tensor, checked_flag, checked_float, detached
+from tritonops._core.dtypes import compute_dtype
 from tritonops._core.wrapper import operator
+
+
+class MaxIoUAssignment(NamedTuple):
+    gt_inds: Tensor
+    max_overlaps: Tensor
 
 
 def match_boxes(
@@ -37,6 +45,46 @@ def match_boxes(
     )
 
 
+def max_iou_assign(
+    gt_boxes: Tensor,
+    anchors: Tensor,
+    pos_iou_thr: float,
+    neg_iou_thr: float,
+    min_pos_iou: float = 0.0,
+    match_low_quality: bool = True,
+) -> MaxIoUAssignment:
+    """MMDetection's `MaxIoUAssigner`, without the IoU matrix and with no host sync.
+
+    A ground truth that isn't finite takes no part, and such an anchor is ignored. With no ground truth, every other
+    anchor is background.
+
+    Args:
+        gt_boxes: `[G, 4]` as `(x1, y1, x2, y2)`.
+        anchors: `[N, 4]` likewise.
+        pos_iou_thr: an anchor whose highest IoU is at least this goes to that ground truth, the first of equals.
+        neg_iou_thr: any other whose highest IoU is below this is background.
+        min_pos_iou: the least IoU of a low-quality match.
+        match_low_quality: each ground truth in turn takes the anchors that it overlaps most, whoever had them.
+
+    Returns:
+        `gt_inds`, int64 `[N]`: one more than the ground truth's index, 0 for background, or -1 to ignore. And
+        `max_overlaps`, `[N]`: each anchor's highest IoU, float64 if either input is and float32 otherwise.
+    """
+    check_tensor("gt_boxes", gt_boxes, "G", 4)
+    check_tensor("anchors", anchors, "N", 4)
+    high, low = checked_float("pos_iou_thr", pos_iou_thr), checked_float("neg_iou_thr", neg_iou_thr)
+    claims = checked_float("min_pos_iou", min_pos_iou), checked_flag("match_low_quality", match_low_quality)
+    return MaxIoUAssignment(*_max_iou_assign(detached(gt_boxes), detached(anchors), high, low, *claims))
+
+
 @operator("assignment.matching")
 def _match_boxes(gt_boxes: Tensor, anchors: Tensor, high: float, low: float, allow_low_quality: bool) -> Tensor:
     return anchors.new_empty(anchors.shape[0], dtype=torch.int64)
+
+
+@operator("assignment.matching")
+def _max_iou_assign(
+    gt_boxes: Tensor, anchors: Tensor, high: float, low: float, least_claim: float, claims: bool
+) -> tuple[Tensor, Tensor]:
+    count, dtype = anchors.shape[0], compute_dtype(gt_boxes, anchors)
+    return anchors.new_empty(count, dtype=torch.int64), anchors.new_empty(count, dtype=dtype)

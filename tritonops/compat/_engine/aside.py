@@ -56,11 +56,11 @@ class Guard:
 
 def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Function:
     """Runs the part's replacement where that is right. To pickle and TorchScript it's `original`."""
-    applies, retries = part.applies, part.retries
+    applies, retries, sole = part.applies, part.retries and not part.sole, part.sole
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_transformed() or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
+        if (not sole and _is_transformed()) or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
             return original(*args, **kwargs)
         if not retries:
             return replacement(*args, **kwargs)

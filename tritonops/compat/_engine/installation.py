@@ -27,18 +27,24 @@ class Installation:
             self._undo.pop()()
 
     def _locate(self, name: str) -> places.Place:
-        return places.locate(f"{self.library.name}.{name}")
+        return places.locate(self.library.full(name))
 
     def _install(self, part: Part) -> Guard:
         library, place = self.library, self._locate(part.name)
         guard, original, binding = Guard(place.owner), place.get(), None
-        if inspect.isclass(place.owner):
+        kind = places.autograd_function_of(original)
+        if inspect.isclass(place.owner) and not kind:
             method = inspect.getattr_static(*place)
             if isinstance(method, staticmethod | classmethod):
                 original, binding = method.__func__, type(method)
         either = stand_in(library.name, part, original, guard)
         self._undo.append(guard.disarm)  # for the copies that others have taken
-        if part.held_as:
+        if kind:
+            self._undo.append(places.put_as_apply(kind, either))
+            if kind is not place.owner:
+                either.__module__, either.__qualname__ = place.owner.__name__, place.key  # for pickle
+                self._undo.append(places.put_in_modules(place, either, library.importers, ()))
+        elif part.held_as:
             for name in part.held_as:
                 self._undo.append(places.put_over_attribute(self._locate(name), original, Portable(either)))
         elif isinstance(place.owner, dict):
@@ -46,7 +52,7 @@ class Installation:
         elif inspect.isclass(place.owner):
             self._undo.append(places.put_in_class(place, binding(either) if binding else either))
         else:
-            spared = [f"{library.name}.{name}" for name in part.spares]
+            spared = [library.full(name) for name in part.spares]
             if either.__module__ in spared:
                 either.__module__ = place.owner.__name__  # where pickle will find it
             self._undo.append(places.put_in_modules(place, either, library.importers, spared))

@@ -9,6 +9,7 @@ Function = Callable[..., Any]
 
 # The module of each library's `LIBRARY`. It may import that library, so it's named here and imported when needed.
 DECLARED_IN = {
+    "mmcv": "tritonops.compat.mmcv._patch._parts",
     "torchvision": "tritonops.compat.torchvision._parts",
     "transformers": "tritonops.compat.transformers._parts",
     "ultralytics": "tritonops.compat.ultralytics._parts",
@@ -17,10 +18,11 @@ DECLARED_IN = {
 
 @dataclass(frozen=True)
 class Part:
-    """One thing that is replaced. All names are relative to the library's package.
+    """One thing that is replaced. Names are relative to the library's package, unless they start with a companion.
 
     Attributes:
-        name: `module.function`, `module.Class.method` or `module.TABLE[key]`.
+        name: `module.function`, `module.Class.method` or `module.TABLE[key]`. An autograd function's `apply` is
+            replaced in its class and under this name.
         replacement: takes the same arguments. It doesn't inherit the original's decorators.
         known: the fingerprints of `name` and `covers` together, one for each version that it was written for.
         covers: the other code whose job the replacement does. If a user replaces some of that, at any time, or
@@ -33,6 +35,7 @@ class Part:
         held_as: `module.Class.attribute`s in which objects keep the function. It's then replaced only where they read
             it from there, so objects of any age use ours and pickle as before.
         spares: modules in which the function keeps its name, because pickles look for it there.
+        sole: the original can't run here, so the replacement gets every call, whatever transforms it.
         optional: some supported versions lack it, which is worth no warning.
     """
 
@@ -47,6 +50,7 @@ class Part:
     retries: bool = True
     held_as: tuple[str, ...] = ()
     spares: tuple[str, ...] = ()
+    sole: bool = False
     optional: bool = False
 
 
@@ -55,12 +59,18 @@ class Library:
     """A package's parts. A replaced function is followed into the modules under `importers` that took it by name.
 
     `unsupported` names what a user might expect to be replaced, and says why it isn't. That is worth no warning.
+    `companions` are other packages that have parts, and `notes` what else the user should know that the patch did.
     """
 
     name: str
     parts: tuple[Part, ...]
     importers: tuple[str, ...] = ()
     unsupported: Mapping[str, str] = field(default_factory=dict)
+    companions: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def full(self, name: str) -> str:
+        return name if name.partition(".")[0] in self.companions else f"{self.name}.{name}"
 
 
 def declared(name: str) -> Library:

@@ -16,12 +16,15 @@ class Patch:
     Attributes:
         replaced: the dotted names of the functions and methods that now lead to tritonops.
         skipped: for each one that was left alone, why.
+        notes: what else it did, in sentences.
     """
 
-    def __init__(self, library: str, objections: dict[str, str | None], was_patched: bool) -> None:
-        self.replaced = tuple(f"{library}.{name}" for name, why in objections.items() if not why)
-        self.skipped = {f"{library}.{name}": why for name, why in objections.items() if why}
-        self._library, self._was_patched = library, was_patched
+    def __init__(self, installation: Installation, was_patched: bool) -> None:
+        library, objections = installation.library, installation.objections
+        self.replaced = tuple(library.full(name) for name, why in objections.items() if not why)
+        self.skipped = {library.full(name): why for name, why in objections.items() if why}
+        self.notes = library.notes
+        self._library, self._was_patched = library.name, was_patched
 
     def undo(self) -> None:
         """Restores the library, however often it was patched."""
@@ -38,25 +41,26 @@ class Patch:
     def __repr__(self) -> str:
         lines = [f"tritonops replaced {len(self.replaced)} parts of {self._library}"]
         lines += [f"  {name}" for name in self.replaced]
-        return "\n".join(lines + [f"  left alone: {name} ({reason})" for name, reason in self.skipped.items()])
+        lines += [f"  left alone: {name} ({reason})" for name, reason in self.skipped.items()]
+        return "\n".join([*lines, *self.notes])
 
 
 def patch_library(name: str) -> Patch:
     """The body of `patch_<name>`."""
-    if name in _installed:
-        return Patch(name, _installed[name].objections, was_patched=True)
     try:
         version = installed_version(name)
     except ImportError as error:
         raise ImportError(f"patch_{name} needs {name} to be installed") from error
+    if name in _installed:  # perhaps just now: under `python -m tritonops run`, importing a library patches it
+        return Patch(_installed[name], was_patched=True)
     installation = Installation(declared(name))
     objections = installation.objections
     unknown = [
-        f"{name}.{part.name} ({objections[part.name]})"
+        f"{installation.library.full(part.name)} ({objections[part.name]})"
         for part in installation.library.parts
         if objections[part.name] and not (part.optional and objections[part.name] == LACKING)
     ]
     _installed[name] = installation
     if unknown:
         warnings.warn(f"tritonops left these parts of {name} {version} alone: {'; '.join(unknown)}", stacklevel=3)
-    return Patch(name, objections, was_patched=False)
+    return Patch(installation, was_patched=False)

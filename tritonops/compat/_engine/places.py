@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+import torch
+
 from tritonops.compat._engine.parts import Function
 
 Undo = Callable[[], None]
@@ -28,11 +30,18 @@ def locate(name: str) -> Place:
     package, *steps = path.split(".")
     owner = importlib.import_module(package)
     for step in steps:
-        if hasattr(owner, "__path__") and not hasattr(owner, step):
+        # A package may bind a submodule's name to the function in it.
+        if hasattr(owner, "__path__") and (not hasattr(owner, step) or f"{owner.__name__}.{step}" in sys.modules):
             owner = importlib.import_module(f"{owner.__name__}.{step}")
         else:
             owner = getattr(owner, step)
     return Place(owner, key)
+
+
+def autograd_function_of(function: Any) -> Any:
+    """The class whose `apply` this is, or None."""
+    owner = getattr(function, "__self__", None)
+    return owner if inspect.isclass(owner) and issubclass(owner, torch.autograd.Function) else None
 
 
 def put_entry(place: Place, new: Function) -> Undo:
@@ -60,6 +69,15 @@ def put_in_class(place: Place, new: Any) -> Undo:
             setattr(owner, key, old)
 
     return undo
+
+
+def put_as_apply(kind: Any, new: Function) -> Undo:
+    """A subclass has a `forward` or `backward` of its own, and so keeps torch's `apply`."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return new(*args, **kwargs) if cls is kind else super(kind, cls).apply(*args, **kwargs)
+
+    return put_in_class(Place(kind, "apply"), classmethod(apply))
 
 
 def put_in_modules(place: Place, new: Function, importers: Collection[str], spared: Collection[str]) -> Undo:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tritonops.compat._engine.fingerprint import fingerprint
 from tritonops.compat._engine.parts import Function, Library, Part
-from tritonops.compat._engine.places import locate
+from tritonops.compat._engine.places import autograd_function_of, locate
 
 LACKING = "this version lacks it"
 
@@ -13,16 +13,16 @@ LACKING = "this version lacks it"
 def objection(library: Library, part: Part) -> str | None:
     """Why the part must be left alone, if it must."""
     try:
-        original = locate(f"{library.name}.{part.name}").get()
+        original = locate(library.full(part.name)).get()
         for name in part.held_as:
-            locate(f"{library.name}.{name}")
+            locate(library.full(name))
     except (AttributeError, ImportError, KeyError):
         return LACKING
     if part.like:
         theirs = _parameters(original)
         return None if theirs == _parameters(part.like)[: len(theirs)] else "its arguments differ"
     try:
-        code = [original, *(locate(f"{library.name}.{name}").get() for name in part.covers)]
+        code = [original, *(locate(library.full(name)).get() for name in part.covers)]
         found = fingerprint(*code)
     except (AttributeError, ImportError, KeyError, OSError, SyntaxError, TypeError):
         return "its source code can't be found"
@@ -32,12 +32,14 @@ def objection(library: Library, part: Part) -> str | None:
 
 
 def _parameters(function: Function) -> list[tuple[str, Any]]:
-    return [(parameter.name, parameter.default) for parameter in inspect.signature(function).parameters.values()]
+    kind = autograd_function_of(function)
+    parameters = list(inspect.signature(kind.forward if kind else function).parameters.values())
+    return [(parameter.name, parameter.default) for parameter in parameters[1 if kind else 0 :]]
 
 
 def _is_wrapped_by_another(library: Library, function: Any) -> bool:
     """A wrapper made with `functools.wraps` shows the source of what it wraps, but keeps its own globals."""
-    packages = {"torch", library.name, *(name.partition(".")[0] for name in library.importers)}
+    packages = {"torch", library.name, *library.companions, *(name.partition(".")[0] for name in library.importers)}
     while hasattr(function, "__wrapped__"):
         if inspect.isfunction(function) and function.__globals__.get("__name__", "").partition(".")[0] not in packages:
             return True

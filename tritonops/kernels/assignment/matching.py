@@ -52,41 +52,67 @@ def _peaks_kernel(gt_boxes, anchors, peaks, truths, count, ANCHORS: tl.constexpr
 
 @kernel(threads=32)
 def _match_kernel(
-    gt_boxes, anchors, peaks, matches, truths, count, high: tl.float64, low: tl.float64,
-    DTYPE: tl.constexpr, ANCHORS: tl.constexpr,
+    gt_boxes, anchors, peaks, matches, overlaps, truths, count, high: tl.float64, low: tl.float64,
+    least_claim: tl.float64, DTYPE: tl.constexpr, ANCHORS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With `peaks`, an anchor that reaches some ground truth's highest IoU keeps its match however poor."""
+    """With `peaks`, a ground truth claims the anchors that reach its highest IoU, if that is `least_claim` or more.
+
+    Without `overlaps` the rule is torchvision's, where a claimed anchor keeps its own best match, however poor. With
+    them it is MMDetection's, where it goes to the last claimant.
+    """
     column = tl.program_id(0).to(tl.int64) * ANCHORS + tl.arange(0, ANCHORS)
     anchor, finite_anchor = _load(anchors, column, count, DTYPE)
     best, match = tl.full((ANCHORS,), -1, DTYPE), tl.zeros((ANCHORS,), tl.int32)
-    promoted = tl.zeros((ANCHORS,), tl.int1)
+    claimant = tl.full((ANCHORS,), -1, tl.int32)
     index = 0
     while index < truths:
         truth, finite = _load(gt_boxes, index, truths, DTYPE)
         iou = tl.where(finite, _iou(truth, anchor), -1)
         match, best = tl.where(iou > best, index, match), tl.maximum(iou, best)
         if peaks is not None:
-            promoted |= iou == tl.load(peaks + index)
+            peak = tl.load(peaks + index)
+            claimant = tl.where(iou == tl.where(peak >= rounded(least_claim, DTYPE), peak, -2), index, claimant)
         index += 1
-    verdict = tl.where(best >= rounded(low, best.dtype), BETWEEN, BELOW_LOW)
-    verdict = tl.where(promoted | (best >= rounded(high, best.dtype)), match, verdict)
-    tl.store(matches + column, tl.where(finite_anchor & (best >= 0), verdict, BELOW_LOW), column < count)
+    verdict = tl.where(best >= rounded(low, DTYPE), BETWEEN, BELOW_LOW)
+    verdict = tl.where(best >= rounded(high, DTYPE), match, verdict)
+    if overlaps is None:
+        verdict = tl.where(finite_anchor & (best >= 0), tl.where(claimant >= 0, match, verdict), BELOW_LOW)
+    else:
+        verdict = tl.where(claimant >= 0, claimant, tl.where(best >= 0, verdict, BELOW_LOW))
+        verdict = tl.where(finite_anchor, verdict, BETWEEN) + 1
+        tl.store(overlaps + column, tl.maximum(best, 0), column < count)
+    tl.store(matches + column, verdict, column < count)
 
 
 def match_boxes(gt_boxes: Tensor, anchors: Tensor, high: float, low: float, allow_low_quality: bool) -> Tensor:
+    if gt_boxes.shape[0] == 0:
+        return anchors.new_full((anchors.shape[0],), BELOW_LOW.value, dtype=torch.int64)
+    return _matched(gt_boxes, anchors, None, high, low, 0.0, allow_low_quality)
+
+
+def max_iou_assign(
+    gt_boxes: Tensor, anchors: Tensor, high: float, low: float, least_claim: float, claims: bool
+) -> tuple[Tensor, Tensor]:
+    overlaps = anchors.new_empty(anchors.shape[0], dtype=compute_dtype(gt_boxes, anchors))
+    return _matched(gt_boxes, anchors, overlaps, high, low, least_claim, claims), overlaps
+
+
+def _matched(
+    gt_boxes: Tensor, anchors: Tensor, overlaps: Tensor | None, high: float, low: float, least_claim: float, claims: bool
+) -> Tensor:
     truths, count, block = gt_boxes.shape[0], anchors.shape[0], tuning().match_boxes_anchors
-    if truths == 0 or count == 0:
-        return anchors.new_full((count,), BELOW_LOW.value, dtype=torch.int64)
+    matches = anchors.new_empty(count, dtype=torch.int64)
+    if count == 0:
+        return matches
     first, second, peaks = Matrix(gt_boxes, *gt_boxes.stride()), Matrix(anchors, *anchors.stride()), None
-    if allow_low_quality:
+    if claims and truths:
         spans = cdiv(count, SPAN.value)
         peaks = anchors.new_empty(spans, truths, dtype=compute_dtype(gt_boxes, anchors))
         _peaks_kernel.launch(list_grid(spans, truths, TRUTHS.value), first, second, peaks, truths, count, block)
         if spans > 1:
             peaks = peaks.amax(0)
-    matches = anchors.new_empty(count, dtype=torch.int64)
     _match_kernel.launch(
-        (cdiv(count, block),), first, second, peaks, matches, truths, count, high, low,
+        (cdiv(count, block),), first, second, peaks, matches, overlaps, truths, count, high, low, least_claim,
         triton_dtype(gt_boxes, anchors), block,
     )  # fmt: skip
     return matches

@@ -1,0 +1,47 @@
+"""Where MMCV's callers expect something other than `tritonops.compat.mmcv` gives."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from tritonops._core.checks import detached
+from tritonops.compat import mmcv as ours
+from tritonops.compat._engine.parts import Function
+from tritonops.ops.attention import ms_deform_attn
+
+
+def as_measurement(overlap: Function) -> Function:
+    """MMCV's IoU matrices have the boxes' type and no gradient, so losses use them as targets without detaching."""
+
+    @functools.wraps(overlap)
+    def measure(*args: Any, **kwargs: Any) -> Tensor:
+        result = detached(overlap(*args, **kwargs))
+        first = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+        return result.to(first.dtype) if first.is_floating_point() else result
+
+    return measure
+
+
+def batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
+) -> tuple[Tensor, Tensor]:
+    nms_cfg = None if nms_cfg is None else {**nms_cfg, "type": _nms_type(nms_cfg)}
+    return ours.batched_nms(boxes, scores, idxs, nms_cfg, class_agnostic)
+
+
+def is_known_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Any, class_agnostic: bool = False) -> bool:
+    return nms_cfg is None or _nms_type(nms_cfg) in ("nms", "soft_nms", "nms_rotated", "nms_quadri")
+
+
+def _nms_type(nms_cfg: Mapping[str, Any]) -> Any:
+    """Configs written in Python give MMCV's function in place of its name."""
+    kind = nms_cfg.get("type", "nms")
+    return kind.__name__ if getattr(kind, "__module__", None) == "mmcv.ops.nms" else kind
+
+
+def attention(
+    value: Tensor, value_spatial_shapes: Tensor, sampling_locations: Tensor, attention_weights: Tensor
+) -> Tensor:
+    return ms_deform_attn(value, value_spatial_shapes, None, sampling_locations, attention_weights)
