@@ -4,7 +4,6 @@ import contextlib
 import io
 import re
 import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -16,8 +15,7 @@ import tritonops
 from bench.syncs import count_syncs
 from tests.support import detectors, distributed_step
 from tests.support.fresh_process import run_python
-from tests.support.routes import compiled_only, reference
-from tritonops._core import wrapper
+from tests.support.routes import compiled_only, operators_run, reference
 from tritonops._core.tensors import tensors_in
 
 RCNN = {"rpn_proposals", "match_boxes", "pyramid_roi_align", "roi_align_backward", "nms_padded"}
@@ -35,13 +33,7 @@ OPERATORS = {
 @contextlib.contextmanager
 def patched():
     """Yields the names of our operators that have run."""
-    ran, call = set(), wrapper.Operator.__call__
-
-    def noting(operator, *args):
-        ran.add(operator.name)
-        return call(operator, *args)
-
-    with tritonops.patch_torchvision(), mock.patch.object(wrapper.Operator, "__call__", noting):
+    with tritonops.patch_torchvision(), operators_run() as ran:
         yield ran
 
 
@@ -73,7 +65,7 @@ def test_same_losses_gradients_and_detections(route, name):
     assert all(len(image["boxes"]) > 1 for image in expected[1])
     with patched() as ran, route.active():
         assert_close(both_steps(model, *inputs), expected)
-    assert ran == OPERATORS[name]
+    assert ran.keys() == OPERATORS[name]
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -101,7 +93,7 @@ def test_autocast(route, name, dtype):
     exact, _ = detectors.train_step(model, *inputs)
     with patched() as ran, route.active(), torch.autocast(route.device, dtype):
         (losses, gradients), found = both_steps(model, *inputs)
-    assert ran == OPERATORS[name]
+    assert ran.keys() == OPERATORS[name]
     assert all(tensor.isfinite().all() for tensor in tensors_in((gradients, found)))
     assert all(len(image["boxes"]) for image in found)
     # Other proposals may win in half precision, so only the losses over anchors compare.

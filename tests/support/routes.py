@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import tritonops
-from tritonops._core import bridge
+from tritonops._core import bridge, wrapper
 from tritonops._core.tensors import map_tensors, moved
 from tritonops.diagnostics.launches import recorded_launches
 
@@ -52,3 +53,16 @@ class Route:
 
 reference = Route("reference", "cpu")
 kernel = Route("triton", DEVICE)
+
+
+@contextlib.contextmanager
+def operators_run():
+    """Yields how often each of our operators has run, on either route."""
+    ran, call = Counter(), wrapper.Operator.__call__
+
+    def noting(operator, *args):
+        ran[operator.name] += 1
+        return call(operator, *args)
+
+    with mock.patch.object(wrapper.Operator, "__call__", noting):
+        yield ran

@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import functools
-from collections import Counter
-from unittest import mock
 
 import torch
 import transformers as hf
 
 import tritonops
-from tritonops._core import wrapper
+from tests.support.routes import operators_run
 
 CLASSES, QUERIES, SIDE = 5, 6, 64
 
@@ -150,11 +148,5 @@ def assert_same_gradients(actual, expected):
 @contextlib.contextmanager
 def patched():
     """Yields how often each of our operators has run."""
-    ran, call = Counter(), wrapper.Operator.__call__
-
-    def noting(operator, *args):
-        ran[operator.name] += 1
-        return call(operator, *args)
-
-    with tritonops.patch_transformers(), mock.patch.object(wrapper.Operator, "__call__", noting):
+    with tritonops.patch_transformers(), operators_run() as ran:
         yield ran

@@ -3,15 +3,13 @@
 import contextlib
 import copy
 import functools
-from collections import Counter
-from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tritonops
+from tests.support.routes import operators_run
 from tests.support.ultralytics_sandbox import import_ultralytics
-from tritonops._core import wrapper
 
 ultralytics = import_ultralytics()
 
@@ -91,11 +89,5 @@ def assert_same_step(actual, expected, tolerance=1e-4):
 @contextlib.contextmanager
 def patched():
     """Yields how often each of our operators has run."""
-    ran, call = Counter(), wrapper.Operator.__call__
-
-    def noting(operator, *args):
-        ran[operator.name] += 1
-        return call(operator, *args)
-
-    with tritonops.patch_ultralytics(), mock.patch.object(wrapper.Operator, "__call__", noting):
+    with tritonops.patch_ultralytics(), operators_run() as ran:
         yield ran

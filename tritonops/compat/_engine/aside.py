@@ -78,7 +78,8 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Func
         return _tritonops_choose(args, kwargs)
 
     # TorchScript reads the source of `__wrapped__`, but looks its names up in the globals of the function itself.
-    return functools.update_wrapper(_with_own_code(entry, original.__globals__), original)
+    namespace = getattr(original, "__globals__", globals())  # an autograd function's `apply` may be built in
+    return functools.update_wrapper(_with_own_code(entry, namespace), original)
 
 
 def _with_own_code(function: Function, namespace: dict[str, Any]) -> Function:

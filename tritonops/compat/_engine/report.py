@@ -15,4 +15,6 @@ def describe(name: str) -> str:
     known = sum(not why for why in objections.values())
     lines = [f"  left alone  {part}: {why}" if why else f"  known       {part}" for part, why in objections.items()]
     lines += [f"  left alone  {part}: {why}" for part, why in library.unsupported.items()]
-    return "\n".join([f"{name} {version}: patch_{name}() knows {known} of {len(objections)} parts", *lines, *library.notes])
+    return "\n".join(
+        [f"{name} {version}: patch_{name}() knows {known} of {len(objections)} parts", *lines, *library.notes]
+    )

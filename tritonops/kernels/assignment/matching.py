@@ -98,7 +98,13 @@ def max_iou_assign(
 
 
 def _matched(
-    gt_boxes: Tensor, anchors: Tensor, overlaps: Tensor | None, high: float, low: float, least_claim: float, claims: bool
+    gt_boxes: Tensor,
+    anchors: Tensor,
+    overlaps: Tensor | None,
+    high: float,
+    low: float,
+    least_claim: float,
+    claims: bool,
 ) -> Tensor:
     truths, count, block = gt_boxes.shape[0], anchors.shape[0], tuning().match_boxes_anchors
     matches = anchors.new_empty(count, dtype=torch.int64)

@@ -3,6 +3,7 @@
 Loading stays restricted to weights: only what those logs are made of is allowed too, and only within MMEngine's loader.
 """
 
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ def load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 def _statistic(owner: Any, name: str) -> Any:
     """A log names its statistics through `getattr`, which unrestricted would reach any code."""
     if owner is not HistoryBuffer or name not in ("current", "max", "mean", "min"):
-        raise RuntimeError(f"the checkpoint asks for the attribute {name!r} of {owner!r}, which isn't part of a log")
+        raise UnpicklingError(f"the checkpoint asks for the attribute {name!r} of {owner!r}, which isn't part of a log")
     return getattr(owner, name)
 
 

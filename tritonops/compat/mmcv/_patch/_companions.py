@@ -1,5 +1,6 @@
 """Importing the libraries that are built on MMCV, whose last releases refuse the last releases of what they need."""
 
+import collections.abc
 import contextlib
 import importlib
 import importlib.util
@@ -7,8 +8,8 @@ import warnings
 from collections.abc import Iterator
 from unittest import mock
 
-# In the order in which they need each other, with the module that holds the parts.
-COMPANIONS = {"mmdet": "mmdet.models", "mmrotate": "mmrotate", "mmdet3d": "mmdet3d.models"}
+# In the order in which they need each other, with the module that imports their operators.
+COMPANIONS = {"mmdet": "mmdet.models", "mmrotate": "mmrotate.models", "mmdet3d": "mmdet3d.models"}
 # The releases that we have run them on, and for each the version to show them.
 _SHOWN_AS = {"mmcv": (("2.2.", "2.3."), "2.1.0"), "mmdet": (("3.2.", "3.3.", "3.4.", "3.5."), "3.1.0")}
 
@@ -21,7 +22,9 @@ def import_companions() -> tuple[list[str], list[str]]:
             continue
         try:
             notes += _import_past_refusal(package, ["mmcv", *imported])
-            importlib.import_module(module)
+            # MMRotate 1.0.0rc1 takes this name from where it was until Python 3.9.
+            with mock.patch.object(collections, "Sequence", collections.abc.Sequence, create=True):
+                importlib.import_module(module)
         except Exception as error:  # the user may not need this one, and if so will meet the error again
             notes.append(f"{package} is installed but can't be imported ({type(error).__name__}: {error}).")
             warnings.warn(notes[-1], stacklevel=1)

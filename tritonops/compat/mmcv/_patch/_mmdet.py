@@ -46,7 +46,9 @@ def assign_by_iou(self: Any, pred_instances: Any, gt_instances: Any, *_args: Any
     return _result(gt_inds, overlaps, gt_instances.labels)
 
 
-def needs_no_matrix(self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignore: Any = None, **_: Any) -> bool:
+def needs_no_matrix(
+    self: Any, pred_instances: Any, gt_instances: Any, gt_instances_ignore: Any = None, **_: Any
+) -> bool:
     ignores = self.ignore_iof_thr > 0 and gt_instances_ignore is not None and gt_instances_ignore.bboxes.numel() > 0
     boxes = get_box_tensor(gt_instances.bboxes), get_box_tensor(pred_instances.priors)
     return (
@@ -81,7 +83,9 @@ def has_overlaps(self: Any, overlaps: Tensor, gt_labels: Tensor) -> bool:
 
 
 def assign_by_cost(self: Any, pred_instances: Any, gt_instances: Any, img_meta: Any = None, **_: Any) -> Any:
-    terms = [term(pred_instances=pred_instances, gt_instances=gt_instances, img_meta=img_meta) for term in self.match_costs]
+    terms = [
+        term(pred_instances=pred_instances, gt_instances=gt_instances, img_meta=img_meta) for term in self.match_costs
+    ]
     queries, truths = linear_sum_assignment(torch.stack(terms).sum(0))
     # A ground truth that has no finite cost is paired as (-1, -1), and lands in a spare first place.
     gt_inds = queries.new_zeros(len(pred_instances) + 1).scatter_(0, queries + 1, truths + 1)[1:]

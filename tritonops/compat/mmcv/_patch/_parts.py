@@ -79,7 +79,11 @@ PARTS = (
         takes_original=True,
     ),
     Part(
-        "mmengine.runner.CheckpointLoader.load_checkpoint", _checkpoints.load, {"04b6c44b9bc6"}, takes_original=True, retries=False
+        "mmengine.runner.CheckpointLoader.load_checkpoint",
+        _checkpoints.load,
+        {"04b6c44b9bc6"},
+        takes_original=True,
+        retries=False,
     ),
     *(_mmdet_parts() if "mmdet" in _IMPORTED else ()),
 )

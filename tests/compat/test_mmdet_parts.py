@@ -1,0 +1,132 @@
+"""Each fused route of `patch_mmcv` against MMDetection's own code, and where it steps aside."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tritonops
+from tests.support import mm_models
+from tests.support.routes import operators_run
+from tritonops._cases.inputs import generator, grid_boxes
+from tritonops._cases.roi.inputs import feature_map
+from tritonops.diagnostics.agreement import assert_same
+
+
+@pytest.fixture(scope="module")
+def patch():
+    with tritonops.patch_mmcv() as patch:
+        yield patch
+
+
+def both(patch, function):
+    """Its result with the fused routes, which must be that without, and the operators that they ran."""
+    with operators_run() as ran:
+        result = function()
+    with mm_models.unfused(patch):
+        assert_same(result, function())
+    return result, set(ran)
+
+
+def instances(**fields):
+    from mmengine.structures import InstanceData
+
+    return InstanceData(**fields)
+
+
+def assignment(assigner, *args):
+    result = assigner.assign(*args)
+    overlaps = [] if result.max_overlaps is None else [result.max_overlaps]
+    return torch.tensor(result.num_gts), result.gt_inds, result.labels, *overlaps
+
+
+def by_iou(patch, truths, anchors, seed, ignored=None, **options):
+    from mmdet.models.task_modules import MaxIoUAssigner
+    from mmdet.structures.bbox import HorizontalBoxes
+
+    calculator = {"type": "mmdet.BboxOverlaps2D"}
+    assigner = MaxIoUAssigner(**{"pos_iou_thr": 0.5, "neg_iou_thr": 0.25, "iou_calculator": calculator} | options)
+    boxes = grid_boxes(truths, seed)
+    gt = instances(bboxes=HorizontalBoxes(boxes) if seed % 2 else boxes, labels=torch.arange(truths) + 7)
+    return both(patch, lambda: assignment(assigner, instances(priors=grid_boxes(anchors, seed + 1)), gt, ignored))[1]
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 12), st.integers(0, 60), st.integers(0, 99), st.sampled_from([0.0, 0.1, 0.25]), st.booleans())
+def test_max_iou_assigner(patch, truths, anchors, seed, least, low_quality):
+    ran = by_iou(patch, truths, anchors, seed, min_pos_iou=least, match_low_quality=low_quality)
+    assert ran == {"max_iou_assign"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"gt_max_assign_all": False}, {"neg_iou_thr": (0.1, 0.3)}, {"neg_iou_thr": 1}, {"ignore_iof_thr": 0.5}],
+    ids=str,
+)
+@settings(max_examples=15)
+@given(st.integers(0, 12), st.integers(1, 60), st.integers(0, 99), st.sampled_from([0.0, 0.2]))
+def test_max_iou_assigner_where_it_needs_the_matrix(patch, options, truths, anchors, seed, least):
+    assert not by_iou(patch, truths, anchors, seed, instances(bboxes=grid_boxes(2, 5)), min_pos_iou=least, **options)
+
+
+@pytest.mark.parametrize(("queries", "truths"), [(9, 4), (3, 5), (4, 0)])
+def test_hungarian_assigner(patch, queries, truths):
+    from mmdet.models.task_modules import HungarianAssigner
+
+    assigner = HungarianAssigner([{"type": "mmdet.FocalLossCost"}, {"type": "mmdet.IoUCost"}])
+    scores = torch.randn(queries, 6, generator=generator())
+    sets = (
+        instances(scores=scores, bboxes=grid_boxes(queries)),
+        instances(labels=torch.arange(truths), bboxes=grid_boxes(truths, 1)),
+    )
+    assert both(patch, lambda: assignment(assigner, *sets))[1] == ({"linear_sum_assignment"} if truths else set())
+    if truths:
+        scores[:, 1] = math.nan  # SciPy would raise
+        assert sorted(assigner.assign(*sets).labels.tolist())[-3:] != [-1] * 3
+        assert 1 not in assigner.assign(*sets).labels
+
+
+def extractor(strides=(4, 8, 16), finest_scale=8, **layer):
+    from mmdet.models.roi_heads import SingleRoIExtractor
+
+    return SingleRoIExtractor({"type": "RoIAlign", "output_size": 2} | layer, 2, list(strides), finest_scale)
+
+
+def extraction(module, **options):
+    levels = [feature_map(2, 2, 64 // stride, 64 // stride).requires_grad_() for stride in module.featmap_strides]
+    sides = torch.tensor([0, 3, 15.9, 16, 31.9, 32, 60])  # each side of each change of level
+    rois = torch.stack([torch.arange(7) % 2, *[torch.ones(7)] * 2, *[1 + sides] * 2], 1)
+    pooled = module(levels, rois, **options)
+    return pooled, torch.autograd.grad(pooled.square().sum(), levels)
+
+
+@pytest.mark.parametrize("options", [{}, {"aligned": False, "sampling_ratio": 2}, {"strides": (8, 16)}], ids=str)
+def test_roi_extractor(patch, options):
+    assert "pyramid_roi_align" in both(patch, lambda: extraction(extractor(**options)))[1]
+
+
+def test_roi_extractor_steps_aside(patch):
+    hooked = extractor()
+    hooked.roi_layers[1].register_forward_hook(lambda module, inputs, output: output * 2)
+    for function in (
+        lambda: extraction(hooked),
+        lambda: extraction(extractor(strides=(4, 16))),
+        lambda: extraction(extractor(pool_mode="max")),
+        lambda: extraction(extractor(), roi_scale_factor=1.3),
+    ):
+        assert "pyramid_roi_align" not in both(patch, function)[1]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_focal_loss(patch, reduction):
+    from mmdet.models.losses import FocalLoss
+
+    def function():
+        logits = feature_map(6, 3).requires_grad_()
+        loss = FocalLoss(loss_weight=2)(logits, torch.arange(6) % 4, torch.arange(6.0), reduction_override=reduction)
+        (slope,) = torch.autograd.grad(loss.sum(), logits, create_graph=True)
+        return loss, slope, torch.autograd.grad(slope.square().sum(), logits)
+
+    assert "focal_loss" in both(patch, function)[1]
