@@ -39,6 +39,22 @@ def _match() -> Race:
     return Race(tritonops.match_boxes, match_by_matrix, args)
 
 
+def assign_by_matrix(truth: Tensor, anchors: Tensor, high: float, low: float, least: float) -> tuple[Tensor, Tensor]:
+    """As MMDetection divides the work: the IoU matrix, and a loop over the objects."""
+    overlaps = torchvision.ops.box_iou(truth, anchors)
+    best, owner = overlaps.max(0)
+    assigned = torch.where(best >= high, owner + 1, torch.where(best < low, 0, -1))
+    for index, (row, peak) in enumerate(zip(overlaps, overlaps.amax(1), strict=True)):
+        if peak >= least:
+            assigned[row == peak] = index + 1
+    return assigned, best
+
+
+def _max_iou() -> Race:
+    args = clustered_boxes(7, 1, per_object=1), clustered_boxes(268_569), 0.7, 0.3, 0.3
+    return Race(tritonops.max_iou_assign, assign_by_matrix, args)
+
+
 def _paste() -> Race:
     peer = torchvision.models.detection.roi_heads.paste_masks_in_image
     return Race(tritonops.paste_masks, peer, (*masks_and_boxes(), IMAGE_SIZE))
@@ -68,6 +84,7 @@ WORKLOADS = (
     ),
     *(_Loss(op, "FCOS R50-FPN", "2,000 foreground boxes", partial(_box_loss, op)) for op in BOX_LOSSES),
     Workload("match_boxes", "Faster R-CNN R50-FPN", "100 x 268,569", _match, compiled=True),
+    Workload("max_iou_assign", "Faster R-CNN R50-FPN", "7 x 268,569", _max_iou, peer="torch loop"),
     Workload("paste_masks", "Mask R-CNN R50-FPN", "100 masks on 800 x 1,344", _paste, wrt=(0,)),
     Workload("masks_to_boxes", "Mask R-CNN R50-FPN", "100 masks of 800 x 1,344", _bound_masks),
 )

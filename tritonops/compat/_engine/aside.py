@@ -56,11 +56,11 @@ class Guard:
 
 def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Function:
     """Runs the part's replacement where that is right. To pickle and TorchScript it's `original`."""
-    applies, retries = part.applies, part.retries
+    applies, retries, sole = part.applies, part.retries and not part.sole, part.sole
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _is_transformed() or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
+        if (not sole and _is_transformed()) or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
             return original(*args, **kwargs)
         if not retries:
             return replacement(*args, **kwargs)
@@ -78,7 +78,8 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Func
         return _tritonops_choose(args, kwargs)
 
     # TorchScript reads the source of `__wrapped__`, but looks its names up in the globals of the function itself.
-    return functools.update_wrapper(_with_own_code(entry, original.__globals__), original)
+    namespace = getattr(original, "__globals__", globals())  # an autograd function's `apply` may be built in
+    return functools.update_wrapper(_with_own_code(entry, namespace), original)
 
 
 def _with_own_code(function: Function, namespace: dict[str, Any]) -> Function:
