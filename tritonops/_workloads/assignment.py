@@ -64,5 +64,5 @@ WORKLOADS = (
     ),
     Workload("hungarian_match", "RT-DETR R50", "7 layers x 16 images x 300 queries", _hungarian, peer="SciPy"),
     _Assigner("16 images x 8,400 anchors x 30 objects", partial(_task_aligned, 30)),
-    _Assigner("16 images x 8,400 anchors x 300 objects", partial(_task_aligned, 300)),
+    _Assigner("16 images x 8,400 anchors x 300 objects", partial(_task_aligned, 300), slow=True),
 )

@@ -57,8 +57,8 @@ WORKLOADS = (
     _Single("512 RoIs to 7 x 7, channels last", partial(_single, 512, memory_format=torch.channels_last), cpu_bound=3),
     _Single("128 RoIs to 14 x 14", partial(_single, 128, 14), cpu_bound=3),
     _Single("128 RoIs to 7 x 7, crowded on one object", partial(_single, 128, crowded=True)),
-    _Single("128 RoIs to 7 x 7, float16", partial(_single, 128, dtype=torch.float16)),
+    _Single("128 RoIs to 7 x 7, float16", partial(_single, 128, dtype=torch.float16), slow_backward=True),
     _Single("7 detections to 14 x 14", partial(_single, 7, 14)),
-    *sweep("roi_align", "RoIs of 256 channels", _single, [8, 32, 128, 512], [2048, 8192], wrt=(0,)),
+    *sweep("roi_align", "RoIs of 256 channels", _single, [8, 32, 128], [512, 2048, 8192], wrt=(0,)),
     Workload("multiscale_roi_align", "Mask R-CNN R50-FPN", "1,024 RoIs on four levels", _multiscale, wrt=(0,)),
 )
