@@ -1,4 +1,4 @@
-"""Checks tritonops' kernels against its reference on this machine, and runs scripts under its patches."""
+"""Checks and times tritonops' kernels on this machine, and runs scripts under its patches."""
 
 import argparse
 import atexit

@@ -136,7 +136,7 @@ def test_on_a_gpu_the_kernel_is_judged_too(kernel, monkeypatch):
 
 def test_verify_is_not_timed_with_the_kernel(kernel):
     boxes = BOXES[0].to(kernel.device)
-    with kernel.active(), tritonops.verify() as seen:
+    with tritonops.backend("triton"), tritonops.verify() as seen:
         tritonops.degenerate_boxes(boxes)
         with benchmarking._unverified():
             tritonops.degenerate_boxes(boxes)

@@ -81,7 +81,10 @@ def test_the_cost_on_a_gpu(monkeypatch, device, syncs):
 
 
 @compiled_only
-def test_launches_are_counted(kernel):
+def test_launches_are_counted(kernel, monkeypatch):
+    if RUNNER != "gpu":  # a GPU's launcher calls the hook with these metadata, and the simulator's doesn't
+        runtime = triton.knobs.runtime
+        monkeypatch.setattr(triton.compiler.CompiledKernel, "launch_metadata", lambda *_: runtime.launch_enter_hook(0))
     boxes = clustered_boxes(5).to(kernel.device)
     with kernel.active():
         assert timing.launches(lambda: [tritonops.degenerate_boxes(boxes) for _ in range(2)]) == 2

@@ -44,28 +44,14 @@ def _deform_conv(modulated: bool) -> Race:
     return Race(ours, peer, [layer[name] for name in ("input", "offset", "weight", "mask")])
 
 
+_Conv = partial(Workload, wrt=(0, 1, 2), slow_backward=True)
+_Compiled = partial(Workload, compiled=True)
 WORKLOADS = (
-    Workload(
-        "compat.mmcv.bbox_overlaps",
-        "Faster R-CNN R50-FPN",
-        "100 objects x 2,000 proposals",
-        _overlaps,
-        wrt=(0, 1),
-        compiled=True,
+    _Compiled(
+        "compat.mmcv.bbox_overlaps", "Faster R-CNN R50-FPN", "100 objects x 2,000 proposals", _overlaps, wrt=(0, 1)
     ),
     Workload("compat.mmcv.roi_align", "Cascade R-CNN R50-FPN", "128 RoIs to 7 x 7, adaptive", _roi_align, wrt=(0,)),
-    Workload(
-        "compat.mmcv.sigmoid_focal_loss",
-        "FCOS R50-FPN",
-        "22,400 locations x 80 classes",
-        _focal_loss,
-        wrt=(0,),
-        compiled=True,
-    ),
-    *(
-        Workload(
-            f"compat.mmcv.{op}", "DCN R50", "512 x 25 x 42", partial(_deform_conv, "modulated" in op), wrt=(0, 1, 2)
-        )
-        for op in ("deform_conv2d", "modulated_deform_conv2d")
-    ),
+    _Compiled("compat.mmcv.sigmoid_focal_loss", "FCOS R50-FPN", "22,400 locations x 80 classes", _focal_loss, wrt=(0,)),
+    _Conv("compat.mmcv.deform_conv2d", "DCN R50", "512 x 25 x 42", partial(_deform_conv, False)),
+    _Conv("compat.mmcv.modulated_deform_conv2d", "DCN R50", "512 x 25 x 42", partial(_deform_conv, True)),
 )
