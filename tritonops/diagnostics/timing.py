@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import importlib.util
 import math
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -94,8 +94,8 @@ def refusing_the_interpreter() -> Iterator[None]:
     def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
         raise InterpreterError
 
-    interpreter = sys.modules.get("triton.runtime.interpreter")
-    with mock.patch.object(interpreter.InterpretedFunction, "run", refuse) if interpreter else contextlib.nullcontext():
+    refusal = mock.patch("triton.runtime.interpreter.InterpretedFunction.run", refuse)
+    with refusal if importlib.util.find_spec("triton") else contextlib.nullcontext():
         yield
 
 
