@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-exhaustive test-ptxsim test-oldest lint bench gpu-report tune figures
+.PHONY: demo test test-thorough test-targets test-exhaustive test-ptxsim test-oldest lint bench gpu-report tune figures
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -19,8 +19,12 @@ test-thorough: $(VENV)/.dev
 test-ptxsim: $(VENV)/.dev
 	PYTHONPATH=$(PTXSIM) $(PYTEST) --ptxsim -m kernel
 
+test-targets: $(VENV)/.dev
+	$(PYTEST) --thorough --all-targets -m targets
+
 test-exhaustive: $(VENV)/.dev
-	PYTHONPATH=$(PTXSIM) $(PYTEST) $(if $(PTXSIM),--ptxsim) --thorough --exhaustive -m "targets or exhaustive"
+	PYTHONPATH=$(PTXSIM) $(PYTEST) $(if $(PTXSIM),--ptxsim) --thorough --all-targets --exhaustive \
+		-m "targets or exhaustive or repeats_a_compilation"
 
 # The oldest releases that we support, in an environment of their own. torch 2.11 brings Triton 3.6.
 test-oldest:

@@ -25,6 +25,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim, which must be importable")
     parser.addoption("--thorough", action="store_true", help="run the slow tests too")
+    parser.addoption("--all-targets", action="store_true", help="compile for the GPUs between the others too")
     parser.addoption("--exhaustive", action="store_true", help="try every specialisation and every tuning value")
 
 
@@ -57,7 +58,9 @@ def pytest_runtest_setup(item):
     interpreted = routes.RUNNER == "interpreter" and item.get_closest_marker("kernel")
     if interpreted and item.get_closest_marker("compiled_only"):
         pytest.skip("needs compiled kernels: ptxsim or a GPU")
-    if item.get_closest_marker("exhaustive") and not item.config.getoption("--exhaustive"):
+    simulated = routes.RUNNER == "ptxsim" and item.get_closest_marker("kernel")
+    repeated = simulated and item.get_closest_marker("repeats_a_compilation")
+    if (repeated or item.get_closest_marker("exhaustive")) and not item.config.getoption("--exhaustive"):
         pytest.skip("exhaustive: `make test-exhaustive` runs it")
     slow = item.get_closest_marker("slow") and (interpreted or not item.get_closest_marker("kernel"))
     if slow and not item.config.getoption("--thorough"):

@@ -1,7 +1,7 @@
 """Every kernel compiles for every supported GPU, with the arguments that real calls pass. No GPU is needed.
 
 Each kernel is compiled as it is first launched, and with `--exhaustive` in every other specialisation that the case
-table leads to.
+table leads to. The targets that lie between others are left to `--all-targets`.
 """
 
 import dataclasses
@@ -20,6 +20,8 @@ from tests.support.table import run
 from tritonops._cases import TABLE
 from tritonops.diagnostics.determinism import deterministic_algorithms
 from tritonops.kernels.common.launch import KERNELS, Pointer
+
+BETWEEN_OTHERS = ("sm_80", "sm_100", "gfx90a", "gfx1030")
 
 
 def all_kernels():
@@ -59,9 +61,11 @@ def launches(request):
 @pytest.mark.slow
 @pytest.mark.targets
 @pytest.mark.parametrize("target", compiler.TARGETS)
-def test_every_kernel_compiles(launches, target):
-    first, others = launches
-    if target == "gfx90a":  # so that AMD's variants for tensors of 2 GiB or more are compiled too
+def test_every_kernel_compiles(request, target):
+    if target in BETWEEN_OTHERS and not request.config.getoption("--all-targets"):
+        pytest.skip("`make test-targets` compiles for it")
+    first, others = request.getfixturevalue("launches")
+    if target in ("gfx90a", "gfx1100"):  # so that AMD's variants for tensors of 2 GiB or more are compiled too
         first = [launch._replace(stand_ins=far(launch.stand_ins)) for launch in first]
     assert set(compiler.compile_for(target, first + others)) == all_kernels()
 

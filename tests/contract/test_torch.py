@@ -46,6 +46,7 @@ def test_opcheck(route, entry):
 
 @entries(lambda entry: entry.differentiable and entry.gradcheck is not None)
 @pytest.mark.slow
+@pytest.mark.repeats_a_compilation  # the kernel's float64 gradient is tested to equal the reference's
 def test_gradcheck(route, entry):
     arguments = moved(entry.cast(entry.samples[0].make(), torch.float64), route.device)
     differentiable = {name: arguments[name] for name in entry.differentiable if name in arguments}
@@ -74,6 +75,7 @@ def test_second_derivative_is_refused(entry):
 
 @entries(lambda entry: entry.compiles)
 @pytest.mark.slow
+@pytest.mark.repeats_a_compilation  # the graph is the same on both routes
 def test_compiles_as_one_graph(route, entry):
     torch.compiler.reset()
     # Inductor would spend its time compiling C++ around our operators; test_wrapper.py has one run through it.

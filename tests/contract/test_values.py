@@ -13,6 +13,8 @@ from tritonops._core.tensors import map_tensors, tensors_in
 from tritonops.diagnostics.agreement import assert_same
 from tritonops.diagnostics.determinism import deterministic_algorithms
 
+REPEATS = pytest.mark.repeats_a_compilation
+
 
 def same_bits(first, second):
     torch.testing.assert_close(tensors_in(first), tensors_in(second), rtol=0, atol=0, equal_nan=True)
@@ -36,7 +38,13 @@ def test_reference_equals_peer(entry, sample):
 
 
 @pytest.mark.parametrize(
-    ("entry", "dtype"), [pytest.param(e, d, id=f"{e.name}-{str(d)[6:]}") for e in TABLE for d in e.dtypes]
+    ("entry", "dtype"),
+    [
+        # The interpreter has float16 but no bfloat16, and the test of autocast compiles for float16.
+        pytest.param(e, d, id=f"{e.name}-{str(d)[6:]}", marks=[REPEATS] * (d == torch.float16))
+        for e in TABLE
+        for d in e.dtypes
+    ],
 )
 def test_every_type_agrees_with_a_float64_run(route, entry, dtype):
     arguments = entry.cast(entry.samples[0].make(), dtype)
@@ -76,7 +84,7 @@ def channels_last(tensor):
 
 
 @entries()
-@pytest.mark.parametrize("layout", [with_gaps, reversed_dimensions, misaligned])
+@pytest.mark.parametrize("layout", [with_gaps, pytest.param(reversed_dimensions, marks=REPEATS), misaligned])
 def test_any_layout(route, entry, layout):
     check_layout(route, entry, layout)
 

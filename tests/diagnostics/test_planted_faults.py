@@ -24,6 +24,8 @@ FAULTS = {
         *("_times(power * relative, t.entropy)", "_times(relative, t.entropy)"),
     ),
 }
+# All the tools share one comparator, so a decision and a gradient are enough to try on the others.
+FOLLOWED_THROUGH = (">= for >", "wrong gradient")
 
 UNDER_VERIFY = """
 import sys, tritonops
@@ -56,6 +58,8 @@ def test_caught(fault, tmp_path):
     report = json.loads(checked.stdout)
     assert checked.returncode == 1
     assert "first at" in report["operators"][0]["failures"][0]["message"]
+    if fault not in FOLLOWED_THROUGH:
+        return
 
     verified = run("-c", UNDER_VERIFY, entry, TRITON_INTERPRET=str(int(report["runner"] == "interpreter")))
     assert f"MismatchError: {operator} on " in verified.stderr, verified.stderr
