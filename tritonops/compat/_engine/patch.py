@@ -45,6 +45,10 @@ class Patch:
         return "\n".join([*lines, *self.notes])
 
 
+def is_patched(name: str) -> bool:
+    return name in _installed
+
+
 def patch_library(name: str) -> Patch:
     """The body of `patch_<name>`."""
     try:
