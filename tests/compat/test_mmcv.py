@@ -66,8 +66,8 @@ def test_modules():
         assert repr(module(spatial_scale=0.25, out_size=7, sample_num=2.0)) == repr(module(7, 0.25, 2))
         with pytest.raises(TypeError, match="out_size"):
             module(spatial_scale=0.25, out_size=7, output_size=7)
-    with pytest.raises(NotImplementedError, match="pool_mode"):
-        mmcv.RoIAlign(7, pool_mode="max")
+    with pytest.raises(ValueError, match="pool_mode"):
+        mmcv.RoIAlign(7, pool_mode="sum")
 
 
 @pytest.mark.parametrize("weight", [None, torch.tensor([2.0, 3, 5])])

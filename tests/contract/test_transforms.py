@@ -170,6 +170,7 @@ ROWS = {
     "dense_box_loss": ["pred_bboxes", "target_bboxes", "weights", "pred_dist"],
     "task_aligned": ["pd_scores", "pd_bboxes", "gt_labels", "gt_bboxes", "mask_gt"],
     "bbox_overlaps": ["bboxes1"],
+    "deform_roi_pool": ["rois", "offset"],
     "roi": ["boxes", "rois", "trans"],
     "deform_conv2d": ["input", "offset", "mask"],
     "ms_deform_attn": ["value", "sampling_locations", "attention_weights"],

@@ -33,6 +33,14 @@ def empty_roi_pool_outputs(input: Tensor, boxes: Tensor, bins_y: int, bins_x: in
     return maxima, input.new_empty(count, bins_y, bins_x, channels, dtype=index)
 
 
+def empty_roi_align_max_outputs(input: Tensor, rois: Tensor, bins_y: int, bins_x: int) -> tuple[Tensor, Tensor]:
+    """The maxima, and as [K, bins_y, bins_x, C] the place of each among its bin's samples on the map, or -1."""
+    count, (_, channels, height, width) = rois.shape[0], input.shape
+    many = unusual((2 * height + 64) * (2 * width + 64) >= 2**31, "a map of 2**29 cells")
+    maxima = input.new_empty(count, channels, bins_y, bins_x)
+    return maxima, input.new_empty(count, bins_y, bins_x, channels, dtype=torch.int64 if many else torch.int32)
+
+
 def empty_attention_output(value: Tensor, weights: Tensor) -> Tensor:
     images, _, heads, channels = value.shape
     return value.new_empty(images, weights.shape[1], heads * channels)
@@ -41,6 +49,11 @@ def empty_attention_output(value: Tensor, weights: Tensor) -> Tensor:
 def empty_gradient(tensor: Tensor, wanted: bool) -> Tensor:
     """An operator can't return `None`, so an unwanted gradient has no elements."""
     return torch.empty_like(tensor, memory_format=torch.contiguous_format) if wanted else tensor.new_empty(0)
+
+
+def empty_map_gradient(features: Tensor, wanted: bool) -> Tensor:
+    """Likewise, in the layout of `features`."""
+    return empty_features(features, features.shape, is_channels_last(features)) if wanted else features.new_empty(0)
 
 
 def group_count(channels: int, weight: Tensor) -> int:
@@ -55,7 +68,7 @@ def empty_deform_conv_gradients(tensors: Sequence[Tensor | None], wanted: Sequen
     """For input, offset, weight, bias and mask. An operator can't return `None`, so unwanted ones have no elements."""
     input = tensors[0]
     assert input is not None
-    first = empty_features(input, input.shape, is_channels_last(input)) if wanted[0] else input.new_empty(0)
+    first = empty_map_gradient(input, wanted[0])
     offset, weight, bias, mask = (
         tensor.new_empty(tensor.shape) if tensor is not None and needed else input.new_empty(0)
         for tensor, needed in zip(tensors[1:], wanted[1:], strict=True)

@@ -22,6 +22,8 @@ SHAPES = {
     "combined_nms": "B N _ 4, B N _",
     "deform_conv2d": _CONVOLUTION,
     "deform_conv2d_backward": f"B O Y X, {_CONVOLUTION}",
+    "deform_roi_pool": "_ _ _ _, K 5, K 2 _ _",
+    "deform_roi_pool_backward": "K C Y X, _ C _ _, K 5, K 2 Y X",
     "degenerate_boxes": "N 4",
     "dense_box_loss": "B A K, B A K, B A, B A _, A 2",
     "dense_box_loss_backward": "*, *, B A K, B A K, B A, B A _, A 2",
@@ -53,6 +55,8 @@ SHAPES = {
     "pyramid_roi_align": "B C _ _, _ 5",
     "roi_align": "_ _ _ _, _ 5",
     "roi_align_backward": "K _ _ _, K 5, B 0 _ _",
+    "roi_align_max": "_ _ _ _, _ 5",
+    "roi_align_max_backward": "K C Y X, K 5, K Y X C",
     "roi_align_rotated": "_ _ _ _, _ 6",
     "roi_align_rotated_backward": "K _ _ _, K 6",
     "roi_pool": "_ _ _ _, _ 5",
@@ -62,6 +66,8 @@ SHAPES = {
     "rpn_proposals": "B N, B N 4, N 4, B 2",
     "soft_nms": "N 4, N, N",
     "task_aligned_assign": "B A _, B A K, A 2, B G 1, B G K, B G 1",
+    "unrounded_roi_pool": "_ _ _ _, _ 5",
+    "unrounded_roi_pool_backward": "K C Y X, K 5, K Y X C",
     "yolo_detections": "_ _ _, _",
 }
 

@@ -1,6 +1,7 @@
 """RoI max pooling, as in Fast R-CNN."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -65,6 +66,19 @@ def _roi_pool_backward(
     return empty_features(grad, shape, channels_last)
 
 
+@operator("roi.roi_pool")
+def unrounded_roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, Tensor]:
+    """MMCV's bins: a RoI ends one pixel past its second corner, and isn't rounded before it is divided."""
+    return empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
+
+
+@operator("roi.roi_pool")
+def _unrounded_roi_pool_backward(
+    grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
+) -> Tensor:
+    return empty_features(grad, shape, channels_last)
+
+
 def _save_argmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     input, boxes, _, _, scale = inputs
     ctx.save_for_backward(boxes, output[1])
@@ -72,9 +86,12 @@ def _save_argmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     ctx.set_materialize_grads(False)  # or autograd fills a gradient for argmax with zeros
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, _argmax_grad: None) -> tuple[Tensor | None]:
+def _differentiate(
+    backward: Callable[..., Tensor], ctx: Any, grad: Tensor | None, _argmax_grad: None
+) -> tuple[Tensor | None]:
     boxes, argmax = ctx.saved_tensors
-    return (None if grad is None else _roi_pool_backward(grad, boxes, argmax, *ctx.options),)
+    return (None if grad is None else backward(grad, boxes, argmax, *ctx.options),)
 
 
-_roi_pool.register_autograd(_differentiate, _save_argmax)
+_roi_pool.register_autograd(partial(_differentiate, _roi_pool_backward), _save_argmax)
+unrounded_roi_pool.register_autograd(partial(_differentiate, _unrounded_roi_pool_backward), _save_argmax)

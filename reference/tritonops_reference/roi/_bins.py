@@ -42,11 +42,13 @@ def round_half_away(values: Array) -> Array:
     return whole + np.trunc(2 * fraction)
 
 
-def cell_ranges(start: Array, length: Array, index: Array, bins: Array, limit: Array) -> tuple[Array, Array]:
-    """The first cell and the number of cells of bin `index` of `bins`, which divide `length` cells from `start` on."""
+def cell_ranges(
+    start: Array, length: Array, index: Array, bins: Array, limit: Array, rest: Any = 0
+) -> tuple[Array, Array]:
+    """The first cell and the number of cells of bin `index` of `bins`, which divide `length` from `start + rest` on."""
     bin_size, index = length / bins.astype(start.dtype), index.astype(start.dtype)
-    first = np.clip(np.floor(index * bin_size) + start, 0, limit).astype(np.intp)
-    end = np.clip(np.ceil((index + 1) * bin_size) + start, 0, limit).astype(np.intp)
+    first = np.clip(np.floor(index * bin_size + rest) + start, 0, limit).astype(np.intp)
+    end = np.clip(np.ceil((index + 1) * bin_size + rest) + start, 0, limit).astype(np.intp)
     return first, end - first
 
 

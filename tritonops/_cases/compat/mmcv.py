@@ -8,7 +8,7 @@ import torch
 from tritonops._cases.deformable.deform_conv import convolution
 from tritonops._cases.entry import BadCall, Entry, Sample
 from tritonops._cases.inputs import clustered_boxes, grid_boxes
-from tritonops._cases.roi.inputs import feature_map, seeded_rois
+from tritonops._cases.roi.inputs import feature_map
 from tritonops._core.dtypes import FLOATS
 from tritonops.compat import mmcv
 
@@ -21,10 +21,6 @@ def _two_sets(rows: int, columns: int, **options: Any) -> dict[str, Any]:
 def _odd_boxes() -> dict[str, Any]:
     boxes = torch.cat([grid_boxes(4, cells=2), torch.tensor([[1.0, 1, 1, 1], [1, 0, 1, 4], [0, 0, torch.inf, 2]])])
     return {"bboxes1": boxes, "bboxes2": boxes[1:].clone(), "mode": "iof"}
-
-
-def _pooling() -> dict[str, Any]:
-    return {"input": feature_map(1, 2, 3, 4), "rois": seeded_rois(1, 1, 3, 4), "output_size": (1, 2)}
 
 
 def _labelled(rows: int = 4, **options: Any) -> dict[str, Any]:
@@ -56,17 +52,6 @@ ENTRIES = (
         ),
         differentiable=("bboxes1", "bboxes2"),
         dtypes=(*FLOATS, torch.int64),
-    ),
-    Entry(
-        mmcv.roi_align,
-        (Sample("ordinary", _pooling),),
-        (
-            BadCall("rois", torch.ones(1, 6)),
-            BadCall("pool_mode", "max", NotImplementedError),
-            BadCall("pool_mode", "sum"),
-        ),
-        differentiable=("input",),
-        stays_float32=("rois",),
     ),
     Entry(
         mmcv.sigmoid_focal_loss,

@@ -7,6 +7,7 @@ import torch
 
 from tritonops._cases.entry import BadCall, Entry, Sample
 from tritonops._cases.roi.inputs import BAD_CALLS, as_list, awkward_rois, feature_map, hostile_rois, seeded_rois
+from tritonops.compat import mmcv
 from tritonops.ops.roi_pool import roi_pool
 
 
@@ -23,6 +24,10 @@ def _call(
 
 def _ties() -> dict[str, Any]:
     return {"input": feature_map(1, 3, 4, 11).round(), "boxes": seeded_rois(4, 1, 4, 11), "output_size": 1}
+
+
+def _as_mmcv(*args: Any) -> Callable[[], dict[str, Any]]:
+    return lambda: {"rois" if name == "boxes" else name: value for name, value in _call(*args)().items()}
 
 
 ENTRIES = (
@@ -45,5 +50,17 @@ ENTRIES = (
         peer="torchvision.ops:roi_pool",
         differentiable=("input",),
         stays_float32=("boxes",),
+    ),
+    Entry(
+        mmcv.roi_pool,
+        (
+            Sample("ordinary", _as_mmcv((1, 3, 4, 7), lambda: seeded_rois(2, 1, 8, 14), (2, 2), 0.5)),
+            Sample("awkward", _as_mmcv((1, 2, 4, 7), lambda: awkward_rois(4, 7), 2)),
+            Sample("hostile", _as_mmcv((2, 2, 4, 5), lambda: hostile_rois(2, 4, 5), 2), large=True),
+            Sample("no_rois", _as_mmcv((1, 2, 4, 4), lambda: torch.empty(0, 5), 2), launches=False),
+        ),
+        (BadCall("rois", torch.ones(1, 4)), BadCall("output_size", 0), BadCall("spatial_scale", -1.0)),
+        differentiable=("input",),
+        stays_float32=("rois",),
     ),
 )

@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from tritonops._core.checks import check_choice, check_one_device, checked_flag
+from tritonops._core.sizes import unusual
 from tritonops.ops import roi_align as upright
 from tritonops.ops import roi_align_rotated as rotated
 from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rows, checked_scale
+from tritonops.ops.roi_align_max import roi_align_max
 
 
 def roi_align(
@@ -21,10 +23,17 @@ def roi_align(
     pool_mode: str = "avg",
     aligned: bool = True,
 ) -> Tensor:
-    """`mmcv.ops.roi_align`: `tritonops.roi_align` of `rois` `[K, 5]`, aligned by default. Only `"avg"` pools."""
+    """`mmcv.ops.roi_align`: `tritonops.roi_align` of `rois` `[K, 5]`, aligned by default.
+
+    With `pool_mode="max"` a bin gives its largest sample, not their mean. Of equal ones the first in reading order gets
+    the gradient, NaN never wins, and a bin without samples gives 0.
+    """
     _check_pool_mode(pool_mode)
-    rois = _checked_rois(input, rois, 5)
-    return upright.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+    rois = checked_map_and_rois(input, rois, 5)
+    if pool_mode == "avg":
+        return upright.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, aligned)
+    scale, sampling = checked_scale("spatial_scale", spatial_scale), upright.checked_sampling(sampling_ratio, aligned)
+    return roi_align_max(input, rois, *checked_bins(output_size), scale, *sampling)[0]
 
 
 def roi_align_rotated(
@@ -56,7 +65,7 @@ def roi_align_rotated(
     """
     return rotated.roi_align_rotated(
         input,
-        _checked_rois(input, rois, 6),
+        checked_map_and_rois(input, rois, 6),
         checked_output_size(output_size),
         checked_scale("spatial_scale", spatial_scale),
         *upright.checked_sampling(sampling_ratio, aligned),
@@ -138,11 +147,17 @@ def _settings(module: nn.Module, last: str) -> str:
 
 def _check_pool_mode(pool_mode: str) -> None:
     check_choice("pool_mode", pool_mode, ("avg", "max"))
-    if pool_mode == "max":
-        raise NotImplementedError("pool_mode 'max' is not implemented; only 'avg' is")
 
 
-def _checked_rois(input: Tensor, rois: Tensor, numbers: int) -> Tensor:
+def checked_bins(output_size: Any) -> tuple[int, int]:
+    """`checked_output_size` for the kernels that keep a table of a RoI's bins, with 32-bit offsets."""
+    rows, columns = checked_output_size(output_size)
+    if unusual(rows * columns > 2**26, "more than 2**26 bins"):
+        raise ValueError(f"output_size must have at most 2**26 bins, got {rows} x {columns}")
+    return rows, columns
+
+
+def checked_map_and_rois(input: Tensor, rois: Tensor, numbers: int) -> Tensor:
     check_pooled_features("input", input)
     rois = checked_rows("rois", rois, numbers)
     if rois.device != input.device:

@@ -13,9 +13,11 @@ def round_half_away(x) -> tl.tensor:
 
 
 @triton.jit
-def cell_range(start, bin_size, index, limit) -> tuple[tl.tensor, ...]:
-    """The cells [first, end) of bin `index`, counted from the whole number `start` and cut to [0, limit]."""
-    first = tl.floor(index.to(start.dtype) * bin_size) + start
-    end = tl.ceil((index + 1).to(start.dtype) * bin_size) + start
+def cell_range(start, bin_size, index, limit, rest=None) -> tuple[tl.tensor, ...]:
+    """The cells [first, end) of bin `index`, counted from the whole `start` plus `rest`, and cut to [0, limit]."""
+    first, end = index.to(start.dtype) * bin_size, (index + 1).to(start.dtype) * bin_size
+    if rest is not None:
+        first, end = first + rest, end + rest
+    first, end = tl.floor(first) + start, tl.ceil(end) + start
     limit = limit.to(start.dtype)
     return tl.minimum(tl.maximum(first, 0), limit).to(tl.int32), tl.minimum(tl.maximum(end, 0), limit).to(tl.int32)

@@ -8,12 +8,13 @@ from tritonops.kernels.common.exact import multiple
 
 
 @triton.jit
-def load_roi(rois, roi, images, scale, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def load_roi(rois, roi, images, scale, DTYPE: tl.constexpr, extra=None) -> tuple[tl.tensor, ...]:
     """Row `roi` of the matrix `rois`, or a block of rows, as `image, x1, y1, x2, y2, valid, fill`.
 
     `image` is int64, and the corners are in `DTYPE`, times `scale`. All five are 0 unless the RoI is `valid`, and the
     operator must then output `fill` and add no gradient. `fill` is 0 for padding, a RoI with a negative image index.
     It is NaN if the index is NaN or past the batch, or if the scaled width or height is not finite.
+    `extra` is added to the second corner before it is scaled.
     """
     row, column_stride = rois.data + roi * rois.row_stride, rois.column_stride
     index = tl.load(row).to(DTYPE)
@@ -22,9 +23,12 @@ def load_roi(rois, roi, images, scale, DTYPE: tl.constexpr) -> tuple[tl.tensor, 
     row += column_stride
     y1 = tl.load(row).to(DTYPE) * scale
     row += column_stride
-    x2 = tl.load(row).to(DTYPE) * scale
+    x2 = tl.load(row).to(DTYPE)
     row += column_stride
-    y2 = tl.load(row).to(DTYPE) * scale
+    y2 = tl.load(row).to(DTYPE)
+    if extra is not None:
+        x2, y2 = x2 + extra, y2 + extra
+    x2, y2 = x2 * scale, y2 * scale
 
     valid = (index >= 0) & (index < images) & all_finite((x2 - x1, y2 - y1))
     fill = tl.where(valid | (index < 0), 0.0, float("nan")).to(DTYPE)

@@ -4,6 +4,7 @@ The notes, `argmax`, are [K, rows, columns, C], so that backward reads those of 
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ class Sizes(NamedTuple):
     width: Any
     rows: Any  # of bins
     columns: Any
+    unrounded: Any  # 1 for MMCV's bins, 0 for torchvision's
 
 
 @kernel(unit=["maps.channel_stride", "maps.x_stride"])
@@ -54,24 +56,24 @@ def roi_pool_kernel(
 ) -> None:  # fmt: skip
     """Pools a block of one RoI's channels. A load takes `CELLS` neighbours from each of `BINS` bins in one map row."""
     INDEX: tl.constexpr = argmax.dtype.element_ty
-    images, channels, height, width, rows, columns = sizes
+    images, channels, height, width, rows, columns, unrounded = sizes
     # RoIs vary fastest, so that the programs in flight share a few channels' planes in the cache.
     roi = (tl.program_id(0) % count).to(tl.int64)
     channel = (tl.program_id(0) // count).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
-    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, images, rounded(scale, DTYPE), DTYPE)
-    x_start, bin_width = _bins(x1, x2, columns)
-    y_start, bin_height = _bins(y1, y2, rows)
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, images, rounded(scale, DTYPE), DTYPE, unrounded)
+    valid &= (unrounded == 0) | (tl.minimum(x2 - x1, y2 - y1) > 0)
+    x_bins, y_bins = _bins(x1, x2, columns, unrounded), _bins(y1, y2, rows, unrounded)
     planes = maps.data + image * maps.image_stride + tl.minimum(channel, channels - 1) * maps.channel_stride
 
     first_column = 0
     while first_column < columns:
         column = first_column + tl.arange(0, BINS)[None, :, None]
-        left, right = cell_range(x_start, bin_width, column, tl.where(valid, width, 0))
+        left, right = _cells_of_bin(x_bins, column, tl.where(valid, width, 0))
         right = tl.where(column < columns, right, left)
         widest = tl.max(right - left)
         row = tl.full((), 0, tl.int32)
         while row < rows:
-            top, bottom = cell_range(y_start, bin_height, row, height)
+            top, bottom = _cells_of_bin(y_bins, row, height)
             best = tl.full((CHANNELS, BINS, CELLS), float("-inf"), DTYPE)
             best_cell = tl.full((CHANNELS, BINS, CELLS), -1, INDEX)
             y = top
@@ -111,9 +113,10 @@ def roi_pool_plan_kernel(
 @triton.jit
 def _reach(roi, arguments) -> tuple[tl.tensor, ...]:
     first_roi, rois, sizes, factor = arguments
-    image, x1, y1, x2, y2, valid, _fill = load_roi(rois, first_roi + roi, sizes.images, factor, factor.dtype)
-    top, bottom = _cells_of(y1, y2, sizes.rows, sizes.height)
-    left, right = _cells_of(x1, x2, sizes.columns, sizes.width)
+    unrounded = sizes.unrounded
+    image, x1, y1, x2, y2, valid, _fill = load_roi(rois, first_roi + roi, sizes.images, factor, factor.dtype, unrounded)
+    top, bottom = _cells_of(y1, y2, sizes.rows, sizes.height, unrounded)
+    left, right = _cells_of(x1, x2, sizes.columns, sizes.width, unrounded)
     return tl.where(valid, image, -1), top, bottom, left, right
 
 
@@ -123,7 +126,7 @@ def roi_pool_backward_kernel(
     DTYPE: tl.constexpr, CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ADD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums one tile's gradient over the bins that reach it, in their order. A thread holds the tile of its channels."""
-    images, channels, height, width, rows, columns = sizes
+    images, channels, height, width, rows, columns, unrounded = sizes
     job = take_job(work, plan)
     if job.tile < 0:
         return
@@ -145,9 +148,9 @@ def roi_pool_backward_kernel(
         hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
         while hit < NO_HIT:
             roi = (first_word * 32 + hit).to(tl.int64) + plan.first_roi
-            _image, x1, y1, x2, y2, _valid, _fill = load_roi(rois, roi, images, factor, DTYPE)
-            row, end_row = _bins_near(y1, y2, rows, top, top + HEIGHT)
-            first_column, end_column = _bins_near(x1, x2, columns, left, left + WIDTH)
+            _image, x1, y1, x2, y2, _valid, _fill = load_roi(rois, roi, images, factor, DTYPE, unrounded)
+            row, end_row = _bins_near(y1, y2, rows, top, top + HEIGHT, unrounded)
+            first_column, end_column = _bins_near(x1, x2, columns, left, left + WIDTH, unrounded)
             hit, pending = take_first_hit(pending)
             while row < end_row:
                 notes = argmax + ((roi * rows + row) * columns + first_column) * channels
@@ -175,23 +178,34 @@ def roi_pool_backward_kernel(
 
 
 @triton.jit
-def _bins(low, high, bins) -> tuple[tl.tensor, ...]:
-    """Where an axis's bins start, and their size. Both of the RoI's edges round to cells that belong to it."""
-    start = round_half_away(low)
-    return start, divide(tl.maximum(round_half_away(high) - start + 1, 1), bins.to(low.dtype))
+def _bins(low, high, bins, unrounded) -> tuple[tl.tensor, ...]:
+    """Where an axis's bins start, as a whole number and a rest, and their size.
+
+    Unless `unrounded`, both of the RoI's edges round to cells that belong to it.
+    """
+    start = tl.where(unrounded != 0, 0, round_half_away(low))
+    length = tl.where(unrounded != 0, high - low, tl.maximum(round_half_away(high) - start + 1, 1))
+    return start, tl.where(unrounded != 0, low, 0), divide(length, bins.to(low.dtype))
 
 
 @triton.jit
-def _cells_of(low, high, bins, size) -> tuple[tl.tensor, tl.tensor]:
+def _cells_of_bin(axis, index, size) -> tuple[tl.tensor, ...]:
+    start, rest, bin_size = axis
+    return cell_range(start, bin_size, index, size, rest)
+
+
+@triton.jit
+def _cells_of(low, high, bins, size, unrounded) -> tuple[tl.tensor, tl.tensor]:
     """The cells [first, end) of all of an axis's bins."""
-    start, bin_size = _bins(low, high, bins)
-    return cell_range(start, bin_size, 0 * bins, size)[0], cell_range(start, bin_size, bins - 1, size)[1]
+    axis = _bins(low, high, bins, unrounded)
+    return _cells_of_bin(axis, 0 * bins, size)[0], _cells_of_bin(axis, bins - 1, size)[1]
 
 
 @triton.jit
-def _bins_near(low, high, bins, first_cell, end_cell) -> tuple[tl.tensor, ...]:
+def _bins_near(low, high, bins, first_cell, end_cell, unrounded) -> tuple[tl.tensor, ...]:
     """A range [first, end) that holds every bin that meets the cells [first_cell, end_cell), and seldom another."""
-    start, bin_size = _bins(low, high, bins)
+    start, rest, bin_size = _bins(low, high, bins, unrounded)
+    start, bin_size = start + rest, tl.maximum(bin_size, 1e-30)
     limit = bins.to(low.dtype)
     slack = 1e-6 * tl.abs(start) + 1e-6 * bin_size * limit + 1e-6 * end_cell  # more than all rounding errors
     first = tl.floor((first_cell - start - slack) / bin_size)
@@ -199,22 +213,25 @@ def _bins_near(low, high, bins, first_cell, end_cell) -> tuple[tl.tensor, ...]:
     return tl.minimum(tl.maximum(first, 0), limit).to(tl.int32), tl.minimum(tl.maximum(end, 0), limit).to(tl.int32)
 
 
-def roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, Tensor]:
+def roi_pool(
+    input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float, *, unrounded: bool = False
+) -> tuple[Tensor, Tensor]:
     out, argmax = empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
     (images, channels, height, width), count = input.shape, boxes.shape[0]
     if count and channels:
         block, cells = (128, 1) if is_channels_last(input) else (32, 4)
         roi_pool_kernel.launch(
             (count * cdiv(channels, block),), out, argmax, Maps(input, *input.stride()), Matrix(boxes, *boxes.stride()),
-            count, Sizes(images, channels, height, width, bins_y, bins_x), scale, triton_dtype(input, boxes),
-            block, 8, cells, threads=tuning().roi_pool_threads,
+            count, Sizes(images, channels, height, width, bins_y, bins_x, int(unrounded)), scale,
+            triton_dtype(input, boxes), block, 8, cells, threads=tuning().roi_pool_threads,
         )  # fmt: skip
     return out, argmax
 
 
 def roi_pool_backward(
-    grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
-) -> Tensor:
+    grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float,
+    *, unrounded: bool = False,
+) -> Tensor:  # fmt: skip
     (images, channels, height, width), (count, _, rows, columns) = shape, grad.shape
     tiles = images * cdiv(height, TILE_HEIGHT) * cdiv(width, TILE_WIDTH)
     if not (tiles and count and channels):
@@ -224,7 +241,7 @@ def roi_pool_backward(
     block = settings.roi_pool_backward_channels // item_words  # the sums must fit in registers
     sum_words = TILE_HEIGHT * TILE_WIDTH * block * item_words
     rounds = plan_rounds(count, tiles, cdiv(channels, block), sum_words, rows * columns, part_load, 0, True)
-    rois, sizes = Matrix(boxes, *boxes.stride()), Sizes(images, channels, height, width, rows, columns)
+    rois, sizes = Matrix(boxes, *boxes.stride()), Sizes(images, channels, height, width, rows, columns, int(unrounded))
     result = empty_features(grad if len(rounds) == 1 else between_rounds(grad), shape, channels_last)
     work = grad.new_empty(rounds[0].words, dtype=torch.int32)
     for plan, _, grid in rounds:
@@ -236,3 +253,7 @@ def roi_pool_backward(
             sizes, scale, dtype, block, TILE_HEIGHT, TILE_WIDTH, plan.first_roi > 0,
         )  # fmt: skip
     return result if len(rounds) == 1 else result.to(grad.dtype)
+
+
+unrounded_roi_pool = partial(roi_pool, unrounded=True)
+unrounded_roi_pool_backward = partial(roi_pool_backward, unrounded=True)

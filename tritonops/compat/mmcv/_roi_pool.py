@@ -1,0 +1,137 @@
+"""MMCV's RoI max pooling, and deformable RoI pooling."""
+
+import sys
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from tritonops._core.checks import check_tensor, checked_float
+from tritonops._core.dtypes import FLOATS
+from tritonops.compat.mmcv._roi_align import checked_bins, checked_map_and_rois, roi_align
+from tritonops.ops import deform_roi_pool as deformable
+from tritonops.ops._rois import checked_output_size, checked_sampling_ratio, checked_scale
+from tritonops.ops.roi_pool import unrounded_roi_pool
+
+
+def roi_pool(input: Tensor, rois: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> Tensor:
+    """`mmcv.ops.roi_pool`: `tritonops.roi_pool` of `rois` `[K, 5]`, with other bins.
+
+    A RoI reaches from `x1 * spatial_scale` to `(x2 + 1) * spatial_scale`, unrounded, and each bin takes every cell that
+    it touches. A RoI without a positive width and height gives zeros.
+    """
+    rois, (rows, columns) = checked_map_and_rois(input, rois, 5), checked_output_size(output_size)
+    return unrounded_roi_pool(input, rois, rows, columns, checked_scale("spatial_scale", spatial_scale))[0]
+
+
+def deform_roi_pool(
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    output_size: int | Sequence[int],
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    gamma: float = 0.1,
+) -> Tensor:
+    """`mmcv.ops.deform_roi_pool`: aligned `roi_align` in which each bin moves by an offset of its own.
+
+    Args:
+        input: `[N, C, H, W]`, of any floating-point type and layout.
+        rois: `[K, 5]` as `(image index, x1, y1, x2, y2)`. Padding and faulty ones are treated as in `roi_align`.
+        offset: `[K, 2, height, width]`, x first. `None`, or a tensor `[0]`, moves nothing. A bin whose offset isn't
+            finite gives NaN and no gradient.
+        output_size: the number of bins, as `(height, width)` or one number for both.
+        spatial_scale: the factor from the RoIs' coordinates to those of `input`.
+        sampling_ratio: samples per bin along each side, up to 64. If not positive, the bin's length, rounded up.
+        gamma: a bin moves by its offset times this, times the RoI's width or height.
+
+    Returns:
+        `[K, C, height, width]` with the type of `input`. Differentiable in `input` and `offset`.
+    """
+    gamma = checked_float("gamma", gamma, -sys.float_info.max, sys.float_info.max)
+    if offset is None or (isinstance(offset, Tensor) and offset.shape == (0,)):
+        return roi_align(input, rois, output_size, spatial_scale, sampling_ratio)
+    rois = checked_map_and_rois(input, rois, 5)
+    check_tensor("offset", offset, rois.shape[0], 2, *checked_bins(output_size), dtypes=FLOATS)
+    scale = checked_scale("spatial_scale", spatial_scale)
+    return deformable.deform_roi_pool(input, rois, offset, scale, checked_sampling_ratio(sampling_ratio), gamma)
+
+
+class RoIPool(nn.Module):
+    """`roi_pool` as a module."""
+
+    def __init__(self, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = checked_output_size(output_size), float(spatial_scale)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:
+        return roi_pool(input, rois, self.output_size, self.spatial_scale)
+
+    def extra_repr(self) -> str:
+        return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
+
+
+class DeformRoIPool(nn.Module):
+    """`deform_roi_pool` as a module."""
+
+    def __init__(
+        self, output_size: int | Sequence[int], spatial_scale: float = 1.0, sampling_ratio: int = 0, gamma: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.output_size, self.spatial_scale = checked_output_size(output_size), float(spatial_scale)
+        self.sampling_ratio, self.gamma = int(sampling_ratio), float(gamma)
+
+    def forward(self, input: Tensor, rois: Tensor, offset: Tensor | None = None) -> Tensor:
+        options = self.spatial_scale, self.sampling_ratio, self.gamma
+        return deform_roi_pool(input, rois, offset, self.output_size, *options)
+
+
+class DeformRoIPoolPack(DeformRoIPool):
+    """Pools once without offsets, predicts them from the result, and pools again. They start at zero."""
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        output_channels: int,
+        deform_fc_channels: int = 1024,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        gamma: float = 0.1,
+    ) -> None:
+        super().__init__(output_size, spatial_scale, sampling_ratio, gamma)
+        self.output_channels, self.deform_fc_channels = output_channels, deform_fc_channels
+        self.offset_fc = self._predictor(hidden_layers=2, per_bin=2)
+
+    def forward(self, input: Tensor, rois: Tensor) -> Tensor:  # type: ignore[override]
+        check_tensor("input", input, "N", self.output_channels, "H", "W")
+        return self._pool_again(input, rois, super().forward(input, rois).flatten(1))
+
+    def _pool_again(self, input: Tensor, rois: Tensor, pooled: Tensor) -> Tensor:
+        return super().forward(input, rois, self.offset_fc(pooled).unflatten(1, (2, *self.output_size)))
+
+    def _predictor(self, hidden_layers: int, per_bin: int) -> nn.Sequential:
+        bins, layers = self.output_size[0] * self.output_size[1], nn.Sequential()
+        for inputs in [bins * self.output_channels] + [self.deform_fc_channels] * (hidden_layers - 1):
+            layers.extend([nn.Linear(inputs, self.deform_fc_channels), nn.ReLU(inplace=True)])
+        last = nn.Linear(self.deform_fc_channels, bins * per_bin)
+        for parameter in last.parameters():
+            nn.init.zeros_(parameter)
+        return layers.append(last)
+
+
+class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
+    """Also predicts a factor for each bin, which starts at one half."""
+
+    def __init__(
+        self,
+        output_size: int | Sequence[int],
+        output_channels: int,
+        deform_fc_channels: int = 1024,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        gamma: float = 0.1,
+    ) -> None:
+        super().__init__(output_size, output_channels, deform_fc_channels, spatial_scale, sampling_ratio, gamma)
+        self.mask_fc = self._predictor(hidden_layers=1, per_bin=1).append(nn.Sigmoid())
+
+    def _pool_again(self, input: Tensor, rois: Tensor, pooled: Tensor) -> Tensor:
+        return super()._pool_again(input, rois, pooled) * self.mask_fc(pooled).unflatten(1, (1, *self.output_size))

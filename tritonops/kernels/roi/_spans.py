@@ -1,0 +1,221 @@
+"""Bins of evenly spaced bilinear samples, each of which may lie anywhere: a table of them, and how to read it.
+
+Along one axis a bin's samples on the map are a `Span`. A first launch finds them in float64. Since they count from a
+whole cell nearby, float32 is then exact enough, and no other kernel has to class a RoI or an offset.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tritonops._core.dtypes import compute_dtype
+from tritonops.kernels.common.arithmetic import all_finite, cdiv, divide, rounded
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.views import Maps, Matrix
+from tritonops.kernels.roi._layout import last_axis_first
+from tritonops.kernels.roi._rois import load_roi
+
+# The table is [K, FIELDS, bins]. After two spans it has:
+FILL = tl.constexpr(8)  # what a bin without samples gives: 0 or NaN
+SHARE = tl.constexpr(9)  # of one sample in the mean
+OFF_MAP = tl.constexpr(10)  # 0 if all samples are on the map, else 1 if the first is, else 2
+GAINS = tl.constexpr(11)  # the share, times the cells that a unit of offset moves a bin: in x, then in y
+FIELDS = tl.constexpr(13)
+REACH = tl.constexpr(5)  # numbers of a RoI: its image, and the rows and columns [first, end) that its bins read
+PLACED = tl.constexpr(64)
+FAR = tl.constexpr(2**30)
+
+
+class Span(NamedTuple):
+    """Sample i lies at `origin + first + i * step`. The fields are floats."""
+
+    origin: Any
+    first: Any
+    step: Any
+    samples: Any
+
+
+class Sizes(NamedTuple):
+    rois: Any
+    images: Any
+    channels: Any
+    height: Any
+    width: Any
+    bins_y: Any
+    bins_x: Any
+
+
+@kernel(threads=PLACED.value)
+def spans_kernel(table, reach, rois, offset, sizes, scale: tl.float64, gamma: tl.float64, ratio, aligned) -> None:
+    DTYPE: tl.constexpr = table.dtype.element_ty
+    roi, bins = tl.program_id(0).to(tl.int64), sizes.bins_y * sizes.bins_x
+    image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, sizes.images, rounded(scale, DTYPE), DTYPE)
+    samples_y = _samples_in_bin(y1, y2, sizes.bins_y, ratio, aligned)
+    samples_x = _samples_in_bin(x1, x2, sizes.bins_x, ratio, aligned)
+    top, height = _extent(rois, roi, 2, valid, rounded(scale, tl.float64), aligned)
+    left, width = _extent(rois, roi, 1, valid, rounded(scale, tl.float64), aligned)
+    gain_y, gain_x = rounded(gamma, tl.float64) * height, rounded(gamma, tl.float64) * width
+    share = 1 / tl.maximum(samples_y * samples_x, 1)
+
+    first_y, end_y, first_x, end_x, start = 0 * bins + FAR, 0 * bins, 0 * bins + FAR, 0 * bins, 0
+    while start < bins:
+        bin = tl.minimum(start + tl.arange(0, PLACED), bins - 1)
+        row, column = bin // sizes.bins_x, bin % sizes.bins_x
+        y, x = top + tl.zeros((PLACED,), tl.float64), left + tl.zeros((PLACED,), tl.float64)
+        if offset is not None:
+            at = offset.data + roi * offset.image_stride + row.to(tl.int64) * offset.y_stride
+            at += column.to(tl.int64) * offset.x_stride
+            x += gain_x * tl.load(at).to(tl.float64)
+            y += gain_y * tl.load(at + offset.channel_stride).to(tl.float64)
+        finite = all_finite((y, x))
+        rows, skipped_y = _span(tl.where(finite, y, 0), height / sizes.bins_y, row, samples_y, sizes.height, DTYPE)
+        columns, skipped_x = _span(tl.where(finite, x, 0), width / sizes.bins_x, column, samples_x, sizes.width, DTYPE)
+        reads = finite & (tl.where(valid, tl.minimum(rows.samples, columns.samples), 0) > 0)
+        rows = Span(rows.origin, rows.first, rows.step, tl.where(reads, rows.samples, 0))
+        columns = Span(columns.origin, columns.first, columns.step, tl.where(reads, columns.samples, 0))
+        cut = (rows.samples < samples_y) | (columns.samples < samples_x)
+
+        entry, wanted = entry_of(table, roi, bin, bins), start + tl.arange(0, PLACED) < bins
+        fields = (
+            rows.origin, rows.first, rows.step, rows.samples,
+            columns.origin, columns.first, columns.step, columns.samples,
+            tl.where(valid, tl.where(finite, 0.0, float("nan")), fill), share,
+            tl.where(skipped_y | skipped_x, 2, cut.to(tl.int32)), gain_x * share, gain_y * share,
+        )  # fmt: skip
+        for field in tl.static_range(FIELDS):
+            tl.store(entry + field * bins, fields[field], wanted)
+        low, high = cells_of(rows, sizes.height)
+        first_y, end_y = tl.minimum(first_y, tl.min(tl.where(reads, low, FAR))), tl.maximum(end_y, tl.max(high))
+        low, high = cells_of(columns, sizes.width)
+        first_x, end_x = tl.minimum(first_x, tl.min(tl.where(reads, low, FAR))), tl.maximum(end_x, tl.max(high))
+        start += PLACED
+    numbers = image, tl.minimum(first_y, end_y), end_y, tl.minimum(first_x, end_x), end_x
+    for field in tl.static_range(REACH):
+        tl.store(reach + roi * REACH + field, numbers[field])
+
+
+@triton.jit
+def _samples_in_bin(low, high, bins, ratio, aligned) -> tl.tensor:
+    """Along one side, in float64. The RoI's own type decides, as in RoIAlign's mean."""
+    length = tl.where(aligned != 0, (high - 0.5) - (low - 0.5), tl.maximum(high - low, 1))
+    return tl.where(ratio > 0, ratio, tl.maximum(tl.ceil(divide(length, bins.to(low.dtype))), 0)).to(tl.float64)
+
+
+@triton.jit
+def _extent(rois, roi, column, valid, scale, aligned) -> tuple[tl.tensor, tl.tensor]:
+    """Where a side starts, and its length."""
+    at, stride = rois.data + roi * rois.row_stride, rois.column_stride.to(tl.int64)
+    low = tl.load(at + column * stride, valid, 0).to(tl.float64) * scale
+    length = tl.load(at + (column + 2) * stride, valid, 0).to(tl.float64) * scale - low
+    return tl.where(aligned != 0, low - 0.5, low), tl.where(aligned != 0, length, tl.maximum(length, 1))
+
+
+@triton.jit
+def _span(start, bin_size, index, samples, size, DTYPE: tl.constexpr) -> tuple[Span, tl.tensor]:
+    """The samples in [-1, size], ascending, and whether any lie before them."""
+    limit, step = size.to(tl.float64), tl.abs(bin_size) / tl.maximum(samples, 1)
+    lowest = start + (index + (bin_size < 0).to(tl.int32)) * bin_size + 0.5 * step
+    pace = tl.maximum(step, 2.0**-100)
+    skipped = tl.minimum(tl.maximum(tl.ceil((-1 - lowest) / pace), 0), samples)
+    stop = tl.minimum(tl.floor((limit - lowest) / pace) + 1, samples)
+    count = tl.minimum(tl.maximum(stop - skipped, 0), tl.where(size > 0, 2 * limit + 64, 0))
+    position = tl.minimum(tl.maximum(lowest + skipped * step, -1), limit)
+    origin, step = tl.floor(position), tl.minimum(step, limit + 2) + tl.zeros_like(position)
+    return Span(origin.to(DTYPE), (position - origin).to(DTYPE), step.to(DTYPE), count.to(DTYPE)), skipped > 0
+
+
+@triton.jit
+def entry_of(table, roi, bin, bins) -> tl.tensor:
+    return table + roi * FIELDS * bins + bin
+
+
+@triton.jit
+def load_spans(entry, bins) -> tuple[Span, Span]:
+    """In y and in x."""
+    return _load_span(entry, bins), _load_span(entry + 4 * bins, bins)
+
+
+@triton.jit
+def _load_span(at, bins) -> Span:
+    return Span(tl.load(at), tl.load(at + bins), tl.load(at + 2 * bins), tl.load(at + 3 * bins))
+
+
+@triton.jit
+def cells_of(span, size) -> tuple[tl.tensor, tl.tensor]:
+    """The cells [first, end) that a span reads. Without samples, `end` is 0."""
+    last = span.origin + tl.floor(span.first + (span.samples - 1) * span.step)
+    end = tl.where(span.samples > 0, tl.minimum(last + 2, size), 0)
+    return tl.maximum(tl.minimum(span.origin, size - 1), 0).to(tl.int32), end.to(tl.int32)
+
+
+@triton.jit
+def position_of(span, sample, size) -> tl.tensor:
+    """Counted from the span's origin, and moved onto the map."""
+    return tl.minimum(tl.maximum(span.first + sample * span.step, -span.origin), size - 1 - span.origin)
+
+
+@triton.jit
+def samples_near_a_cell(span) -> tl.tensor:
+    """At most this many give any one cell a weight."""
+    return tl.minimum(span.samples, tl.floor(2 / tl.maximum(span.step, 1 / 64)) + 4)
+
+
+@triton.jit
+def weights_at(span, cell, near, size) -> tuple[tl.tensor, tl.tensor]:
+    """What a span's samples take of `cell` in all, and its slope as they move. `near` bounds `samples_near_a_cell`."""
+    place = cell - span.origin
+    sample = tl.floor((place - 1 - span.first) * (1 / tl.maximum(span.step, 1 / 64)))
+    sample = tl.maximum(tl.minimum(sample, span.samples - near), 0)
+    weight, slope, taken = tl.zeros_like(place), tl.zeros_like(place), 0
+    while taken < near.to(tl.int32):
+        position = position_of(span, sample, size)
+        weight += tl.where(sample < span.samples, tl.maximum(1 - tl.abs(position - place), 0), 0)
+        moves = (sample < span.samples) & (span.first + sample * span.step >= -span.origin)
+        moves &= position < size - 1 - span.origin
+        before = tl.floor(position)
+        slope += tl.where(moves, tl.where(before == place, -1, tl.where(before + 1 == place, 1, 0)), 0)
+        sample += 1
+        taken += 1
+    return weight, slope
+
+
+@triton.jit
+def own_block(reach, maps, sizes, CHANNELS: tl.constexpr, BINS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A pooling program's RoI, channels [C, 1, 1], bins [1, B, 1] and planes. Channels vary slowest, for the cache."""
+    blocks = tl.cdiv(sizes.bins_y * sizes.bins_x, BINS)
+    rest, bin = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BINS + tl.arange(0, BINS)[None, :, None]
+    roi = (rest % sizes.rois).to(tl.int64)
+    channel = (rest // sizes.rois).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
+    image = maps.data + tl.load(reach + roi * REACH).to(tl.int64) * maps.image_stride
+    return roi, channel, bin, image + tl.minimum(channel, sizes.channels - 1) * maps.channel_stride
+
+
+@triton.jit
+def load_cells(planes, cell, wanted, DTYPE: tl.constexpr, CHANNELS_LAST: tl.constexpr) -> tl.tensor:
+    """With threads along whatever is adjacent in memory."""
+    if CHANNELS_LAST:
+        return tl.load(tl.max_contiguous(planes + cell, [4, 2, 1]), wanted, 0).to(DTYPE)
+    else:
+        return tl.load(last_axis_first(planes, cell), wanted, 0).to(DTYPE)
+
+
+def place_bins(
+    like: Tensor, rois: Tensor, offset: Tensor | None, sizes: Sizes, scale: float, gamma: float, ratio: int,
+    aligned: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The table of spans and the RoIs' reach. `like` is the map or a gradient, and has a say in the type."""
+    dtype = compute_dtype(like, rois, rois if offset is None else offset)
+    table = like.new_empty(sizes.rois, FIELDS.value, sizes.bins_y * sizes.bins_x, dtype=dtype)
+    reach = like.new_empty(sizes.rois, REACH.value, dtype=torch.int32)
+    spans_kernel.launch(
+        (sizes.rois,), table, reach, Matrix(rois, *rois.stride()),
+        None if offset is None else Maps(offset, *offset.stride()), sizes, scale, gamma, ratio, int(aligned),
+    )  # fmt: skip
+    return table, reach
+
+
+def pooling_grid(sizes: Sizes, channels: int, bins: int) -> tuple[int]:
+    return (sizes.rois * cdiv(sizes.bins_y * sizes.bins_x, bins) * cdiv(sizes.channels, channels),)
