@@ -36,8 +36,8 @@ def test_bbox_overlaps_adds_the_offset_after_widening(route):
 def test_batched_nms_takes_a_function_as_its_type():
     arguments = torch.tensor([[0.0, 0, 4, 2, 1]] * 2), torch.tensor([1.0, 2]), torch.zeros(2)
     assert mmcv.batched_nms(*arguments, {"type": mmcv.nms_rotated, "iou_threshold": 0.5})[1].tolist() == [1]
-    with pytest.raises(NotImplementedError, match="nms_quadri"):
-        mmcv.batched_nms(*arguments, {"type": "nms_quadri", "iou_threshold": 0.5})
+    with pytest.raises(NotImplementedError, match="nms_match"):
+        mmcv.batched_nms(*arguments, {"type": "nms_match", "iou_threshold": 0.5})
 
 
 def test_no_boxes_may_have_any_shape():

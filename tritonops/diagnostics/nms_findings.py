@@ -9,11 +9,12 @@ from torch import Tensor
 
 from tritonops._core.bridge import to_numpy
 from tritonops_reference.boxes._rectangles import Rectangles, overlap, rectangles_of, turned
+from tritonops_reference.boxes.quadrilaterals import paired_overlap
 from tritonops_reference.common.types import compute_type
 from tritonops_reference.nms.nms import Geometry, best_first, edges_of, paired_iou
 
 Array = np.ndarray
-OPERATORS = ("nms", "nms_rotated", "nms_padded", "combined_nms")
+OPERATORS = ("nms", "nms_rotated", "nms_quadri", "nms_padded", "combined_nms")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Contest:
     name: Callable[[int], str] = "box {}".format
 
     def ious(self, box: int, others: Array) -> Array:
+        if self.geometry.rotated_format == "quadrilateral":
+            corners = self.boxes.astype(compute_type(self.boxes), copy=False)
+            return np.nan_to_num(paired_overlap(corners[others], corners[np.full_like(others, box)]))
         if self.geometry.rotated_format:
             with np.errstate(all="ignore"):
                 pairs = self._rectangles(others), self._rectangles(np.full_like(others, box))
@@ -38,6 +42,8 @@ class Contest:
 
     def outlines(self, indices: Array) -> Array:
         """[K, 4, 2]: the corners of these boxes, for drawing."""
+        if self.geometry.rotated_format == "quadrilateral":
+            return self.boxes[indices].reshape(-1, 4, 2)
         if not self.geometry.rotated_format:
             return self.boxes[indices][:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
         shapes, signs = self._rectangles(indices), np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])[..., None]
@@ -74,7 +80,8 @@ def contests(name: str, arguments: dict[str, Any], results: Sequence[Tensor]) ->
     boxes, scores, labels = to_numpy([arguments["boxes"], arguments["scores"], arguments.get("idxs")])
     rule, outputs = (arguments["iou_threshold"], arguments.get("score_threshold")), to_numpy(results)
     if scores.ndim == 1:
-        geometry = Geometry(arguments.get("inclusive", False), arguments.get("unordered", False), arguments.get("fmt"))
+        fmt = "quadrilateral" if name == "nms_quadri" else arguments.get("fmt")
+        geometry = Geometry(arguments.get("inclusive", False), arguments.get("unordered", False), fmt)
         yield Contest(boxes, scores, labels, *rule, geometry), outputs[0]
         return
     for image, count in enumerate(outputs[-1]):

@@ -52,8 +52,8 @@ def deform_conv2d(
     Returns:
         [N, out_channels, out_height, out_width], in the type of `input`, and differentiable in all five tensors.
     """
-    stride, padding = _checked_pair("stride", stride, 1), _checked_pair("padding", padding, 0)
-    dilation = _checked_pair("dilation", dilation, 1)
+    stride, padding = checked_pair("stride", stride, 1), checked_pair("padding", padding, 0)
+    dilation = checked_pair("dilation", dilation, 1)
     check_features("input", input)
     images, channels = input.shape[:2]
     _check_weight(weight, channels)
@@ -87,10 +87,10 @@ class DeformConv2d(nn.Module):
         super().__init__()
         self.in_channels = checked_int("in_channels", in_channels, 1)
         self.out_channels = checked_int("out_channels", out_channels, 1)
-        self.kernel_size = _checked_pair("kernel_size", kernel_size, 1)
-        self.stride = _checked_pair("stride", stride, 1)
-        self.padding = _checked_pair("padding", padding, 0)
-        self.dilation = _checked_pair("dilation", dilation, 1)
+        self.kernel_size = checked_pair("kernel_size", kernel_size, 1)
+        self.stride = checked_pair("stride", stride, 1)
+        self.padding = checked_pair("padding", padding, 0)
+        self.dilation = checked_pair("dilation", dilation, 1)
         self.groups = checked_int("groups", groups, 1)
         for name, channels in (("in_channels", in_channels), ("out_channels", out_channels)):
             if channels % groups:
@@ -117,7 +117,7 @@ class DeformConv2d(nn.Module):
         return ", ".join(parts if self.bias is not None else [*parts, "bias=False"])
 
 
-def _checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
+def checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
     several = isinstance(value, list | tuple | range) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
     values = value if several else (value, value)
     if len(values) != 2:

@@ -128,6 +128,13 @@ def rotated_nms(
 
 
 @operator("nms.nms", syncs=True)
+def nms_quadri(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None
+) -> Tensor:
+    return boxes.new_empty(unknown_size(), dtype=torch.int64)
+
+
+@operator("nms.nms", syncs=True)
 def _nms_rotated(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
 ) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tritonops_reference.boxes._rectangles import Rectangles, meeting_pairs, overlap, rectangles_of
+from tritonops_reference.boxes.quadrilaterals import meeting_hulls, paired_overlap
 from tritonops_reference.common.types import Array, compute_type
 
 # Pairs are examined BLOCK candidates by KEPT_BLOCK kept boxes at a time, which bounds memory and stays in cache.
@@ -17,7 +18,7 @@ class Geometry(NamedTuple):
 
     inclusive: bool = False  # the second corner is a pixel inside the box, so every side is one longer
     unordered: bool = False  # either end of a side may come first
-    rotated_format: str | None = None  # one that `rectangles_of` reads
+    rotated_format: str | None = None  # one that `rectangles_of` reads, or "quadrilateral"
 
 
 UPRIGHT = Geometry()
@@ -42,6 +43,10 @@ def nms_rotated(
     boxes: Array, scores: Array, iou_threshold: float, max_output: int | None, idxs: Array | None, fmt: str
 ) -> Array:
     return _by_class(boxes, best_first(scores), iou_threshold, max_output, idxs, Geometry(rotated_format=fmt))
+
+
+def nms_quadri(boxes: Array, scores: Array, iou_threshold: float, max_output: int | None, idxs: Array | None) -> Array:
+    return nms_rotated(boxes, scores, iou_threshold, max_output, idxs, "quadrilateral")
 
 
 def _by_class(
@@ -125,6 +130,9 @@ def greedy(
 
 def _comparison(boxes: Array, geometry: Geometry, threshold: float) -> Callable[[Array, Array, Array | None], Array]:
     """A function of candidates [N], earlier boxes [M] and `rivals` [N, M]: which rivals overlap by too much."""
+    if geometry.rotated_format == "quadrilateral":
+        corners = boxes.astype(compute_type(boxes), copy=False)
+        return lambda a, b, rivals: _quadrilateral_overlap_above(corners[a], corners[b], threshold, rivals)
     if geometry.rotated_format:
         rectangles = rectangles_of(boxes, geometry.rotated_format, compute_type(boxes))
         return lambda a, b, rivals: _rotated_overlap_above(rectangles.take(a), rectangles.take(b), threshold, rivals)
@@ -169,4 +177,11 @@ def _rotated_overlap_above(later: Rectangles, earlier: Rectangles, threshold: fl
     for rows, columns in meeting_pairs(later, earlier, wanted=rivals):
         iou = overlap(earlier.take(columns), later.take(rows), "union")
         result[rows, columns] = iou > iou.dtype.type(threshold)
+    return result
+
+
+def _quadrilateral_overlap_above(later: Array, earlier: Array, threshold: float, rivals: Array | None) -> Array:
+    result = np.zeros((len(later), len(earlier)), bool)
+    for rows, columns in meeting_hulls(later, earlier, rivals):
+        result[rows, columns] = paired_overlap(earlier[columns], later[rows]) > later.dtype.type(threshold)
     return result

@@ -1,10 +1,14 @@
 """MMCV's operators, with its names, arguments and results. An option that isn't implemented raises."""
 
 from tritonops.compat.mmcv._attention import MultiScaleDeformableAttnFunction
+from tritonops.compat.mmcv._carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
 from tritonops.compat.mmcv._deform_conv import deform_conv2d, modulated_deform_conv2d
 from tritonops.compat.mmcv._losses import sigmoid_focal_loss
-from tritonops.compat.mmcv._nms import batched_nms, nms, nms_rotated, soft_nms
+from tritonops.compat.mmcv._masked_conv import MaskedConv2d, masked_conv2d
+from tritonops.compat.mmcv._nms import batched_nms, nms, nms_match, nms_quadri, nms_rotated, soft_nms
+from tritonops.compat.mmcv._oriented import active_rotated_filter, rotated_feature_align
 from tritonops.compat.mmcv._overlaps import bbox_overlaps
+from tritonops.compat.mmcv._quadrilaterals import box_iou_quadri, points_in_polygons
 from tritonops.compat.mmcv._roi_align import RoIAlign, RoIAlignRotated, roi_align, roi_align_rotated
 from tritonops.compat.mmcv._roi_pool import (
     DeformRoIPool,
@@ -17,25 +21,38 @@ from tritonops.compat.mmcv._roi_pool import (
 from tritonops.compat.mmcv._rotated import box_iou_rotated, diff_iou_rotated_2d
 
 __all__ = [
+    "CARAFE",
+    "CARAFENaive",
+    "CARAFEPack",
     "DeformRoIPool",
     "DeformRoIPoolPack",
+    "MaskedConv2d",
     "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttnFunction",
     "RoIAlign",
     "RoIAlignRotated",
     "RoIPool",
+    "active_rotated_filter",
     "batched_nms",
     "bbox_overlaps",
+    "box_iou_quadri",
     "box_iou_rotated",
+    "carafe",
+    "carafe_naive",
     "deform_conv2d",
     "deform_roi_pool",
     "diff_iou_rotated_2d",
+    "masked_conv2d",
     "modulated_deform_conv2d",
     "nms",
+    "nms_match",
+    "nms_quadri",
     "nms_rotated",
+    "points_in_polygons",
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "rotated_feature_align",
     "sigmoid_focal_loss",
     "soft_nms",
 ]

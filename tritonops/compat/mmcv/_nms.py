@@ -1,6 +1,7 @@
 """MMCV's non-maximum suppression."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -21,7 +22,9 @@ from tritonops._core.checks import (
 from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops.compat.mmcv._rotated import radian_format
 from tritonops.ops import soft_nms as soft
-from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidates, greedy_nms, rotated_nms
+from tritonops.ops.nms import LABEL_TYPES, MAX_BOXES, check_candidate_count, check_candidates, greedy_nms, rotated_nms
+from tritonops.ops.nms import nms_quadri as quadrilateral_nms
+from tritonops.ops.nms_match import nms_groups
 
 Boxes = TypeVar("Boxes", Tensor, np.ndarray)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -101,45 +104,81 @@ def nms_rotated(
     Returns:
         `[M, 6]` boxes as given with their scores, by falling score, and their int64 indices `[M]`.
     """
-    dets = no_boxes_as(dets, 5)
-    check_candidates(dets, scores, name="dets", numbers=5)
+    dets = _checked_dets(dets, scores, labels, 5)
+    return _detections(_rotated, dets, scores, labels, -1, iou_threshold, clockwise, numbers=5)
+
+
+def nms_quadri(
+    dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """`mmcv.ops.nms_quadri`: `nms_rotated` of `dets` `[N, 8]`, by `box_iou_quadri`. It gives `[M, 9]` and `[M]`."""
+    dets = _checked_dets(dets, scores, labels, 8)
+    return _detections(_quadrilaterals, dets, scores, labels, -1, iou_threshold, numbers=8)
+
+
+def nms_match(dets: Boxes, iou_threshold: float) -> list[Boxes]:
+    """`mmcv.ops.nms_match`: each box that NMS keeps, with those that it suppresses. It makes one host sync.
+
+    Args:
+        dets: `[N, 5]` as `(x1, y1, x2, y2, score)`. If it is a NumPy array, so are the results.
+        iou_threshold: in [0, 1]. As in MMCV, an IoU of at least this is a match.
+
+    Returns:
+        The int64 indices of each group by falling score, and the groups by the falling score of their first.
+    """
+    rows = no_boxes_as(_as_tensor("dets", dets), 5)
+    check_tensor("dets", rows, "N", 5, dtypes=FLOATS)
+    check_candidate_count("dets", rows.shape[0])
+    boxes, scores = detached(rows)[:, :4], detached(rows)[:, 4]
+    groups = nms_groups(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1))
+    best_first = _sorted(boxes, scores, None, None)[0]
+    groups, order = groups[best_first].sort(stable=True)
+    parts = best_first[order].split(list(Counter(groups.tolist()).values()))
+    return [part.numpy() for part in parts] if isinstance(dets, np.ndarray) else list(parts)
+
+
+def _checked_dets(dets: Tensor, scores: Tensor, labels: Tensor | None, numbers: int) -> Tensor:
+    dets = no_boxes_as(dets, numbers)
+    check_candidates(dets, scores, name="dets", numbers=numbers)
     if labels is not None:
         check_tensor("labels", labels, *scores.shape, dtypes=LABEL_TYPES)
     check_one_device(("dets", "scores", "labels"), (dets, scores, labels))
-    return _detections(_rotated, dets, scores, labels, -1, iou_threshold, clockwise, numbers=5)
+    return dets
 
 
 def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`mmcv.ops.batched_nms`: `nms`, `soft_nms` or `nms_rotated` in which only boxes of one category act on each other.
+    """`mmcv.ops.batched_nms`: one of the other kinds of NMS, in which only boxes of one category act on each other.
 
     Args:
-        boxes: `[N, 4]` as `(x1, y1, x2, y2)`, or for `nms_rotated` `[N, 5]` as `(cx, cy, w, h, angle)`.
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`, or as `nms_rotated` or `nms_quadri` takes them.
         scores: `[N]`.
         idxs: `[N]` categories.
-        nms_cfg: `type` (`"nms"`, the default, `"soft_nms"` or `"nms_rotated"`), that function's arguments, and
-            optionally `max_num`, `class_agnostic` and `split_thr`. The last is not needed, since memory is bounded
-            without it. `None` only sorts the boxes, of either kind.
+        nms_cfg: `type` (`"nms"`, the default, `"soft_nms"`, `"nms_rotated"` or `"nms_quadri"`), that function's
+            arguments, and optionally `max_num`, `class_agnostic` and `split_thr`. The last is not needed, since memory
+            is bounded without it. `None` only sorts the boxes, of any kind.
         class_agnostic: let all boxes act on each other, unless `nms_cfg` says otherwise.
 
     Returns:
-        `[M, 5]` or `[M, 6]` boxes with their scores, by falling score, and their int64 indices `[M]`.
+        The kept boxes with their scores as a last column, by falling score, and their int64 indices `[M]`.
     """
     check_tensor("boxes", boxes, "N", "K")
     check_tensor("scores", scores, boxes.shape[0])
     check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
     check_one_device(("boxes", "scores", "idxs"), (boxes, scores, idxs))
     if nms_cfg is None:
-        return _detections(_sorted, boxes, scores, None, -1, numbers=5 if boxes.shape[1] == 5 else 4)
+        return _detections(
+            _sorted, boxes, scores, None, -1, numbers=5 if boxes.shape[1] == 5 else 8 if boxes.shape[1] == 8 else 4
+        )
     if not isinstance(nms_cfg, Mapping):
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
     options = {"iou_threshold" if key == "iou_thr" else key: value for key, value in nms_cfg.items()}
     kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
     labels = None if checked_flag("class_agnostic", options.pop("class_agnostic", class_agnostic)) else idxs
     options.pop("split_thr", None)
-    kind = kind.__name__ if kind in (nms, soft_nms, nms_rotated) else kind
-    if callable(kind) or kind in ("nms_match", "nms_quadri"):
+    kind = kind.__name__ if kind in (nms, soft_nms, nms_rotated, nms_quadri) else kind
+    if callable(kind) or kind == "nms_match":
         raise NotImplementedError(f"nms_cfg['type'] {kind!r} is not implemented; only {', '.join(_TYPES)} are")
     check_choice("nms_cfg['type']", kind, tuple(_TYPES))
     select, numbers, names = _TYPES[kind]
@@ -208,6 +247,13 @@ def _rotated(
     return indices, scores[indices]
 
 
+def _quadrilaterals(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, limit: int | None, iou_threshold: float
+) -> tuple[Tensor, Tensor]:
+    indices = quadrilateral_nms(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), limit, idxs)
+    return indices, scores[indices]
+
+
 def _soft(
     boxes: Tensor,
     scores: Tensor,
@@ -244,4 +290,5 @@ _TYPES: dict[str, tuple[Callable[..., tuple[Tensor, Tensor]], int, tuple[str, ..
     "nms": (_greedy, 4, ("iou_threshold", "offset", "score_threshold")),
     "soft_nms": (_soft, 4, ("iou_threshold", "sigma", "min_score", "method", "offset")),
     "nms_rotated": (_rotated, 5, ("iou_threshold", "clockwise")),
+    "nms_quadri": (_quadrilaterals, 8, ("iou_threshold",)),
 }

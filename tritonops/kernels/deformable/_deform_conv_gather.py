@@ -2,11 +2,16 @@
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from tritonops.kernels.common.arithmetic import cdiv
 from tritonops.kernels.common.launch import kernel
-from tritonops.kernels.common.lists import list_and_start
-from tritonops.kernels.deformable._deform_conv_samples import VECTOR_ACCESS, in_patches
-from tritonops.kernels.deformable._runs import direct_length, piece_at, sum_of_pieces, sum_piece
+from tritonops.kernels.common.lists import list_and_start, list_grid
+from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.deformable._deform_conv_samples import VECTOR_ACCESS, Sizes, in_patches
+from tritonops.kernels.deformable._runs import direct_length, piece_at, sorted_runs, sum_of_pieces, sum_piece
+
+GATHER_CHANNELS = 64
 
 
 @kernel(threads=64, fusion=True, aligned=["runs", *VECTOR_ACCESS], unit=["sizes.group_channels"])
@@ -73,3 +78,17 @@ def deform_gather_kernel(
 @triton.jit
 def _two_runs(bounds, live) -> tuple[tl.tensor, ...]:
     return tl.load(bounds, live, other=0), tl.load(bounds + 1, live, other=0), tl.load(bounds + 2, live, other=0)
+
+
+def add_gathered(map_grad: Tensor, patch_grad: Tensor, keys: Tensor, factors: Tensor, sizes: Sizes) -> None:
+    """Adds each sample's gradient to the four cells of its square, in the dense [N, H, W, C] `map_grad`."""
+    settings, offset_groups = tuning(), sizes.channels // sizes.offset_channels
+    crowd, block = settings.deform_conv2d_backward_crowd, settings.deform_conv2d_backward_cells
+    squares = offset_groups * sizes.images * (sizes.height + 1) * (sizes.width + 1)
+    runs, slots = sorted_runs(keys, squares, factors, sizes.offset_channels, crowd)
+    blocks = cdiv(sizes.offset_channels, GATHER_CHANNELS)
+    if slots:
+        deform_pieces_kernel.launch((slots * blocks,), runs, patch_grad, sizes, GATHER_CHANNELS, crowd)
+    cells = sizes.images * sizes.height * sizes.width
+    grid = list_grid(offset_groups * blocks, cells, block)
+    deform_gather_kernel.launch(grid, map_grad, runs, patch_grad, sizes, cells, block, GATHER_CHANNELS, crowd)

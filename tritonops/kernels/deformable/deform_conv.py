@@ -24,14 +24,12 @@ from tritonops.kernels.common.arithmetic import cdiv
 from tritonops.kernels.common.lists import list_grid
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Maps
-from tritonops.kernels.deformable._deform_conv_gather import deform_gather_kernel, deform_pieces_kernel
+from tritonops.kernels.deformable._deform_conv_gather import add_gathered
 from tritonops.kernels.deformable._deform_conv_samples import Sizes, Window, deform_sample_kernel, deform_slope_kernel
 from tritonops.kernels.deformable._products import DEPTH, has_half_products, multiply
-from tritonops.kernels.deformable._runs import sorted_runs
 
 TILE_VALUES = 2**25  # the size of a tile's work buffers
 NOTES_PER_SAMPLE = 16  # the values that backward keeps about each sample, its sort included
-GATHER_CHANNELS = 64
 
 Tile = tuple[slice, slice, slice, slice]  # an index into the output, the offsets or the mask
 
@@ -100,14 +98,7 @@ class _Convolution:
         factors = patch_grad.new_empty(samples, 4)
         deform_slope_kernel.launch(grid, patch_grad, slopes, keys, factors, *sampling)
         if map_grad is not None and map_grad.numel():
-            crowd, block = self.settings.deform_conv2d_backward_crowd, self.settings.deform_conv2d_backward_cells
-            runs, slots = sorted_runs(keys, squares, factors, self.offset_channels, crowd)
-            blocks = cdiv(self.offset_channels, GATHER_CHANNELS)
-            if slots:
-                deform_pieces_kernel.launch((slots * blocks,), runs, patch_grad, sizes, GATHER_CHANNELS, crowd)
-            cells = sizes.images * sizes.height * sizes.width
-            grid = list_grid(self.offset_groups * blocks, cells, block)
-            deform_gather_kernel.launch(grid, map_grad, runs, patch_grad, sizes, cells, block, GATHER_CHANNELS, crowd)
+            add_gathered(map_grad, patch_grad, keys, factors, sizes)
         return slopes.permute(2, 1, 5, 0, 3, 4)
 
     def _sampling(self, features: Tensor, tile: Tile) -> tuple[tuple[int], Window, Sizes, tuple[Any, ...]]:

@@ -35,7 +35,12 @@ class Geometry(NamedTuple):
 
     inclusive: bool = False  # the second corner is a pixel inside the box, so every side is one longer
     unordered: bool = False  # either end of a side may come first
-    rotated_format: str | None = None  # as `boxes/_rectangles.py` names it; None for two corners
+    rotated_format: str | None = None  # one of `boxes/_rectangles.py`, or "quadrilateral"; None for two corners
+
+    @property
+    def rotated_shape(self) -> str | None:
+        """All that matters of the format once the boxes are loaded."""
+        return self.rotated_format if self.rotated_format in (None, "quadrilateral") else "rectangle"
 
 
 UPRIGHT = Geometry()
@@ -124,7 +129,7 @@ def suppress(plan: Plan, iou_threshold: float, indices: Tensor, counts: Tensor) 
     """Writes the sources of each image's first `max_output` kept candidates, padded with -1, and their number."""
     workspace, images, length, width, dtype, labelled, geometry, schedule = plan
     windows, sweeps, segments_at, masks_at, _, columns, threads = schedule
-    limit, inclusive, rotated = min(width, length), geometry.inclusive, geometry.rotated_format is not None
+    limit, inclusive, rotated = min(width, length), geometry.inclusive, geometry.rotated_shape
     for first, tiles in windows:
         window = min(tiles * TILE.value, length - first * TILE.value)
         _windows.mask_kernel.launch(

@@ -36,9 +36,12 @@ def suppressors(
     workspace, length, slots, first, columns, wanted, threshold,
     LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr, ROTATED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Of the bits `wanted` for each of `columns`, those i where box `first + i` would suppress it."""
-    if ROTATED:
+    """Of the bits `wanted` for each of `columns`, those i where box `first + i` would suppress it.
+
+    `ROTATED` is the geometry's `rotated_shape`.
+    """
+    if ROTATED is not None:
         rectangles = rectangles_of(workspace, length)
-        return rotated_suppressor_bits(slots, rectangles, first, columns, wanted, threshold, LABELLED)
+        return rotated_suppressor_bits(slots, rectangles, first, columns, wanted, threshold, LABELLED, ROTATED)
     else:
         return suppressor_bits(slots, first, columns, threshold, LABELLED, INCLUSIVE) & wanted

@@ -116,6 +116,12 @@ def nms_rotated(
     return _one_image(boxes, scores, iou_threshold, max_output, idxs, None, Geometry(rotated_format=fmt))
 
 
+def nms_quadri(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None
+) -> Tensor:
+    return nms_rotated(boxes, scores, iou_threshold, max_output, idxs, "quadrilateral")
+
+
 def _one_image(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None,
     score_threshold: float | None, geometry: Geometry,

@@ -37,3 +37,12 @@ def last_axis_first(pointers, offsets) -> tl.tensor:
     alignment: that is what keeps the mark from widening the access.
     """
     return tl.max_contiguous(pointers + offsets, [1, 2, 4])
+
+
+@triton.jit
+def load_cells(planes, cell, wanted, DTYPE: tl.constexpr, CHANNELS_LAST: tl.constexpr) -> tl.tensor:
+    """With threads along whatever is adjacent in memory."""
+    if CHANNELS_LAST:
+        return tl.load(tl.max_contiguous(planes + cell, [4, 2, 1]), wanted, 0).to(DTYPE)
+    else:
+        return tl.load(last_axis_first(planes, cell), wanted, 0).to(DTYPE)

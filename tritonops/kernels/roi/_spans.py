@@ -15,7 +15,6 @@ from tritonops._core.dtypes import compute_dtype
 from tritonops.kernels.common.arithmetic import all_finite, cdiv, divide, rounded
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.views import Maps, Matrix
-from tritonops.kernels.roi._layout import last_axis_first
 from tritonops.kernels.roi._rois import load_roi
 
 # The table is [K, FIELDS, bins]. After two spans it has:
@@ -191,15 +190,6 @@ def own_block(reach, maps, sizes, CHANNELS: tl.constexpr, BINS: tl.constexpr) ->
     channel = (rest // sizes.rois).to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[:, None, None]
     image = maps.data + tl.load(reach + roi * REACH).to(tl.int64) * maps.image_stride
     return roi, channel, bin, image + tl.minimum(channel, sizes.channels - 1) * maps.channel_stride
-
-
-@triton.jit
-def load_cells(planes, cell, wanted, DTYPE: tl.constexpr, CHANNELS_LAST: tl.constexpr) -> tl.tensor:
-    """With threads along whatever is adjacent in memory."""
-    if CHANNELS_LAST:
-        return tl.load(tl.max_contiguous(planes + cell, [4, 2, 1]), wanted, 0).to(DTYPE)
-    else:
-        return tl.load(last_axis_first(planes, cell), wanted, 0).to(DTYPE)
 
 
 def place_bins(

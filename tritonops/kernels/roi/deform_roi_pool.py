@@ -14,6 +14,7 @@ from tritonops._core.outputs import empty_features, is_channels_last
 from tritonops.kernels.common.arithmetic import cdiv
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.views import Maps
+from tritonops.kernels.roi._layout import load_cells
 from tritonops.kernels.roi._span_gather import gather_map_gradient
 from tritonops.kernels.roi._spans import (
     FILL,
@@ -22,7 +23,6 @@ from tritonops.kernels.roi._spans import (
     Sizes,
     cells_of,
     entry_of,
-    load_cells,
     load_spans,
     own_block,
     place_bins,

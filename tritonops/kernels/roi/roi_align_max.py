@@ -9,13 +9,13 @@ from torch import Tensor
 from tritonops._core.outputs import empty_features, empty_roi_align_max_outputs, is_channels_last
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.views import Maps
+from tritonops.kernels.roi._layout import load_cells
 from tritonops.kernels.roi._span_gather import gather_map_gradient
 from tritonops.kernels.roi._spans import (
     FILL,
     OFF_MAP,
     Sizes,
     entry_of,
-    load_cells,
     load_spans,
     own_block,
     place_bins,

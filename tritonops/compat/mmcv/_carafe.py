@@ -1,0 +1,100 @@
+"""MMCV's content-aware upsampling."""
+
+from torch import Tensor, nn
+
+from tritonops._core.checks import check_tensor, checked_int
+from tritonops._core.dtypes import FLOATS
+from tritonops._core.sizes import differ
+from tritonops.ops import carafe as upsampling
+from tritonops.ops._rois import check_pooled_features
+
+MAX_FACTOR = 2**10  # of a mask's side and of the scale, whose squares the kernels count in 32 bits
+
+
+def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int) -> Tensor:
+    """`mmcv.ops.carafe`: each output position is a weighted sum of the cells around the one that it lies in.
+
+    Args:
+        features: `[N, C, H, W]`, of any floating-point type and layout. Cells off the map take no part.
+        masks: `[N, group_size * kernel_size ** 2, H * scale_factor, W * scale_factor]`: for each group of channels, the
+            weights in reading order.
+        kernel_size: the side of a mask, an odd number.
+        group_size: the number of groups, which divides `C`.
+        scale_factor: how many times higher and wider the result is.
+
+    Returns:
+        `[N, C, H * scale_factor, W * scale_factor]` with the type of `features`. Differentiable in both tensors.
+    """
+    side, groups, scale = _checked_options(kernel_size, group_size, scale_factor)
+    check_pooled_features("features", features)
+    images, channels, height, width = features.shape
+    if differ(channels % groups, 0):
+        raise ValueError(f"group_size must divide the {channels} channels of features, got {groups}")
+    check_tensor("masks", masks, images, groups * side * side, height * scale, width * scale, dtypes=FLOATS)
+    return upsampling.carafe(features, masks, side, groups, scale)
+
+
+carafe_naive = carafe  # MMCV has two implementations of it
+
+
+def _checked_options(kernel_size: int, group_size: int, scale_factor: int) -> tuple[int, int, int]:
+    side = checked_int("kernel_size", kernel_size, 1, MAX_FACTOR)
+    if side % 2 == 0:
+        raise ValueError(f"kernel_size must be odd, got {side}")
+    return side, checked_int("group_size", group_size, 1), checked_int("scale_factor", scale_factor, 1, MAX_FACTOR)
+
+
+class CARAFE(nn.Module):
+    """`carafe` as a module."""
+
+    def __init__(self, kernel_size: int, group_size: int, scale_factor: int) -> None:
+        super().__init__()
+        self.kernel_size, self.group_size, self.scale_factor = _checked_options(kernel_size, group_size, scale_factor)
+
+    def forward(self, features: Tensor, masks: Tensor) -> Tensor:
+        return carafe(features, masks, self.kernel_size, self.group_size, self.scale_factor)
+
+
+class CARAFENaive(CARAFE):
+    """The same, under MMCV's other name."""
+
+
+class CARAFEPack(nn.Module):
+    """Predicts the masks from the map that it upsamples. They start nearly uniform."""
+
+    def __init__(
+        self,
+        channels: int,
+        scale_factor: int,
+        up_kernel: int = 5,
+        up_group: int = 1,
+        encoder_kernel: int = 3,
+        encoder_dilation: int = 1,
+        compressed_channels: int = 64,
+    ) -> None:
+        super().__init__()
+        self.channels, self.compressed_channels = channels, compressed_channels
+        self.scale_factor, self.up_kernel, self.up_group = scale_factor, up_kernel, up_group
+        self.encoder_kernel, self.encoder_dilation = encoder_kernel, encoder_dilation
+        logits, padding = up_group * (up_kernel * scale_factor) ** 2, (encoder_kernel - 1) * encoder_dilation // 2
+        self.channel_compressor = nn.Conv2d(channels, compressed_channels, 1)
+        self.content_encoder = nn.Conv2d(compressed_channels, logits, encoder_kernel, 1, padding, encoder_dilation)
+        self.init_weights()
+
+    def init_weights(self) -> None:
+        nn.init.xavier_uniform_(self.channel_compressor.weight)
+        nn.init.normal_(self.content_encoder.weight, std=0.001)
+        for layer in self.channel_compressor, self.content_encoder:
+            assert layer.bias is not None
+            nn.init.zeros_(layer.bias)
+
+    def kernel_normalizer(self, mask: Tensor) -> Tensor:
+        """From the encoder's logits to masks that each sum to 1."""
+        logits = nn.functional.pixel_shuffle(mask, self.scale_factor).unflatten(1, (-1, self.up_kernel**2))
+        return logits.softmax(2, dtype=logits.dtype).flatten(1, 2)
+
+    def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
+        return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.feature_reassemble(x, self.kernel_normalizer(self.content_encoder(self.channel_compressor(x))))

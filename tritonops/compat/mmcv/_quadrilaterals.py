@@ -1,0 +1,41 @@
+"""MMCV's operators on quadrilaterals: `(x1, y1, ..., x4, y4)` around the outline, in either direction."""
+
+from torch import Tensor
+
+from tritonops._core.checks import check_choice, check_one_device, check_tensor, checked_flag, detached, no_boxes_as
+from tritonops.ops import quadrilaterals
+
+
+def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False) -> Tensor:
+    """`mmcv.ops.box_iou_quadri`. A quadrilateral may be concave. One without area gives 0, and one not finite NaN.
+
+    Args:
+        bboxes1: `[N, 8]`.
+        bboxes2: `[M, 8]`.
+        mode: the intersection is divided by the union for `"iou"`, and by the area of `bboxes1`'s box for `"iof"`.
+        aligned: measure each box against the one in the same row only.
+
+    Returns:
+        `[N, M]`, or `[N]` if `aligned`; float64 if either input is and float32 otherwise. It has no gradient.
+    """
+    check_choice("mode", mode, ("iou", "iof"))
+    bboxes1, bboxes2, aligned = no_boxes_as(bboxes1, 8), no_boxes_as(bboxes2, 8), checked_flag("aligned", aligned)
+    check_tensor("bboxes1", bboxes1, "N", 8)
+    check_tensor("bboxes2", bboxes2, bboxes1.shape[0] if aligned else "M", 8)
+    check_one_device(("bboxes1", "bboxes2"), (bboxes1, bboxes2))
+    return quadrilaterals.quadrilateral_iou(detached(bboxes1), detached(bboxes2), mode == "iof", aligned)
+
+
+def points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
+    """`mmcv.ops.points_in_polygons`. A point on an outline is outside, and so is all that isn't finite.
+
+    Args:
+        points: `[N, 2]` as `(x, y)`.
+        polygons: `[M, 8]`.
+
+    Returns:
+        float32 `[N, M]`: 1 where the point is inside the polygon, and 0 elsewhere.
+    """
+    check_tensor("points", points, "N", 2)
+    check_tensor("polygons", polygons, "M", 8)
+    return quadrilaterals.points_in_polygons(detached(points), detached(polygons))
