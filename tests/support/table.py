@@ -11,6 +11,10 @@ def entries(where=lambda entry: True):
     return pytest.mark.parametrize("entry", [pytest.param(e, id=e.name) for e in TABLE if where(e)])
 
 
+def entry_named(name):
+    return next(entry for entry in TABLE if entry.name == name)
+
+
 def samples(where=lambda entry, sample: True):
     rows = [
         pytest.param(e, s, id=f"{e.name}-{s.name}", marks=[pytest.mark.compiled_only] * s.large)

@@ -56,6 +56,7 @@ ENTRIES = (
             Sample("ordinary", _sets(lambda: _near(5), 2)),
             Sample("aligned", _sets(lambda: on_a_grid(80), 40, mode="iof", aligned=True)),
             Sample("odd boxes", _sets(lambda: spoiled(on_a_grid(23), 0.04), 3)),
+            Sample("all meet", _sets(lambda: _near(57), 20), large=True),
             Sample("several blocks", _sets(lambda: quadrilaterals(110), 40, mode="iof"), large=True),
             Sample("no boxes", _sets(lambda: _near(3), 0), launches=False),
         ),

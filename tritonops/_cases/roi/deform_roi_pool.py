@@ -29,7 +29,11 @@ ENTRIES = (
             Sample(
                 "ordinary", partial(pooling, (1, 2, 4, 7), partial(seeded_rois, 2, 1, 8, 14), (1, 2), spatial_scale=0.5)
             ),
-            Sample("awkward", partial(pooling, (1, 2, 4, 7), partial(awkward_rois, 4, 7), (2, 2), sampling_ratio=2)),
+            Sample(
+                "awkward",
+                partial(pooling, (1, 2, 4, 7), partial(awkward_rois, 4, 7), (2, 2), sampling_ratio=2),
+                large=True,
+            ),
             Sample("hostile", partial(pooling, (2, 2, 2, 3), partial(hostile_rois, 2, 2, 3), (2, 1)), large=True),
             Sample("odd offsets", partial(pooling, (1, 2, 4, 4), _TWO, (2, 3), 0.3, gamma=0.5)),
             Sample(

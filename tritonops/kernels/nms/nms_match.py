@@ -24,7 +24,7 @@ def groups_kernel(groups, kept, counts, boxes, count, threshold: tl.float64, DTY
     leaders = tl.load(counts).to(tl.int32)
     group, first = tl.where(index < count, leaders, 0), 0
     while (first < leaders) & (tl.max(group) == leaders):
-        place = tl.minimum(first + tl.arange(0, LEADERS), leaders - 1)
+        place = tl.minimum(tl.arange(0, LEADERS) + first, leaders - 1)
         leader = tl.load(kept + place)
         other = upright_entries(
             load_four(boxes.data + leader * boxes.row_stride, boxes.column_stride, None, DTYPE), False

@@ -61,7 +61,7 @@ def spans_kernel(table, reach, rois, offset, sizes, scale: tl.float64, gamma: tl
 
     first_y, end_y, first_x, end_x, start = 0 * bins + FAR, 0 * bins, 0 * bins + FAR, 0 * bins, 0
     while start < bins:
-        bin = tl.minimum(start + tl.arange(0, PLACED), bins - 1)
+        bin = tl.minimum(tl.arange(0, PLACED) + start, bins - 1)
         row, column = bin // sizes.bins_x, bin % sizes.bins_x
         y, x = top + tl.zeros((PLACED,), tl.float64), left + tl.zeros((PLACED,), tl.float64)
         if offset is not None:
@@ -77,7 +77,7 @@ def spans_kernel(table, reach, rois, offset, sizes, scale: tl.float64, gamma: tl
         columns = Span(columns.origin, columns.first, columns.step, tl.where(reads, columns.samples, 0))
         cut = (rows.samples < samples_y) | (columns.samples < samples_x)
 
-        entry, wanted = entry_of(table, roi, bin, bins), start + tl.arange(0, PLACED) < bins
+        entry, wanted = entry_of(table, roi, bin, bins), tl.arange(0, PLACED) + start < bins
         fields = (
             rows.origin, rows.first, rows.step, rows.samples,
             columns.origin, columns.first, columns.step, columns.samples,

@@ -31,7 +31,8 @@ from tritonops.kernels.roi._spans import (
     weights_at,
 )
 
-BLOCKS = {False: (64, 8, 4), True: (128, 8, 1)}  # channels, bins and cells side by side, by `is_channels_last`
+# By `is_channels_last`: a program's channels, bins, cells of a bin side by side, and threads.
+BLOCKS = {False: (64, 8, 4, 128), True: (128, 4, 1, 32)}
 
 
 @kernel()
@@ -93,7 +94,7 @@ def _walk(out: Tensor, grad: Maps | None, input: Tensor, table: Tensor, reach: T
     last = is_channels_last(input)
     deform_roi_pool_kernel.launch(
         pooling_grid(sizes, *BLOCKS[last][:2]), out, grad, Maps(input, *input.stride()), table, reach, sizes,
-        last, *BLOCKS[last],
+        last, *BLOCKS[last][:3], threads=BLOCKS[last][3],
     )  # fmt: skip
 
 

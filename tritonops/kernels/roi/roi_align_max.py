@@ -23,7 +23,8 @@ from tritonops.kernels.roi._spans import (
     position_of,
 )
 
-BLOCKS = {False: (32, 16, 2), True: (128, 8, 1)}  # channels, bins and samples side by side, by `is_channels_last`
+# By `is_channels_last`: a program's channels, bins, samples of a bin side by side, and threads.
+BLOCKS = {False: (16, 8, 4, 32), True: (128, 2, 1, 32)}
 
 
 @kernel()
@@ -92,7 +93,7 @@ def roi_align_max(
         table, reach = place_bins(input, rois, None, sizes, scale, 0.0, sampling_ratio, aligned)
         roi_align_max_kernel.launch(
             pooling_grid(sizes, *BLOCKS[last][:2]), out, winners, Maps(input, *input.stride()), table, reach, sizes,
-            last, *BLOCKS[last],
+            last, *BLOCKS[last][:3], threads=BLOCKS[last][3],
         )  # fmt: skip
     return out, winners
 
