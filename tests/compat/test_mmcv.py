@@ -36,8 +36,8 @@ def test_bbox_overlaps_adds_the_offset_after_widening(route):
 def test_batched_nms_takes_a_function_as_its_type():
     arguments = torch.tensor([[0.0, 0, 4, 2, 1]] * 2), torch.tensor([1.0, 2]), torch.zeros(2)
     assert mmcv.batched_nms(*arguments, {"type": mmcv.nms_rotated, "iou_threshold": 0.5})[1].tolist() == [1]
-    with pytest.raises(NotImplementedError, match="nms_quadri"):
-        mmcv.batched_nms(*arguments, {"type": "nms_quadri", "iou_threshold": 0.5})
+    with pytest.raises(NotImplementedError, match="nms_match"):
+        mmcv.batched_nms(*arguments, {"type": "nms_match", "iou_threshold": 0.5})
 
 
 def test_no_boxes_may_have_any_shape():
@@ -66,8 +66,8 @@ def test_modules():
         assert repr(module(spatial_scale=0.25, out_size=7, sample_num=2.0)) == repr(module(7, 0.25, 2))
         with pytest.raises(TypeError, match="out_size"):
             module(spatial_scale=0.25, out_size=7, output_size=7)
-    with pytest.raises(NotImplementedError, match="pool_mode"):
-        mmcv.RoIAlign(7, pool_mode="max")
+    with pytest.raises(ValueError, match="pool_mode"):
+        mmcv.RoIAlign(7, pool_mode="sum")
 
 
 @pytest.mark.parametrize("weight", [None, torch.tensor([2.0, 3, 5])])
