@@ -49,7 +49,7 @@ def test_a_refusal_of_an_untried_version_stands(patch, tmp_path, monkeypatch):
     (tmp_path / "picky.py").write_text("import mmcv\nassert mmcv.__version__ < '2.2', 'too new'\n__version__ = '1'")
     monkeypatch.syspath_prepend(tmp_path)
     with mock.patch("mmcv.__version__", "3.0.0"), pytest.raises(AssertionError, match="too new"):
-        _import_past_refusal("picky", ["mmcv"])
+        _import_past_refusal("picky")
 
 
 def test_an_extension_that_loads_is_kept_and_a_broken_one_is_not(patch, monkeypatch):
@@ -172,7 +172,7 @@ def test_after_undo_nothing_reaches_us():
 
 def test_the_docs_list_every_name(patch, ops):
     text = (ROOT / "docs/guides/mmcv.md").read_text().partition("## Every name")[2]
-    rows = {kind: re.findall(r"`(\w+)`", names) for kind, names in re.findall(r"^\| (\w+) .*?\| (`.*) \|$", text, re.M)}
+    rows = {kind: re.findall(r"`(\w+)`", names) for kind, names in re.findall(r"^\| (.*) \| (`.*) \|$", text, re.M)}
     assert sorted(name for names in rows.values() for name in names) == sorted(set(ops.__all__) - {"line_nms"})
     replaced = {name.removeprefix("mmcv.ops.") for name in patch.replaced} & set(ops.__all__)
     assert replaced <= set(rows["Have"])
@@ -211,3 +211,11 @@ def test_checkpoints_with_anything_else_are_still_refused(patch, tmp_path, conte
     torch.save(content, tmp_path / "other.pth")
     with pytest.raises(pickle.UnpicklingError):
         CheckpointLoader.load_checkpoint(str(tmp_path / "other.pth"))
+
+
+def test_a_config_inherits_from_an_installed_package(patch, tmp_path):
+    from mmengine import Config
+
+    (tmp_path / "mine.py").write_text("_base_ = 'mmdet::_base_/models/retinanet_r50_fpn.py'")
+    with mock.patch.dict(sys.modules, pkg_resources=None):
+        assert Config.fromfile(tmp_path / "mine.py").model.type == "RetinaNet"

@@ -32,8 +32,8 @@ OPERATORS = {
 
 def both_steps(model, name):
     losses, gradients = mm_models.train_step(model, mm_models.batch(name))
-    found = [sample.pred_instances for sample in mm_models.predict(model, mm_models.batch(name))]
-    return losses, gradients, [(getattr(one.bboxes, "tensor", one.bboxes), one.scores, one.labels) for one in found]
+    found = mm_models.predict(model, mm_models.batch(name, objects=(0,)))[0].pred_instances
+    return losses, gradients, (getattr(found.bboxes, "tensor", found.bboxes), found.scores, found.labels)
 
 
 def check(route, name):
@@ -48,7 +48,7 @@ def check(route, name):
     assert OPERATORS[name] <= ran.keys()
     assert not ran_unfused.keys() & {"max_iou_assign", "pyramid_roi_align", "linear_sum_assignment", "ms_deform_attn"}
     assert all(loss.isfinite() for loss in losses.values())
-    assert len(detections[0][0]) > 0
+    assert len(detections[0]) > 0
     torch.testing.assert_close((losses, detections), (expected[0], expected[2]), rtol=1e-4, atol=1e-4)
     for gradient, wanted in zip(gradients, expected[1], strict=True):
         torch.testing.assert_close(gradient, wanted, rtol=0, atol=1e-5 + 1e-3 * wanted.abs().max().item())

@@ -39,7 +39,7 @@ def config(name):
     # The forks ship no configs for MMDetection; theirs are those of the packages that they were forked from.
     folders = (Path(folder, package, ".mim", "configs") for folder in sys.path)
     settings = Config.fromfile(next(filter(Path.is_dir, folders)) / f"{path}.py")
-    _shrink(settings.model)
+    _shrink(settings.model, narrow=name not in ("dino", "mask2former"))
     if settings.model.backbone.type.endswith("ResNet"):
         settings.model.backbone.base_channels = 8
         reader = settings.model.get("neck") or settings.model.panoptic_head
@@ -47,12 +47,14 @@ def config(name):
     return settings
 
 
-def _shrink(settings):
+def _shrink(settings, narrow):
     for key, value in list(settings.items() if isinstance(settings, dict) else enumerate(settings)):
         if key in ("init_cfg", "batch_augments"):
             settings[key] = None  # these download weights, and pad to the full size
         elif isinstance(value, dict | list):
-            _shrink(value)
+            _shrink(value, narrow)
+        elif narrow and value == 256 and str(key).endswith("channels"):
+            settings[key] = 32
         elif key in _MOST:
             settings[key] = min(value, _MOST[key])
 
@@ -65,6 +67,7 @@ def build(name):
     init_default_scope(settings.default_scope)
     torch.manual_seed(0)
     model = revert_sync_batchnorm(MODELS.build(settings.model))
+    model.init_weights()
     for parameter in model.parameters():
         if not parameter.any():  # offsets start at 0, where sampling is at its simplest
             torch.nn.init.normal_(parameter, std=0.01)

@@ -86,17 +86,41 @@ def _yolo(images: int, side: int) -> Race:
     return step(tritonops.patch_ultralytics, build, lambda model, batch: model.loss(batch)[0].sum(), batch)
 
 
+def _mmdet_faster_rcnn(images: int, side: int, rois: int) -> Race:
+    """Its unpatched step needs a compiled MMCV."""
+    pixels, boxes, classes = scene(images, side)
+
+    def build() -> nn.Module:
+        with tritonops.patch_mmcv():
+            settings = Library("mmengine.hub").get_config("mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py")
+            settings.model.train_cfg.rcnn.sampler.num = rois
+            Library("mmengine.registry").init_default_scope("mmdet")
+            return Library("mmdet.registry").MODELS.build(settings.model)
+
+    def loss(model: Any, pixels: Tensor, boxes: Tensor, classes: Tensor) -> Tensor:
+        shapes, samples = dict.fromkeys(("img_shape", "pad_shape"), (side, side)), []
+        for own_boxes, own_classes in zip(boxes, classes, strict=True):
+            truth = Library("mmengine.structures").InstanceData(bboxes=own_boxes, labels=own_classes)
+            samples.append(Library("mmdet.structures").DetDataSample(gt_instances=truth, metainfo=shapes))
+        return model.parse_losses(model.loss(pixels, samples))[0]
+
+    return step(tritonops.patch_mmcv, build, loss, pixels, boxes, classes)
+
+
 def _steps(
-    library: str, model: str, make: Callable[..., Race], small: tuple[int, ...], real: tuple[int, ...]
+    library: str, model: str, make: Callable[..., Race], small: tuple[int, ...], real: tuple[int, ...], needs: str = ""
 ) -> Iterator[Workload]:
     """`small` suits a CPU. Both start with the number of images and their side."""
     for sizes in small, real:
         size, race = f"a training step, {sizes[0]} images of {sizes[1]} x {sizes[1]}", partial(make, *sizes)
-        yield Workload(f"patch_{library}", model, size, race, peer="unpatched", slow=sizes is real, needs=library)
+        yield Workload(
+            f"patch_{library}", model, size, race, peer="unpatched", slow=sizes is real, needs=needs or library
+        )
 
 
 WORKLOADS = (
     *_steps("torchvision", "Mask R-CNN R50-FPN", _mask_rcnn, (2, 128, 32), (2, 800, 512)),
     *_steps("transformers", "RT-DETR R50", _rt_detr, (2, 160), (4, 640)),
     *_steps("ultralytics", "YOLO11n", _yolo, (4, 256), (16, 640)),
+    *_steps("mmcv", "Faster R-CNN R50-FPN", _mmdet_faster_rcnn, (2, 128, 32), (2, 800, 512), needs="mmdet"),
 )

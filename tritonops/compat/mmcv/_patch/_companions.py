@@ -4,6 +4,7 @@ import collections.abc
 import contextlib
 import importlib
 import importlib.util
+import sys
 import warnings
 from collections.abc import Iterator
 from unittest import mock
@@ -21,7 +22,7 @@ def import_companions() -> tuple[list[str], list[str]]:
         if importlib.util.find_spec(package) is None:
             continue
         try:
-            notes += _import_past_refusal(package, ["mmcv", *imported])
+            notes += _import_past_refusal(package)
             # MMRotate 1.0.0rc1 takes this name from where it was until Python 3.9.
             with mock.patch.object(collections, "Sequence", collections.abc.Sequence, create=True):
                 importlib.import_module(module)
@@ -33,11 +34,11 @@ def import_companions() -> tuple[list[str], list[str]]:
     return imported, notes
 
 
-def _import_past_refusal(package: str, needed: list[str]) -> list[str]:
+def _import_past_refusal(package: str) -> list[str]:
     try:
         importlib.import_module(package)
     except AssertionError as refusal:
-        with _older_versions(needed):
+        with _older_versions():
             version = importlib.import_module(package).__version__
         said = str(refusal).partition(" Please")[0]
         return [f'{package} {version} refuses to import ("{said}"), but works, so its version check was passed over.']
@@ -45,10 +46,10 @@ def _import_past_refusal(package: str, needed: list[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _older_versions(packages: list[str]) -> Iterator[None]:
+def _older_versions() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for package in _SHOWN_AS.keys() & packages:
-            module, (tried, shown) = importlib.import_module(package), _SHOWN_AS[package]
+        for package in _SHOWN_AS.keys() & sys.modules.keys():
+            module, (tried, shown) = sys.modules[package], _SHOWN_AS[package]
             if module.__version__.startswith(tried):
                 stack.enter_context(mock.patch.object(module, "__version__", shown))
         yield

@@ -5,7 +5,7 @@ import importlib
 from tritonops.compat import mmcv as ours
 from tritonops.compat._engine import Library, Part, twice_differentiable
 from tritonops.compat._engine.parts import Function
-from tritonops.compat.mmcv._patch import _checkpoints, _operators
+from tritonops.compat.mmcv._patch import _checkpoints, _operators, _packages
 from tritonops.compat.mmcv._patch._companions import COMPANIONS, import_companions
 from tritonops.compat.mmcv._patch._extension import provide_extension
 
@@ -85,12 +85,16 @@ PARTS = (
         takes_original=True,
         retries=False,
     ),
+    *(
+        Part(f"mmengine.utils.{finder.__name__}", finder, like=finder, applies=_packages.lacks_pkg_resources)
+        for finder in (_packages.is_installed, _packages.get_installed_path)
+    ),
     *(_mmdet_parts() if "mmdet" in _IMPORTED else ()),
 )
 LIBRARY = Library(
     "mmcv",
     PARTS,
-    importers=("mmcv", *COMPANIONS),
+    importers=("mmcv", "mmengine", *COMPANIONS),
     companions=("mmengine", *COMPANIONS),
     notes=tuple(filter(None, (_NO_EXTENSION, *_NOTES))),
 )
