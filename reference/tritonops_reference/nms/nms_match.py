@@ -9,7 +9,7 @@ from tritonops_reference.nms.nms import best_first, edges_of, paired_iou
 def nms_groups(boxes: Array, scores: Array, iou_threshold: float) -> Array:
     """The best box left takes all that are left with an IoU of at least the threshold. Groups are numbered in turn."""
     edges, left = edges_of(boxes, False), best_first(scores)
-    real = (edges[2:] > edges[:2]).all(0)  # any other box has an IoU of 0
+    real = (edges[2] > edges[0]) & (edges[3] > edges[1])  # any other box has an IoU of 0
     groups, group = np.empty(len(boxes), np.int64), 0
     while len(left):
         iou = np.where(real[left[0]] & real[left], paired_iou(edges[:, left[:1]], edges[:, left], False), 0)

@@ -45,11 +45,9 @@ def deform_roi_pool_backward(
             target += _product(_outer(ys.weights, xs.weights).T, upstream).T.reshape(target.shape)
         if wanted[1]:
             window = _cells(input[image, :, ys.cells, xs.cells])
-            reads = ys.weights.any(1) & xs.weights.any(1)
+            reads = ys.weights.any(1, keepdims=True) & xs.weights.any(1, keepdims=True)
             for axis, slopes in enumerate([_outer(ys.weights, xs.slopes), _outer(ys.slopes, xs.weights)]):
-                offset_grad[roi, axis, row, column] = gamma * (_product(slopes, window) * upstream).sum(
-                    1, where=reads[:, None]
-                )
+                offset_grad[roi, axis, row, column] = gamma * (_product(slopes, window) * upstream).sum(1, where=reads)
     dtype = compute_type(input, rois, offset)
     return input_grad.astype(dtype, copy=False), offset_grad.astype(dtype, copy=False)
 

@@ -48,7 +48,7 @@ def deform_roi_pool(
         `[K, C, height, width]` with the type of `input`. Differentiable in `input` and `offset`.
     """
     gamma = checked_float("gamma", gamma, -sys.float_info.max, sys.float_info.max)
-    if offset is None or (isinstance(offset, Tensor) and offset.shape == (0,)):
+    if offset is None or (isinstance(offset, Tensor) and offset.dim() == 1 and not len(offset)):
         return roi_align(input, rois, output_size, spatial_scale, sampling_ratio)
     rois = checked_map_and_rois(input, rois, 5)
     check_tensor("offset", offset, rois.shape[0], 2, *checked_bins(output_size), dtypes=FLOATS)

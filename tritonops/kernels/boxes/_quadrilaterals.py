@@ -62,8 +62,10 @@ def _turned(q) -> tuple[tl.tensor, ...]:
 def quadrilateral_overlap(a, b, over_first) -> tl.tensor:
     """IoU, or if `over_first` isn't 0 the share of `a` that `b` covers. NaN unless all is finite; 0 without area."""
     area_a, area_b, finite = _area(a), _area(b), all_finite(a) & all_finite(b)
-    slopes = _slope(b[0], b[1], b[2], b[3]), _slope(b[2], b[3], b[4], b[5]), _slope(b[4], b[5], b[6], b[7])
-    slopes = slopes[0], slopes[1], slopes[2], _slope(b[6], b[7], b[0], b[1])
+    slopes = (
+        _slope(b[0], b[1], b[2], b[3]), _slope(b[2], b[3], b[4], b[5]),
+        _slope(b[4], b[5], b[6], b[7]), _slope(b[6], b[7], b[0], b[1]),
+    )  # fmt: skip
     total = tl.zeros_like(area_a + area_b)
     size = tl.zeros_like(total)
     for _edge in tl.range(4):

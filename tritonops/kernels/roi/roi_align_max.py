@@ -89,7 +89,7 @@ def roi_align_max(
 ) -> tuple[Tensor, Tensor]:
     out, winners = empty_roi_align_max_outputs(input, rois, bins_y, bins_x)
     if out.numel():
-        sizes, last = Sizes(rois.shape[0], *input.shape, bins_y, bins_x), is_channels_last(input)
+        sizes, last = Sizes(rois.shape[0], *input.shape, *out.shape[2:]), is_channels_last(input)
         table, reach = place_bins(input, rois, None, sizes, scale, 0.0, sampling_ratio, aligned)
         roi_align_max_kernel.launch(
             pooling_grid(sizes, *BLOCKS[last][:2]), out, winners, Maps(input, *input.stride()), table, reach, sizes,
