@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tritonops import compat
 from tritonops._core.routing import backend
 from tritonops.compat._engine import Patch
+from tritonops.compat.mmcv._patch import patch_mmcv
 from tritonops.compat.torchvision import patch_torchvision
 from tritonops.compat.transformers import patch_transformers
 from tritonops.compat.ultralytics import patch_ultralytics
@@ -32,7 +33,7 @@ from tritonops.ops.losses import (
 )
 from tritonops.ops.marching_cubes import marching_cubes
 from tritonops.ops.masks import masks_to_boxes, paste_masks
-from tritonops.ops.matching import match_boxes
+from tritonops.ops.matching import match_boxes, max_iou_assign
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
@@ -53,12 +54,15 @@ from tritonops.ops.soft_nms import non_max_suppression_with_scores
 from tritonops.ops.task_aligned import task_aligned_assign
 
 if TYPE_CHECKING:
+    from tritonops.diagnostics.benchmarking import Benchmark, benchmark
     from tritonops.diagnostics.comparison import Comparison, compare
+    from tritonops.diagnostics.edge_cases import compare_cases
     from tritonops.diagnostics.verification import MismatchError, Verification, verify
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Benchmark",
     "Comparison",
     "DeformConv2d",
     "MismatchError",
@@ -71,6 +75,7 @@ __all__ = [
     "Verification",
     "backend",
     "batched_nms",
+    "benchmark",
     "box_area",
     "box_convert",
     "box_iou",
@@ -78,6 +83,7 @@ __all__ = [
     "clip_boxes_to_image",
     "combined_non_max_suppression",
     "compare",
+    "compare_cases",
     "compat",
     "complete_box_iou",
     "complete_box_iou_loss",
@@ -94,6 +100,7 @@ __all__ = [
     "marching_cubes",
     "masks_to_boxes",
     "match_boxes",
+    "max_iou_assign",
     "ms_deform_attn",
     "multi_proposal",
     "multiscale_roi_align",
@@ -101,6 +108,7 @@ __all__ = [
     "nms_padded",
     "non_max_suppression_with_scores",
     "paste_masks",
+    "patch_mmcv",
     "patch_torchvision",
     "patch_transformers",
     "patch_ultralytics",
@@ -120,8 +128,11 @@ __all__ = [
 
 # Training code has no use for the diagnostics, so they load on first use.
 _DIAGNOSTICS = {
+    "Benchmark": "benchmarking",
+    "benchmark": "benchmarking",
     "Comparison": "comparison",
     "compare": "comparison",
+    "compare_cases": "edge_cases",
     "MismatchError": "verification",
     "Verification": "verification",
     "verify": "verification",

@@ -40,6 +40,7 @@ SHAPES = {
     "masked_conv2d": "B C _ _, B _ _, O C _ _, O",
     "masks_to_boxes": "_ _ _",
     "match_boxes": "_ 4, _ 4",
+    "max_iou_assign": "_ 4, _ 4",
     "ms_deform_attn": _ATTENTION,
     "ms_deform_attn_backward": f"B Q _, {_ATTENTION}",
     "multi_proposal": "B _ Y X, B _ Y X, B 3",
