@@ -58,7 +58,7 @@ def described(launches):
 def compile_for(target, descriptions):
     """Compiles `described` launches, and returns the number of distinct binaries for each kernel."""
     variables = environment(PYTHONPATH=os.pathsep.join([str(ROOT), str(ROOT / "reference"), *sys.path]))
-    variables["DISABLE_MMA_V3"] = "1"  # as ptxsim sets it, so that both use one cache. No kernel has a `tl.dot`.
+    variables["DISABLE_MMA_V3"] = "1"  # as ptxsim sets it, so that both use one cache. Our `tl.dot` is IEEE.
     command = [sys.executable, "-m", "tests.support.compiler", target]
     done = subprocess.run(command, input=pickle.dumps(descriptions), capture_output=True, env=variables, cwd=ROOT)
     assert done.returncode == 0, done.stderr.decode()[-4000:]

@@ -100,23 +100,27 @@ def overlap(a: Rectangles, b: Rectangles, over: str) -> Array:
 
 @np.errstate(all="ignore")
 def overlap_gradient(a: Rectangles, b: Rectangles, upstream: Array, over: str) -> Array:
-    """[5, N]: by a move of `a` along its width and along its height, by its width and height, and by its turn.
-
-    The intersection grows by what `a`'s edges sweep inside `b`. That is found in float64, because where nearly parallel
-    edges cross is sensitive to rounding.
-    """
+    """As `area_gradient`, found in float64, because where nearly parallel edges cross is sensitive to rounding."""
     dtype, a, b = a.half.dtype, a.widened(), b.widened()
     common = intersection(a, b)
     whole = _whole(a, b, common, over)
     by_whole = -upstream * (common / whole) / whole
     by_common = upstream / whole - (by_whole if over == "union" else 0)
     by_area = 0 if over == "second" else by_whole
+    return np.where(common == 0, 0, area_gradient(a, b, by_common, by_area)).astype(dtype)
 
+
+def area_gradient(a: Rectangles, b: Rectangles, by_common: Array, by_area: Array | int) -> Array:
+    """From the gradients of the intersection and of `a`'s area, those of five changes to `a`, as [5, N].
+
+    They are a move along its width and along its height, its width and height, and its turn. The intersection grows by
+    what `a`'s edges sweep inside `b`.
+    """
     lengths, middles = _edges_inside(a, b)
     by_move = by_common * (lengths[:2] - lengths[2:])
     by_size = by_common * (lengths[:2] + lengths[2:]) / 2 + by_area * 2 * a.half[::-1]
     by_turn = -by_common * (lengths * middles).sum(axis=0)
-    return np.where(common == 0, 0, [*by_move, *by_size, by_turn]).astype(dtype)
+    return np.stack([*by_move, *by_size, by_turn])
 
 
 def intersection(a: Rectangles, b: Rectangles) -> Array:

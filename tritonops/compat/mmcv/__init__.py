@@ -1,4 +1,4 @@
-"""MMCV's operators, with its names, arguments and results. An option that isn't implemented raises."""
+"""MMCV's operators, with its names, arguments and results."""
 
 from tritonops.compat.mmcv._attention import MultiScaleDeformableAttnFunction
 from tritonops.compat.mmcv._carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
@@ -19,6 +19,16 @@ from tritonops.compat.mmcv._roi_pool import (
     roi_pool,
 )
 from tritonops.compat.mmcv._rotated import box_iou_rotated, diff_iou_rotated_2d
+from tritonops.compat.mmcv._solids import (
+    boxes_iou3d,
+    boxes_overlap_bev,
+    diff_iou_rotated_3d,
+    nms3d,
+    nms3d_normal,
+    points_in_boxes_all,
+    points_in_boxes_cpu,
+    points_in_boxes_part,
+)
 
 __all__ = [
     "CARAFE",
@@ -37,17 +47,25 @@ __all__ = [
     "bbox_overlaps",
     "box_iou_quadri",
     "box_iou_rotated",
+    "boxes_iou3d",
+    "boxes_overlap_bev",
     "carafe",
     "carafe_naive",
     "deform_conv2d",
     "deform_roi_pool",
     "diff_iou_rotated_2d",
+    "diff_iou_rotated_3d",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "nms",
+    "nms3d",
+    "nms3d_normal",
     "nms_match",
     "nms_quadri",
     "nms_rotated",
+    "points_in_boxes_all",
+    "points_in_boxes_cpu",
+    "points_in_boxes_part",
     "points_in_polygons",
     "roi_align",
     "roi_align_rotated",

@@ -9,8 +9,9 @@ For an IoU, only placing one box in the other's frame is done in float64, 14 ope
 thin boxes. The share of one box and the gradient are float64 throughout: the first would magnify a large box's
 rounding by a small one's size, and the second divides by the angle between nearly parallel edges.
 
-`FORMAT` is one of torchvision's three, or "clockwise" or "counterclockwise" for MMCV's (cx, cy, w, h, radians). `OVER`
-names the divisor: "union", "first" or "second". Launch without fusion.
+`FORMAT` is one of torchvision's three, or "clockwise" or "counterclockwise" for MMCV's (cx, cy, w, h, radians), or
+"solid" for the footprint of (x, y, z, dx, dy, dz, yaw). `OVER` names the divisor: "union", "first" or "second". Launch
+without fusion.
 """
 
 from typing import Any, NamedTuple
@@ -54,9 +55,8 @@ def load_rectangles(first, stride, mask, FORMAT: tl.constexpr, DTYPE: tl.constex
         cos, sin = tl.where(width == 0, 0, top_x / width), tl.where(width == 0, 0, top_y / width)
     else:
         width, height = numbers[2].to(tl.float64), numbers[3].to(tl.float64)
-        sin, cos = sin_cos(
-            numbers[4] if FORMAT == "clockwise" else -numbers[4], FORMAT == "xywhr" or FORMAT == "cxcywhr"
-        )
+        angle = numbers[4] if FORMAT == "clockwise" or FORMAT == "solid" else -numbers[4]
+        sin, cos = sin_cos(angle, FORMAT == "xywhr" or FORMAT == "cxcywhr")
     poison = tl.where(all_finite(numbers), 0.0, float("nan")).to(tl.float64)
     x, y, cos, sin = x + poison, y + poison, cos + poison, sin + poison
     half_width, half_height = (
@@ -64,7 +64,7 @@ def load_rectangles(first, stride, mask, FORMAT: tl.constexpr, DTYPE: tl.constex
         tl.where(height > 0, height * 0.5, 0) + poison,
     )
     if FORMAT == "xywhr" or FORMAT == "xyxyxyxy":
-        to_x, to_y = _turned(half_width, half_height, cos, sin)
+        to_x, to_y = turned(half_width, half_height, cos, sin)
         x, y = x + to_x, y + to_y
     reach_x, reach_y = _reach(half_width, half_height, cos, sin)
     hull = (x - reach_x).to(DTYPE), (y - reach_y).to(DTYPE), (x + reach_x).to(DTYPE), (y + reach_y).to(DTYPE)
@@ -81,27 +81,33 @@ def hulls_meet(a, b) -> tl.tensor:
 def overlap(a, b, OVER: tl.constexpr) -> tl.tensor:
     DTYPE: tl.constexpr = a.half_width.dtype
     if OVER != "union":
-        a, b = _widened(a), _widened(b)
-    common = _intersection(a, b)
+        a, b = widened(a), widened(b)
+    common = intersection(a, b)
     return tl.where(common == 0, 0, divide(common, _whole(a, b, common, OVER))).to(DTYPE)
 
 
 @triton.jit
 def overlap_gradient(a, b, upstream, OVER: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """By a move of `a` along its width and along its height, by its width and height, and by its turn.
-
-    The intersection grows by what `a`'s edges sweep inside `b`. `d_term` is `upstream` times the derivative by a term.
-    """
+    """As `area_gradient`. `d_term` is `upstream` times the derivative by a term."""
     DTYPE: tl.constexpr = a.half_width.dtype
-    a, b = _widened(a), _widened(b)
-    common = _intersection(a, b)
+    a, b = widened(a), widened(b)
+    common = intersection(a, b)
     per_whole = 1 / _whole(a, b, common, OVER)
     if OVER != "union":
         per_whole += 0 * common  # one box's area doesn't show that the other is NaN
     d_whole = -upstream * (common * per_whole) * per_whole
     d_common = upstream * per_whole - d_whole if OVER == "union" else upstream * per_whole
     d_area = tl.zeros_like(d_whole) if OVER == "second" else d_whole
+    return area_gradient(a, b, common, d_common, d_area, DTYPE)
 
+
+@triton.jit
+def area_gradient(a, b, common, d_common, d_area, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """From the gradients of the intersection and of `a`'s area, those of five changes to `a`, or 0 if `common` is.
+
+    They are a move along its width and along its height, its width and height, and its turn. The intersection grows by
+    what `a`'s edges sweep inside `b`.
+    """
     seen = _seen_from(b, a)
     right, right_moment = _edge_inside(b, seen, seen.cos, seen.sin, a.half_width, a.half_height)
     bottom, bottom_moment = _edge_inside(b, seen, -seen.sin, seen.cos, a.half_height, a.half_width)
@@ -121,34 +127,34 @@ def store_gradient(out, mask, gradient, box, first, stride, FORMAT: tl.constexpr
     """Stores an `overlap_gradient` as that of the numbers at `first`, from which `box` was loaded."""
     d_along, d_across, d_width, d_height, d_turn = gradient
     cos, sin = box.cos.to(d_turn.dtype), box.sin.to(d_turn.dtype)
-    d_x, d_y = _turned(d_along, d_across, cos, sin)
+    d_x, d_y = turned(d_along, d_across, cos, sin)
     if FORMAT == "xywhr" or FORMAT == "xyxyxyxy":  # it grows from a corner and turns about it, which moves its centre
         d_width, d_height = d_width + 0.5 * d_along, d_height + 0.5 * d_across
         d_turn += box.half_width * d_across - box.half_height * d_along
     if FORMAT == "xyxyxyxy":
         _, _, right_x, right_y = _two_sides(_load_numbers(first, stride, mask, FORMAT, d_turn.dtype))
-        d_top_x, d_top_y = _turned(d_width, d_turn * _per_side(box.half_width), cos, sin)
+        d_top_x, d_top_y = turned(d_width, d_turn * _per_side(box.half_width), cos, sin)
         d_right_x = d_height * _per_side(box.half_height) * right_x.to(d_turn.dtype)
         d_right_y = d_height * _per_side(box.half_height) * right_y.to(d_turn.dtype)
-        _store_each(out, (d_x - d_top_x, d_y - d_top_y, d_top_x - d_right_x, d_top_y - d_right_y), mask)
-        _store_each(out + 4, (d_right_x, d_right_y, tl.zeros_like(d_x), tl.zeros_like(d_y)), mask)
+        store_each(out, (d_x - d_top_x, d_y - d_top_y, d_top_x - d_right_x, d_top_y - d_right_y), mask)
+        store_each(out + 4, (d_right_x, d_right_y, tl.zeros_like(d_x), tl.zeros_like(d_y)), mask)
     else:
         d_angle = d_turn if FORMAT == "clockwise" else -d_turn
         if FORMAT == "xywhr" or FORMAT == "cxcywhr":
             d_angle *= RADIANS_PER_DEGREE
-        _store_each(out, (d_x, d_y, d_width, d_height, d_angle), mask)
+        store_each(out, (d_x, d_y, d_width, d_height, d_angle), mask)
 
 
 @triton.jit
-def _store_each(out, numbers, mask) -> None:
+def store_each(out, numbers, mask) -> None:
     for i in tl.static_range(len(numbers)):
         tl.store(out + i, numbers[i], mask)
 
 
 @triton.jit
-def _intersection(a, b) -> tl.tensor:
+def intersection(a, b) -> tl.tensor:
     # From the smaller box, rounding errors are small beside the union, and a box inside another gives its own area.
-    swap = _area(b) < _area(a)
+    swap = area_of(b) < area_of(a)
     frame = _either(swap, b, a)
     box = _seen_from(frame, _either(swap, a, b))
     cos, sin = box.cos, box.sin
@@ -163,9 +169,9 @@ def _intersection(a, b) -> tl.tensor:
     widths = _edge_term(frame, x1, y1, y2, cos < 0, tan, cot) + _edge_term(frame, x3, y3, y0, cos > 0, tan, cot)
 
     # For boxes that are apart the terms cancel only to rounding, so a separating axis makes the 0 exact.
-    back_x, back_y = _turned(box.x, box.y, cos, -sin)
+    back_x, back_y = turned(box.x, box.y, cos, -sin)
     apart = _beside(frame, box, box.x, box.y, cos, sin) | _beside(box, frame, back_x, back_y, cos, sin)
-    return _clamp(tl.where(apart, 0, heights + widths), 0.0, minimum(_area(a), _area(b)))
+    return _clamp(tl.where(apart, 0, heights + widths), 0.0, minimum(area_of(a), area_of(b)))
 
 
 @triton.jit
@@ -219,8 +225,8 @@ def _between_walls(position, speed, wall) -> tuple[tl.tensor, ...]:
 def _seen_from(frame, box) -> Rectangles:
     """`box` in `frame`'s coordinates, rounded once to the type of its sides."""
     DTYPE: tl.constexpr = box.half_width.dtype
-    x, y = _turned(box.x - frame.x, box.y - frame.y, frame.cos, -frame.sin)
-    cos, sin = _turned(box.cos, box.sin, frame.cos, -frame.sin)
+    x, y = turned(box.x - frame.x, box.y - frame.y, frame.cos, -frame.sin)
+    cos, sin = turned(box.cos, box.sin, frame.cos, -frame.sin)
     cos, sin = cos.to(DTYPE), sin.to(DTYPE)
     if cos.dtype == tl.float64:  # the cosine between parallel boxes must be exactly 1, as rounding to float32 makes it
         cos = tl.where(sin == 0, tl.where(cos > 0, 1.0, tl.where(cos < 0, -1.0, cos)), cos)
@@ -233,6 +239,10 @@ def _load_numbers(first, stride, mask, FORMAT: tl.constexpr, DTYPE: tl.constexpr
     fifth = first + 4 * tl.cast(stride, tl.int64)
     if FORMAT == "xyxyxyxy":
         return load_four(first, stride, mask, DTYPE) + load_four(fifth, stride, mask, DTYPE)
+    elif FORMAT == "solid":
+        x, y, z, _dx = load_four(first, stride, mask, DTYPE)
+        dx, dy, dz, yaw = load_four(fifth - stride, stride, mask, DTYPE)
+        return x, y, dx, dy, yaw, z, dz
     else:
         return load_four(first, stride, mask, DTYPE) + (tl.load(fifth, mask).to(DTYPE),)
 
@@ -245,7 +255,7 @@ def _two_sides(corners) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _widened(box) -> Rectangles:
+def widened(box) -> Rectangles:
     return Rectangles(box.x, box.y, box.cos, box.sin, box.half_width.to(tl.float64), box.half_height.to(tl.float64))
 
 
@@ -264,18 +274,18 @@ def _either(condition, a, b) -> Rectangles:
 @triton.jit
 def _whole(a, b, common, OVER: tl.constexpr) -> tl.tensor:
     if OVER == "union":
-        return _area(a) + _area(b) - common
+        return area_of(a) + area_of(b) - common
     else:
-        return _area(a) if OVER == "first" else _area(b)
+        return area_of(a) if OVER == "first" else area_of(b)
 
 
 @triton.jit
-def _area(box) -> tl.tensor:
+def area_of(box) -> tl.tensor:
     return 4 * box.half_width * box.half_height
 
 
 @triton.jit
-def _turned(x, y, cos, sin) -> tuple[tl.tensor, tl.tensor]:
+def turned(x, y, cos, sin) -> tuple[tl.tensor, tl.tensor]:
     return x * cos - y * sin, x * sin + y * cos
 
 

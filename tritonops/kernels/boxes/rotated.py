@@ -52,10 +52,10 @@ def rotated_overlap_kernel(first, second, out, rows, columns, OVER: tl.constexpr
 
     out += (batch * rows + first_row) * columns + column
     inside = column < columns
-    pending = tl.where(inside, _meeting_bits(b_hull, a_hull, rows - first_row, out, columns, inside), 0)
+    pending = tl.where(inside, meeting_bits(b_hull, a_hull, rows - first_row, out, columns, inside), 0)
     while tl.max(pending) != 0:
         row = lowest_bit(pending)
-        tl.store(out + row.to(tl.int64) * columns, overlap(_from_lane(a, row), b, OVER), pending != 0)
+        tl.store(out + row.to(tl.int64) * columns, overlap(from_lane(a, row), b, OVER), pending != 0)
         pending &= pending - 1
 
 
@@ -78,11 +78,11 @@ def rotated_overlap_backward_kernel(
     end = tl.minimum(start + chunk_columns, columns)
     while start < end:
         b, b_hull = _load(second, batch, tl.minimum(start + lanes, end - 1), FORMAT, DTYPE)
-        pending = _meeting_bits(a_hull, b_hull, end - start, None, None, None)
+        pending = meeting_bits(a_hull, b_hull, end - start, None, None, None)
         while tl.max(pending) != 0:
             column = lowest_bit(pending)
             upstream = tl.load(grad_rows + (start + column) * grad.column_stride, (pending != 0) & (row < rows), 0)
-            total = _added(total, overlap_gradient(a, _from_lane(b, column), upstream, OVER), pending != 0)
+            total = _added(total, overlap_gradient(a, from_lane(b, column), upstream, OVER), pending != 0)
             pending &= pending - 1
         start += LANES
     sums += ((batch * chunks + chunk) * rows + row) * NUMBERS
@@ -114,7 +114,7 @@ def _load(boxes, batch, index, FORMAT: tl.constexpr, DTYPE: tl.constexpr) -> tup
 
 
 @triton.jit
-def _meeting_bits(hull, others, count, out, pitch, mask) -> tl.tensor:
+def meeting_bits(hull, others, count, out, pitch, mask) -> tl.tensor:
     """Bit i says that this lane's `hull` meets the `others` of lane i < `count`. If not, `out[i * pitch]` gets a 0."""
     word = tl.zeros((LANES,), tl.uint32)
     lane, end = 0, tl.minimum(count, LANES).to(tl.int32)
@@ -131,7 +131,7 @@ def _meeting_bits(hull, others, count, out, pitch, mask) -> tl.tensor:
 
 
 @triton.jit
-def _from_lane(boxes, lane) -> Rectangles:
+def from_lane(boxes, lane) -> Rectangles:
     """Within a warp, a gather is a shuffle."""
     return Rectangles(
         tl.gather(boxes.x, lane, 0),
