@@ -40,7 +40,7 @@ def meeting_hulls(first: Array, second: Array, wanted: Array | None = None) -> I
 
 
 def _hulls(boxes: Array) -> tuple[Array, Array]:
-    corners = np.where(np.isfinite(boxes).all(1), boxes.T, np.nan).reshape(4, 2, len(boxes))
+    corners = np.where(np.isfinite(boxes).all(1), boxes.T, np.nan).copy("C").reshape(4, 2, len(boxes))
     return corners.min(0), corners.max(0)
 
 

@@ -27,6 +27,7 @@ ENTRIES = (
             Sample("threshold 0", _call(lambda: grid_boxes(8), 0.0)),
             Sample("threshold 1", _call(lambda: grid_boxes(8).repeat(2, 1), 1.0)),
             Sample("several blocks", _call(lambda: clustered_boxes(700), 0.7), large=True),
+            Sample("one large group", _call(lambda: spoiled(clustered_boxes(700), 0.01), 0.0), large=True),
             Sample("no boxes", _call(lambda: grid_boxes(0), 0.5), launches=False),
         ),
         (BadCall("dets", torch.ones(3, 4)), BadCall("iou_threshold", 1.5)),
