@@ -52,8 +52,9 @@ gpu-report:
 tune:
 	PYTHONPATH=reference$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.tune $(ARGS)
 
-# One stamp file for each extra that is installed.
+# One stamp file for each extra that is installed. mmdet3d's models need only numba; the rest would pin NumPy 1.
 $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]" $(PINS)
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps mmdet3d==1.4.0)
 	touch $@

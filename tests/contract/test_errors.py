@@ -51,7 +51,8 @@ def test_tensor_on_another_device_is_named(entry):
 
 def test_every_public_function_has_an_entry():
     covered = {entry.function for entry in TABLE}
-    switches = {tritonops.backend, tritonops.compare, tritonops.verify}
+    switches = {tritonops.backend, tritonops.compare, tritonops.compare_cases, tritonops.verify}
+    switches |= {tritonops.benchmark, tritonops.patch_mmcv}
     switches |= {tritonops.patch_torchvision, tritonops.patch_transformers, tritonops.patch_ultralytics}
     modules = [tritonops, *(getattr(tritonops.compat, name) for name in tritonops.compat.__all__)]
     public = [getattr(module, name) for module in modules for name in module.__all__]

@@ -1,6 +1,5 @@
 """The operators that only MMCV has, at the sizes of MMDetection's and MMRotate's configs. Any peer is plain torch."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,17 +14,10 @@ from tritonops._cases.deformable.rotated_filter import filters
 from tritonops._cases.inputs import clustered_boxes, distinct_scores
 from tritonops._cases.roi.inputs import feature_map
 from tritonops._workloads.roi_align import level, proposals
-from tritonops._workloads.workload import Race, Workload
+from tritonops._workloads.workload import Race, Workload, mmcv_alone
 from tritonops.compat import mmcv
 
 TILE = (1024, 1024)
-
-
-def _alone(name: str, model: str, size: str, arguments: Callable[[], Any], wrt: tuple[int, ...] = ()) -> Workload:
-    def make() -> Race:
-        return Race(getattr(mmcv, name), None, tuple(arguments()))
-
-    return Workload(f"compat.mmcv.{name}", model, size, make, peer=None, wrt=wrt)
 
 
 def _pooling(*offset: Tensor) -> tuple[Any, ...]:
@@ -66,9 +58,9 @@ def _points_and_polygons() -> tuple[Any, ...]:
 
 
 WORKLOADS = (
-    _alone("roi_pool", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7", _pooling, (0,)),
-    _alone("roi_align", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7, max", lambda: (*_pooling(), 0, "max"), (0,)),
-    _alone(
+    mmcv_alone("roi_pool", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7", _pooling, (0,)),
+    mmcv_alone("roi_align", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7, max", lambda: (*_pooling(), 0, "max"), (0,)),
+    mmcv_alone(
         "deform_roi_pool",
         "Faster R-CNN DPool",
         "128 RoIs to 7 x 7",
@@ -77,23 +69,23 @@ WORKLOADS = (
     ),
     Workload("compat.mmcv.carafe", "FPN-CARAFE", "256 x 25 x 42, doubled", _carafe, peer="torch", wrt=(0, 1)),
     Workload("compat.mmcv.masked_conv2d", "GA-RetinaNet", "a tenth of 256 x 100 x 168", _masked_conv, peer="torch"),
-    _alone("nms_match", "PISA Faster R-CNN", "1,000 boxes", _detections),
-    _alone("rotated_feature_align", "R3Det", "256 x 64 x 64", _refinement, (0,)),
-    _alone(
+    mmcv_alone("nms_match", "PISA Faster R-CNN", "1,000 boxes", _detections),
+    mmcv_alone("rotated_feature_align", "R3Det", "256 x 64 x 64", _refinement, (0,)),
+    mmcv_alone(
         "active_rotated_filter",
         "S2ANet",
         "32 x 256 x 3 x 3, 8 rotations",
         lambda: filters((32, 256, 1, 3, 3), 8).values(),
         (0,),
     ),
-    _alone("points_in_polygons", "SASM RepPoints", "21,824 points x 100 objects", _points_and_polygons),
-    _alone(
+    mmcv_alone("points_in_polygons", "SASM RepPoints", "21,824 points x 100 objects", _points_and_polygons),
+    mmcv_alone(
         "box_iou_quadri",
         "Gliding Vertex",
         "100 objects x 2,000 detections",
         lambda: quadrilaterals(2100, size=TILE).split([100, 2000]),
     ),
-    _alone(
+    mmcv_alone(
         "nms_quadri",
         "Gliding Vertex",
         "2,000 boxes",

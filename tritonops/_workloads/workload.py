@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
+from tritonops.compat import mmcv
+
 Function = Callable[..., Any]
 
 
@@ -67,3 +69,12 @@ def sweep(
     for size in *sizes, *large:
         race = functools.partial(make, size)
         yield Workload(op, None, f"{size:,} {unit}", race, slow=size in large, sweep=(unit, size), **options)
+
+
+def mmcv_alone(name: str, model: str, size: str, arguments: Callable[[], Any], wrt: tuple[int, ...] = ()) -> Workload:
+    """For an operator whose only peer is a compiled MMCV."""
+
+    def make() -> Race:
+        return Race(getattr(mmcv, name), None, tuple(arguments()))
+
+    return Workload(f"compat.mmcv.{name}", model, size, make, peer=None, wrt=wrt)
