@@ -171,6 +171,8 @@ ROWS = {
     "dense_box_loss": ["pred_bboxes", "target_bboxes", "weights", "pred_dist"],
     "task_aligned": ["pd_scores", "pd_bboxes", "gt_labels", "gt_bboxes", "mask_gt"],
     "bbox_overlaps": ["bboxes1"],
+    "boxes_iou3d": ["boxes_a"],
+    "boxes_overlap_bev": ["boxes_a"],
     "deform_roi_pool": ["rois", "offset"],
     "masked_conv2d": ["features", "mask"],
     "active_rotated_filter": ["input"],

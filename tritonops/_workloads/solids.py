@@ -17,9 +17,7 @@ WORKLOADS = (
         for name in ("nms3d", "nms3d_normal")
     ),
     *(
-        mmcv_alone(
-            f"points_in_boxes_{kind}", "VoteNet", "20,000 points x 64 boxes", lambda: scans(1, 20_000, 64).values()
-        )
+        mmcv_alone(f"points_in_boxes_{kind}", "VoteNet", "20,000 x 64 boxes", lambda: scans(1, 20_000, 64).values())
         for kind in ("part", "all", "cpu")
     ),
 )
