@@ -19,6 +19,7 @@ from tritonops.compat.mmcv._roi_pool import (
     roi_pool,
 )
 from tritonops.compat.mmcv._rotated import box_iou_rotated, diff_iou_rotated_2d
+from tritonops.compat.mmcv._voxels import DynamicScatter, Voxelization, dynamic_scatter, voxelization
 
 __all__ = [
     "CARAFE",
@@ -26,12 +27,14 @@ __all__ = [
     "CARAFEPack",
     "DeformRoIPool",
     "DeformRoIPoolPack",
+    "DynamicScatter",
     "MaskedConv2d",
     "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttnFunction",
     "RoIAlign",
     "RoIAlignRotated",
     "RoIPool",
+    "Voxelization",
     "active_rotated_filter",
     "batched_nms",
     "bbox_overlaps",
@@ -42,6 +45,7 @@ __all__ = [
     "deform_conv2d",
     "deform_roi_pool",
     "diff_iou_rotated_2d",
+    "dynamic_scatter",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "nms",
@@ -55,4 +59,5 @@ __all__ = [
     "rotated_feature_align",
     "sigmoid_focal_loss",
     "soft_nms",
+    "voxelization",
 ]
