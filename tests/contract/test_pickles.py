@@ -10,10 +10,11 @@ from tritonops.diagnostics.agreement import assert_same
 # Rows of (module, arguments, result), from `torch.save` at commit 46581c3, after each module's first call.
 VERSION_1 = ROOT / "tests/formats/modules-v1.pt"
 VERSION_2 = ROOT / "tests/formats/modules-v2.pt"  # the classes added since
+VOXELS = ROOT / "tests/formats/modules-v2-voxels.pt"
 
 
 def stored():
-    return torch.load(VERSION_1, weights_only=False) + torch.load(VERSION_2, weights_only=False)
+    return [row for path in (VERSION_1, VERSION_2, VOXELS) for row in torch.load(path, weights_only=False)]
 
 
 def test_every_module_class_is_stored():
@@ -22,7 +23,7 @@ def test_every_module_class_is_stored():
     assert {type(module) for module, _, _ in stored()} == classes
 
 
-@pytest.mark.parametrize("row", range(16))
+@pytest.mark.parametrize("row", range(18))
 def test_a_stored_module_gives_its_stored_result(route, row):
     module, arguments, result = stored()[row]
     assert_same(route(module.to(route.device), *arguments), result)

@@ -9,12 +9,13 @@ from tritonops_reference.common.types import Array, compute_type
 
 def dynamic_voxelize(points: Array, voxel_size: Sequence[float], coors_range: Sequence[float]) -> Array:
     """Each point's cell as (z, y, x), or three times -1. The grid is in float32, whatever the points' type."""
-    size, low, high = np.array([voxel_size, coors_range[:3], coors_range[3:]], np.float32)
+    size, low, high = np.array([voxel_size, coors_range[:3], coors_range[3:]], np.float32)[..., None]
     grid = np.floor(((high - low) / size).astype(np.float64) + 0.5)  # halves go up
+    positions = np.ascontiguousarray(points[:, :3].T, compute_type(points))  # NumPy is slow along rows of three
     with np.errstate(all="ignore"):
-        cells = np.floor((points[:, :3].astype(compute_type(points)) - low) / size)
-    inside = ((cells >= 0) & (cells < grid)).all(1, keepdims=True)
-    return np.where(inside, cells[:, ::-1], -1).astype(np.int32)
+        cells = np.floor((positions - low) / size)
+    inside = ((cells >= 0) & (cells < grid)).all(0)
+    return np.where(inside, cells[::-1], -1).astype(np.int32).T
 
 
 def hard_voxelize(
@@ -23,7 +24,7 @@ def hard_voxelize(
     """The first `max_points` points of each of the `max_voxels` cells that the cloud reaches first."""
     cells = dynamic_voxelize(points, voxel_size, coors_range)
     inside = np.flatnonzero(cells[:, 0] >= 0)
-    numbers = np.ravel_multi_index(tuple(cells[inside].T), cells.max(0, initial=0) + 1)
+    numbers = np.ravel_multi_index([axis[inside] for axis in cells.T], cells.max(0, initial=0) + 1)
     by_cell = np.argsort(numbers, kind="stable")
     members = inside[by_cell]
     starts = np.flatnonzero(np.diff(numbers[by_cell], prepend=-1))
@@ -31,7 +32,8 @@ def hard_voxelize(
 
     kept = np.argsort(members[starts])[:max_voxels]
     starts, counts = starts[kept], np.minimum(sizes[kept], max_points)
-    voxel, slot = np.nonzero(np.arange(max_points if len(kept) else 0) < counts[:, None])
+    voxel = np.repeat(np.arange(len(kept)), counts)
+    slot = np.arange(len(voxel)) - (np.cumsum(counts) - counts)[voxel]
     voxels = np.zeros((len(kept), max_points, points.shape[1]), points.dtype)
     voxels[voxel, slot] = points[members[starts[voxel] + slot]]
     return voxels, cells[members[starts]], counts.astype(np.int32)
