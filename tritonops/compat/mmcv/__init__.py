@@ -29,6 +29,7 @@ from tritonops.compat.mmcv._solids import (
     points_in_boxes_cpu,
     points_in_boxes_part,
 )
+from tritonops.compat.mmcv._voxels import DynamicScatter, Voxelization, dynamic_scatter, voxelization
 
 __all__ = [
     "CARAFE",
@@ -36,12 +37,14 @@ __all__ = [
     "CARAFEPack",
     "DeformRoIPool",
     "DeformRoIPoolPack",
+    "DynamicScatter",
     "MaskedConv2d",
     "ModulatedDeformRoIPoolPack",
     "MultiScaleDeformableAttnFunction",
     "RoIAlign",
     "RoIAlignRotated",
     "RoIPool",
+    "Voxelization",
     "active_rotated_filter",
     "batched_nms",
     "bbox_overlaps",
@@ -55,6 +58,7 @@ __all__ = [
     "deform_roi_pool",
     "diff_iou_rotated_2d",
     "diff_iou_rotated_3d",
+    "dynamic_scatter",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "nms",
@@ -73,4 +77,5 @@ __all__ = [
     "rotated_feature_align",
     "sigmoid_focal_loss",
     "soft_nms",
+    "voxelization",
 ]
