@@ -22,6 +22,9 @@ CONFIGS = {
     "mask2former": "mmdet/mask2former/mask2former_r50_8xb2-lsj-50e_coco",
     "oriented_rcnn": "mmrotate/oriented_rcnn/oriented-rcnn-le90_r50_fpn_1x_dota",
     "s2anet": "mmrotate/s2anet/s2anet-le135_r50_fpn_1x_dota",
+    "pointpillars": "mmdet3d/pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-3class",
+    "dynamic_pillars": "mmdet3d/dynamic_voxelization/pointpillars_dv_secfpn_8xb6-160e_kitti-3d-car",
+    "votenet": "mmdet3d/votenet/votenet_8xb16_sunrgbd-3d",
 }
 # Settings that only say how much work to do, and the most that each may be.
 _MOST = {
@@ -32,13 +35,17 @@ _MOST = {
 HEIGHT, WIDTH = 96, 128
 
 
-def config(name):
+def shipped_config(name):
     from mmengine import Config
 
     package, _, path = CONFIGS[name].partition("/")
     # The forks ship no configs for MMDetection; theirs are those of the packages that they were forked from.
     folders = (Path(folder, package, ".mim", "configs") for folder in sys.path)
-    settings = Config.fromfile(next(filter(Path.is_dir, folders)) / f"{path}.py")
+    return Config.fromfile(next(filter(Path.is_dir, folders)) / f"{path}.py")
+
+
+def config(name):
+    settings = shipped_config(name)
     _shrink(settings.model, narrow=name not in ("dino", "mask2former"))
     if settings.model.backbone.type.endswith("ResNet"):
         settings.model.backbone.base_channels = 8
@@ -59,11 +66,11 @@ def _shrink(settings, narrow):
             settings[key] = min(value, _MOST[key])
 
 
-def build(name):
+def build(name, settings=None):
     from mmengine.model import revert_sync_batchnorm
     from mmengine.registry import MODELS, init_default_scope
 
-    settings = config(name)
+    settings = settings or config(name)
     init_default_scope(settings.default_scope)
     torch.manual_seed(0)
     model = revert_sync_batchnorm(MODELS.build(settings.model))

@@ -5,7 +5,7 @@ import importlib
 from tritonops.compat import mmcv as ours
 from tritonops.compat._engine import Library, Part, twice_differentiable
 from tritonops.compat._engine.parts import Function
-from tritonops.compat.mmcv._patch import _checkpoints, _operators, _packages
+from tritonops.compat.mmcv._patch import _checkpoints, _mmdet3d, _operators, _packages
 from tritonops.compat.mmcv._patch._companions import COMPANIONS, import_companions
 from tritonops.compat.mmcv._patch._extension import provide_extension
 
@@ -15,6 +15,7 @@ _IMPORTED, _NOTES = import_companions()
 
 _MEASUREMENTS = ("bbox_overlaps", "box_iou_rotated", "box_iou_quadri", "boxes_iou3d", "boxes_overlap_bev")
 _ATTENTION = "ops.multi_scale_deform_attn"
+_VOXELS = "mmdet3d.models.data_preprocessors.voxelize"
 
 
 def _operator(name: str, function: Function) -> Part:
@@ -69,6 +70,10 @@ def _mmdet_parts() -> tuple[Part, ...]:
     )
 
 
+_MMDET3D_PARTS = (
+    _operator(f"{_VOXELS}.voxelization", ours.voxelization),
+    _operator(f"{_VOXELS}.dynamic_scatter_3d", _mmdet3d.dynamic_scatter),
+)
 PARTS = (
     *(_function_part(name) for name in ours.__all__ if name.islower()),
     _operator(f"{_ATTENTION}.MultiScaleDeformableAttnFunction.apply", ours.MultiScaleDeformableAttnFunction.apply),
@@ -90,6 +95,7 @@ PARTS = (
         for finder in (_packages.is_installed, _packages.get_installed_path)
     ),
     *(_mmdet_parts() if "mmdet" in _IMPORTED else ()),
+    *(_MMDET3D_PARTS if "mmdet3d" in _IMPORTED else ()),
 )
 LIBRARY = Library(
     "mmcv",

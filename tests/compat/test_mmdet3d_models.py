@@ -1,0 +1,78 @@
+"""MMDetection3D's own configs take a training step and predict on mmcv-lite, on synthetic clouds."""
+
+import pytest
+import torch
+
+import tritonops
+from tests.support import mm_models
+from tests.support.routes import compiled_only, operators_run, reference
+from tritonops._cases.boxes.solids import points_near
+from tritonops._cases.inputs import generator
+
+OPERATORS = {
+    "pointpillars": {"hard_voxelize", "focal_loss", "nms_rotated"},
+    "dynamic_pillars": {"dynamic_voxelize", "scatter_points", "scatter_points_backward", "nms_rotated"},
+    "votenet": {"points_in_solids"},
+}
+OBJECTS = torch.tensor([[4.0, 1, -1.7, 3.9, 1.6, 1.5, 0.1], [7, -2, -1.7, 3.9, 1.6, 1.5, 1.5]])
+
+
+def settings_of(name):
+    """The pillars cover a smaller field, and VoteNet samples fewer points."""
+    settings = mm_models.shipped_config(name)
+    model = settings.model
+    if name == "votenet":
+        model.backbone.update(num_points=(256, 128, 32, 16), num_samples=(16, 8, 8, 8))
+        model.bbox_head.vote_aggregation_cfg.num_point = 32
+        model.test_cfg.score_thr = 0.0
+        return settings
+    field = [0, -5.12, -3, 10.24, 5.12, 1]
+    model.data_preprocessor.voxel_layer.point_cloud_range = model.voxel_encoder.point_cloud_range = field
+    model.middle_encoder.output_shape = [64, 64]
+    anchors = model.bbox_head.anchor_generator
+    anchors.ranges = [[*field[:2], own[2], *field[3:5], own[5]] for own in anchors.ranges]
+    model.test_cfg.update(score_thr=0.0, nms_pre=40)
+    return settings
+
+
+def clouds(name):
+    from mmdet3d.structures import DepthInstance3DBoxes, Det3DDataSample, LiDARInstance3DBoxes
+    from mmengine.structures import InstanceData
+
+    kind, points, samples = DepthInstance3DBoxes if name == "votenet" else LiDARInstance3DBoxes, [], []
+    for seed in range(2):
+        points.append(torch.cat([points_near(OBJECTS, 600, seed), torch.rand(600, 1, generator=generator(seed))], 1))
+        truth = InstanceData(bboxes_3d=kind(OBJECTS), labels_3d=torch.tensor([2, 2]) * (name != "dynamic_pillars"))
+        samples.append(Det3DDataSample(gt_instances_3d=truth, metainfo={"box_type_3d": kind}))
+    return {"inputs": {"points": points}, "data_samples": samples}
+
+
+def steps(route, name):
+    """The loss before and after a step of SGD, and the detections."""
+    from mmengine.optim import OptimWrapper
+
+    with tritonops.patch_mmcv(), route.active(), operators_run() as ran, torch.backends.cudnn.flags(enabled=False):
+        model = mm_models.build(name, settings_of(name)).to(route.device)
+        found = mm_models.predict(model, clouds(name))[0].pred_instances_3d
+        optimiser = OptimWrapper(torch.optim.SGD(model.parameters(), lr=1e-3), clip_grad={"max_norm": 1})
+        losses = [model.train().train_step(clouds(name), optimiser)["loss"].item() for _ in range(2)]
+    assert OPERATORS[name] <= ran.keys(), ran
+    return losses, found.bboxes_3d.tensor.cpu()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_step_lowers_the_loss(name):
+    (before, after), boxes = steps(reference, name)
+    assert after < before
+    assert len(boxes) > 0
+    assert boxes.isfinite().all()
+
+
+@compiled_only
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_kernels_give_the_same(kernel, name):
+    (losses, boxes), (expected_losses, expected_boxes) = steps(kernel, name), steps(reference, name)
+    torch.testing.assert_close((losses[0], boxes), (expected_losses[0], expected_boxes), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(losses[1], expected_losses[1], rtol=1e-2, atol=0)
