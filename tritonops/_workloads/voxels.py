@@ -23,7 +23,8 @@ def _grouped(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The points that have a voxel, the voxel of each, and the voxels' sizes. `unique` over rows is much slower."""
     inside = (coors >= 0).all(1).nonzero()[:, 0]
     z, y, x = coors[inside].long().unbind(1)
-    return inside, *(z << 42 | y << 21 | x).unique(return_inverse=True, return_counts=True)[1:]
+    _, owners, sizes = (z << 42 | y << 21 | x).unique(return_inverse=True, return_counts=True)
+    return inside, owners, sizes
 
 
 def _voxels_in_torch(

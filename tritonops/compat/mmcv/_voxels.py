@@ -108,7 +108,8 @@ class Voxelization(nn.Module):
         self.voxel_size, self.point_cloud_range = voxel_size, point_cloud_range
         self.max_num_points, self.deterministic = max_num_points, deterministic
         limits: Any = max_voxels
-        self.max_voxels = tuple(limits) if isinstance(limits, Sequence) or getattr(limits, "ndim", 0) else (limits,) * 2
+        is_pair = isinstance(limits, Sequence) or getattr(limits, "ndim", 0) > 0
+        self.max_voxels = tuple(limits) if is_pair else (limits, limits)
         if len(self.max_voxels) != 2:
             raise ValueError(f"max_voxels must be an integer or a pair of them, got {max_voxels!r}")
         sizes, bounds = _checked_grid(voxel_size, "point_cloud_range", point_cloud_range)

@@ -79,7 +79,7 @@ def _grid(*numbers: float) -> Grid:
 
 def _runs(cloud: Matrix, grid: Grid, count: int) -> Runs:
     programs, narrow = (cdiv(count, BLOCK),), grid.x.cells * grid.y.cells * grid.z.cells <= 2**31
-    keys = cloud.data.new_empty(count, dtype=torch.int32 if narrow else torch.int64)  # narrow keys sort twice as fast
+    keys = cloud.data.new_empty(count, dtype=torch.int32 if narrow else torch.int64)  # half the passes of a radix sort
     _number_kernel.launch(programs, cloud, grid, keys, count, BLOCK)
     keys, order = keys.sort(stable=True)
     marks, starts = keys.new_empty(count, dtype=torch.int32), keys.new_empty(count, dtype=torch.int32)
