@@ -5,6 +5,16 @@ from tritonops.compat.mmcv._carafe import CARAFE, CARAFENaive, CARAFEPack, caraf
 from tritonops.compat.mmcv._deform_conv import deform_conv2d, modulated_deform_conv2d
 from tritonops.compat.mmcv._losses import sigmoid_focal_loss
 from tritonops.compat.mmcv._masked_conv import MaskedConv2d, masked_conv2d
+from tritonops.compat.mmcv._neighbourhoods import (
+    ball_query,
+    furthest_point_sample,
+    furthest_point_sample_with_dist,
+    gather_points,
+    grouping_operation,
+    knn,
+    three_interpolate,
+    three_nn,
+)
 from tritonops.compat.mmcv._nms import batched_nms, nms, nms_match, nms_quadri, nms_rotated, soft_nms
 from tritonops.compat.mmcv._oriented import active_rotated_filter, rotated_feature_align
 from tritonops.compat.mmcv._overlaps import bbox_overlaps
@@ -43,6 +53,7 @@ __all__ = [
     "RoIAlignRotated",
     "RoIPool",
     "active_rotated_filter",
+    "ball_query",
     "batched_nms",
     "bbox_overlaps",
     "box_iou_quadri",
@@ -55,6 +66,11 @@ __all__ = [
     "deform_roi_pool",
     "diff_iou_rotated_2d",
     "diff_iou_rotated_3d",
+    "furthest_point_sample",
+    "furthest_point_sample_with_dist",
+    "gather_points",
+    "grouping_operation",
+    "knn",
     "masked_conv2d",
     "modulated_deform_conv2d",
     "nms",
@@ -73,4 +89,6 @@ __all__ = [
     "rotated_feature_align",
     "sigmoid_focal_loss",
     "soft_nms",
+    "three_interpolate",
+    "three_nn",
 ]

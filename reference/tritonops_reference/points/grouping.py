@@ -1,0 +1,64 @@
+"""Reads the features of points by index. A negative index reads 0, and one past its cloud NaN."""
+
+import numpy as np
+
+from tritonops_reference.common.types import Array, compute_type
+from tritonops_reference.points._clouds import slices_of
+
+
+def gather_points(features: Array, indices: Array, weights: Array | None) -> Array:
+    clouds, channels, points = features.shape
+    dtype = compute_type(features, indices if weights is None else weights)
+    out = np.empty((clouds, channels, indices.shape[1]), dtype)
+    for cloud in range(clouds):
+        padded, columns = _padded(features[cloud], dtype), _columns(indices[cloud], points)
+        for tap in range(indices.shape[2]):
+            term = padded.take(columns[:, tap], 1)
+            with np.errstate(over="ignore", invalid="ignore"):
+                if weights is not None:
+                    term *= np.where(columns[:, tap] == 0, 0, weights[cloud, :, tap])
+                out[cloud] = out[cloud] + term if tap else term
+    return out
+
+
+def gather_points_backward(grad: Array, indices: Array, weights: Array | None, points: int) -> Array:
+    out = np.empty((*grad.shape[:2], points), compute_type(grad))
+    for cloud in range(len(grad)):
+        factors = np.ones(indices.shape[1:]) if weights is None else weights[cloud].astype(np.float64)
+        columns = np.where(factors == 0, 0, _columns(indices[cloud], points)).ravel()
+        for channel, row in enumerate(grad[cloud]):
+            with np.errstate(over="ignore", invalid="ignore"):
+                out[cloud, channel] = np.bincount(columns, (row[:, None] * factors).ravel(), points + 2)[1:-1]
+    return out
+
+
+def gather_stacked(features: Array, indices: Array, point_counts: Array, row_counts: Array) -> Array:
+    joined = _joined(indices, point_counts, row_counts, len(features))
+    out = gather_points(features.T[None], joined, None)
+    return out.reshape(features.shape[1], *indices.shape).transpose(1, 0, 2)
+
+
+def gather_stacked_backward(grad: Array, indices: Array, point_counts: Array, row_counts: Array, points: int) -> Array:
+    by_channel = grad.transpose(1, 0, 2).reshape(1, grad.shape[1], indices.size)
+    return gather_points_backward(by_channel, _joined(indices, point_counts, row_counts, points), None, points)[0].T
+
+
+def _padded(features: Array, dtype: np.dtype) -> Array:
+    """[C, N] between a column of 0 and one of NaN."""
+    padded = np.empty((len(features), features.shape[1] + 2), dtype)
+    padded[:, 0], padded[:, 1:-1], padded[:, -1] = 0, features, np.nan
+    return padded
+
+
+def _columns(indices: Array, points: int) -> Array:
+    """Where the indices lead in `_padded` features."""
+    return indices.astype(np.int64).clip(-1, points) + 1
+
+
+def _joined(indices: Array, point_counts: Array, row_counts: Array, points: int) -> Array:
+    """Indices into each cloud as [1, M * S, 1] indices into the whole stack."""
+    first, count = np.zeros((2, len(indices), 1), np.int64)
+    for cloud, rows in zip(slices_of(point_counts), slices_of(row_counts), strict=True):
+        members = range(points)[cloud]
+        first[rows], count[rows] = members.start, len(members)
+    return np.where(indices < 0, -1, np.where(indices < count, first + indices, points)).reshape(1, indices.size, 1)
