@@ -23,7 +23,7 @@ def squared_distance(first: Array, second: Array) -> Array:
 
 
 def distance_rows(points: Array, centres: Array) -> Iterator[tuple[int, Array]]:
-    """The squared distances from centres [M, 3] to points [N, 3], a few rows at a time, after the first row's number."""
+    """The squared distances from centres [M, 3] to points [N, 3], a few rows at a time: (first row, rows)."""
     point_planes, centre_planes = planes_of(points, centres), planes_of(centres, points)
     rows = max(PAIRS // max(len(points), 1), 1)
     for first in range(0, len(centres), rows):
