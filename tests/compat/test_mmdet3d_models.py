@@ -12,7 +12,7 @@ from tritonops._cases.inputs import generator
 OPERATORS = {
     "pointpillars": {"hard_voxelize", "focal_loss", "nms_rotated"},
     "dynamic_pillars": {"dynamic_voxelize", "scatter_points", "scatter_points_backward", "nms_rotated"},
-    "votenet": {"points_in_solids"},
+    "votenet": {"points_in_solids", "farthest_points", "ball_query", "gather_points", "gather_points_backward"},
 }
 OBJECTS = torch.tensor([[4.0, 1, -1.7, 3.9, 1.6, 1.5, 0.1], [7, -2, -1.7, 3.9, 1.6, 1.5, 1.5]])
 
@@ -36,14 +36,14 @@ def settings_of(name):
 
 
 def clouds(name):
-    from mmdet3d.structures import DepthInstance3DBoxes, Det3DDataSample, LiDARInstance3DBoxes
+    from mmdet3d.structures import DepthInstance3DBoxes, Det3DDataSample, LiDARInstance3DBoxes, PointData
     from mmengine.structures import InstanceData
 
     kind, points, samples = DepthInstance3DBoxes if name == "votenet" else LiDARInstance3DBoxes, [], []
     for seed in range(2):
         points.append(torch.cat([points_near(OBJECTS, 600, seed), torch.rand(600, 1, generator=generator(seed))], 1))
         truth = InstanceData(bboxes_3d=kind(OBJECTS), labels_3d=torch.tensor([2, 2]) * (name != "dynamic_pillars"))
-        samples.append(Det3DDataSample(gt_instances_3d=truth, metainfo={"box_type_3d": kind}))
+        samples.append(Det3DDataSample(gt_instances_3d=truth, gt_pts_seg=PointData(), metainfo={"box_type_3d": kind}))
     return {"inputs": {"points": points}, "data_samples": samples}
 
 

@@ -1,8 +1,7 @@
 """OpenMMLab's detectors, from the configs that their packages ship, made narrow. Use it under `patch_mmcv()`."""
 
 import contextlib
-import sys
-from pathlib import Path
+from importlib.resources import files
 from unittest import mock
 
 import numpy as np
@@ -39,9 +38,7 @@ def shipped_config(name):
     from mmengine import Config
 
     package, _, path = CONFIGS[name].partition("/")
-    # The forks ship no configs for MMDetection; theirs are those of the packages that they were forked from.
-    folders = (Path(folder, package, ".mim", "configs") for folder in sys.path)
-    return Config.fromfile(next(filter(Path.is_dir, folders)) / f"{path}.py")
+    return Config.fromfile(files(package) / f".mim/configs/{path}.py")
 
 
 def config(name):

@@ -38,8 +38,6 @@ SHAPES = {
     "hard_voxelize": "_ _",
     "farthest_by_distances": "_ N N",
     "farthest_points": "_ _ 3",
-    "focal_loss": "*, *",
-    "focal_loss_backward": "..., *, *",
     "gather_points": "B _ _, B M T, B M T",
     "gather_points_backward": "B _ M, B M T, B M T",
     "gather_stacked": "_ _, _ _, B, B",
