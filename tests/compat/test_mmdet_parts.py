@@ -130,3 +130,14 @@ def test_focal_loss(patch, reduction):
         return loss, slope, torch.autograd.grad(slope.square().sum(), logits)
 
     assert "focal_loss" in both(patch, function)[1]
+
+
+def test_mmcv_calls_a_patched_torchvision_as_it_does_the_original(patch):
+    from mmcv.ops import RoIAlign
+
+    layer, features = RoIAlign(2, use_torchvision=True), feature_map(1, 2, 8, 8)
+    rois = torch.tensor([[0, 2, 2, 2.5, 2.5]])
+    expected = layer(features, rois.clone())
+    with tritonops.patch_torchvision():
+        assert_same(layer(features, rois), expected)
+    assert rois[0, 1] == 2

@@ -75,6 +75,8 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Func
     _tritonops_choose = _with_own_code(choose, globals())
 
     def entry(*args: Any, **kwargs: Any) -> Any:
+        # MMCV takes a `roi_align` whose code lacks this name for an early torchvision's, and shifts the caller's RoIs.
+        aligned = None  # noqa: F841
         return _tritonops_choose(args, kwargs)
 
     # TorchScript reads the source of `__wrapped__`, but looks its names up in the globals of the function itself.
