@@ -16,7 +16,7 @@ def farthest_points(points: Array, samples: int) -> Array:
     def distances_from(cloud: Array, index: Array) -> Array:
         return squared_distance(planes, planes[:, cloud, index, None])
 
-    return _sample(np.isfinite(points).all(2), distances_from, samples, planes.dtype)
+    return _sample(np.all(np.isfinite(planes), axis=0), distances_from, samples, planes.dtype)
 
 
 def farthest_by_distances(distances: Array, samples: int) -> Array:

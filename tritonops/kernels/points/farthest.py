@@ -17,7 +17,7 @@ from tritonops.kernels.common.views import Matrices
 from tritonops.kernels.points._clouds import bits_of, load_points, squared_distance
 
 NOT_FINITE, TAKEN = tl.constexpr(-1), tl.constexpr(-2)
-SMALL_BLOCK, LARGE_BLOCK, POINTS_PER_THREAD = 1024, 4096, 8
+SMALL_BLOCK, LARGE_BLOCK, POINTS_PER_THREAD = 1024, 4096, 4
 
 
 @triton.jit

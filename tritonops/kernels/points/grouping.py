@@ -49,6 +49,12 @@ def _load_tap(taps, batch, place, tap, live) -> tl.tensor:
     )
 
 
+@triton.jit
+def _read_tap(tap, offset, DTYPE: tl.constexpr) -> tl.tensor:
+    source, exists, otherwise, weight = tap
+    return tl.where(exists, tl.load(source + offset, exists).to(DTYPE), otherwise) * weight
+
+
 @kernel()
 def gather_kernel(out, features, indices, weights, stack, sizes, DTYPE: tl.constexpr, TAPS: tl.constexpr) -> None:
     block, start = list_and_start(sizes.batches * sizes.results, RESULTS)
@@ -65,12 +71,10 @@ def gather_kernel(out, features, indices, weights, stack, sizes, DTYPE: tl.const
     target = out + batch * sizes.channels * sizes.results + place
     channel = block * READ_CHANNELS
     while channel < tl.minimum((block + 1) * READ_CHANNELS, sizes.channels):
-        for tap in tl.static_range(TAPS):
-            source, exists, otherwise, weight = taps[tap]
-            term = (
-                tl.where(exists, tl.load(source + channel * features.row_stride, exists).to(DTYPE), otherwise) * weight
-            )
-            total = term if tap == 0 else total + term  # noqa: F821
+        offset = channel * features.row_stride
+        total = _read_tap(taps[0], offset, DTYPE)  # type: ignore[misc]
+        for tap in tl.static_range(1, TAPS):
+            total += _read_tap(taps[tap], offset, DTYPE)
         tl.store(target + channel * sizes.results, total, live)
         channel += 1
 
