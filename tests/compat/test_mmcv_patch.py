@@ -80,6 +80,17 @@ def test_registered_convolutions(ops, kind):
     assert [group["lr"] for group in build_optim_wrapper(layer, settings).param_groups][:2] == [1, 0.25]
 
 
+def test_offsets_of_a_finer_level_are_read_as_mmcv_reads_them(ops):
+    """As DyHead and GLIP pass them."""
+    layer, images = ops.ModulatedDeformConv2d(2, 3, 3, padding=1), feature_map(2, 2, 3, 4)
+    predicted = feature_map(2, 27, 5, 7).requires_grad_()
+    read = [part.as_strided((2, part.shape[1], 3, 4), (27 * 35, 12, 4, 1)) for part in predicted.split(18, 1)]
+    results = layer(images, *predicted.split(18, 1)), layer(images, *read)
+    torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), predicted)) for result in results])
+    with pytest.raises(ValueError, match="offset must have shape"):
+        layer(images, *predicted[..., :2, :2].split(18, 1))
+
+
 def attention_call(ops):
     torch.manual_seed(0)
     layer = ops.MultiScaleDeformableAttention(8, 2, 2, 2, dropout=0, batch_first=True)

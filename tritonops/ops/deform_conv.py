@@ -58,7 +58,7 @@ def deform_conv2d(
     images, channels = input.shape[:2]
     _check_weight(weight, channels)
     rows, columns = (
-        _output_side(input.shape[2 + axis], weight.shape[2 + axis], stride[axis], padding[axis], dilation[axis])
+        output_side(input.shape[2 + axis], weight.shape[2 + axis], stride[axis], padding[axis], dilation[axis])
         for axis in range(2)
     )
     check_tensor("offset", offset, images, "2 * offset_groups * kh * kw", rows, columns, dtypes=FLOATS)
@@ -150,7 +150,7 @@ def _check_offset_groups(offset_channels: int, taps: int, channels: int) -> None
         raise ValueError(f"offset must have a number of groups that divides input's {channels} channels, got {groups}")
 
 
-def _output_side(side: int, taps: int, stride: int, padding: int, dilation: int) -> int:
+def output_side(side: int, taps: int, stride: int, padding: int, dilation: int) -> int:
     padded, span = side + 2 * padding, dilation * (taps - 1) + 1
     if unusual(padded < span, "an input that is smaller than the weight"):
         raise ValueError(f"input with its padding must cover the {span} cells of weight at its dilation, got {padded}")

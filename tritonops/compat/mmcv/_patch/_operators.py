@@ -9,7 +9,9 @@ from torch import Tensor
 from tritonops._core.checks import detached
 from tritonops.compat import mmcv as ours
 from tritonops.compat._engine.parts import Function
+from tritonops.ops._rois import check_features
 from tritonops.ops.attention import ms_deform_attn
+from tritonops.ops.deform_conv import Pair, checked_pair, output_side
 
 
 def as_measurement(overlap: Function) -> Function:
@@ -39,6 +41,31 @@ def _nms_type(nms_cfg: Mapping[str, Any]) -> Any:
     """Configs written in Python give MMCV's function in place of its name."""
     kind = nms_cfg.get("type", "nms")
     return kind.__name__ if getattr(kind, "__module__", None) == "mmcv.ops.nms" else kind
+
+
+def modulated_deform_conv2d(
+    input: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1, groups: int = 1, deform_groups: int = 1,
+) -> Tensor:  # fmt: skip
+    """DyHead and GLIP pass a finer level's offsets and masks, and their checkpoints have learned MMCV's reading."""
+    for name, tensor in ("input", input), ("offset", offset), ("mask", mask), ("weight", weight):
+        check_features(name, tensor)
+    steps = (
+        checked_pair("stride", stride, 1),
+        checked_pair("padding", padding, 0),
+        checked_pair("dilation", dilation, 1),
+    )
+    rows, columns = map(output_side, input.shape[2:], weight.shape[2:], *steps)
+    offset, mask = _as_mmcv_reads(offset, rows, columns), _as_mmcv_reads(mask, rows, columns)
+    return ours.modulated_deform_conv2d(input, offset, mask, weight, bias, *steps, groups, deform_groups)
+
+
+def _as_mmcv_reads(maps: Tensor, rows: int, columns: int) -> Tensor:
+    """It never looks at their size, and takes as many of an image's first numbers as it needs."""
+    _, channels, height, width = maps.shape
+    if height * width <= rows * columns:
+        return maps
+    return maps.flatten(1)[:, : channels * rows * columns].unflatten(1, (channels, rows, columns))
 
 
 def attention(

@@ -26,6 +26,8 @@ def _function_part(name: str) -> Part:
     function = getattr(ours, name)
     if name == "batched_nms":  # MMCV's is Python over the others, and so can always take a call
         return Part("ops.batched_nms", _operators.batched_nms, like=function, applies=_operators.is_known_nms)
+    if name == "modulated_deform_conv2d":
+        function = _operators.modulated_deform_conv2d
     return _operator(f"ops.{name}", _operators.as_measurement(function) if name in _MEASUREMENTS else function)
 
 
