@@ -123,6 +123,15 @@ def test_measurements_have_no_gradient_and_the_boxes_type(ops):
     assert ops.diff_iou_rotated_2d(turned[None], turned[None] + 0.1).requires_grad
 
 
+@pytest.mark.parametrize(("kind", "box"), [("rbox", [9, 9, 4, 2, 0.5]), ("qbox", [0, 0, 4, 0, 5, 2, 0, 3])])
+def test_mmrotate_judges_detections_with_their_scores(patch, kind, box):
+    from mmrotate.evaluation.functional.mean_ap import tpfp_default
+
+    truths = np.float32([box])
+    detections = np.block([[truths + 50, np.float32(0.9)], [truths, np.float32(0.8)]])
+    assert tpfp_default(detections, truths, truths[:0], box_type=kind)[0].tolist() == [[0, 1]]
+
+
 def test_batched_nms_with_a_function_for_its_type(ops):
     arguments = grid_boxes(40), torch.linspace(0, 1, 40), torch.arange(40) % 2
     expected = ours.batched_nms(*arguments, {"iou_threshold": 0.25})

@@ -26,6 +26,17 @@ def as_measurement(overlap: Function) -> Function:
     return measure
 
 
+def ignoring_scores(overlap: Function, numbers: int) -> Function:
+    """MMRotate's evaluation leaves a score after each detection's `numbers`, which MMCV's CPU code steps over."""
+
+    @functools.wraps(overlap)
+    def measure(bboxes1: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        scored = isinstance(bboxes1, Tensor) and bboxes1.shape[1:] == (numbers + 1,)
+        return overlap(bboxes1[:, :numbers] if scored else bboxes1, *args, **kwargs)
+
+    return measure
+
+
 def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:

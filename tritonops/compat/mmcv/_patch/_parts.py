@@ -14,6 +14,7 @@ importlib.import_module("mmcv.ops")
 _IMPORTED, _NOTES = import_companions()
 
 _MEASUREMENTS = ("bbox_overlaps", "box_iou_rotated", "box_iou_quadri", "boxes_iou3d", "boxes_overlap_bev")
+_NUMBERS = {"box_iou_rotated": 5, "box_iou_quadri": 8}
 _ATTENTION = "ops.multi_scale_deform_attn"
 _VOXELS = "mmdet3d.models.data_preprocessors.voxelize"
 
@@ -28,6 +29,8 @@ def _function_part(name: str) -> Part:
         return Part("ops.batched_nms", _operators.batched_nms, like=function, applies=_operators.is_known_nms)
     if name == "modulated_deform_conv2d":
         function = _operators.modulated_deform_conv2d
+    if name in _NUMBERS:
+        function = _operators.ignoring_scores(function, _NUMBERS[name])
     return _operator(f"ops.{name}", _operators.as_measurement(function) if name in _MEASUREMENTS else function)
 
 
