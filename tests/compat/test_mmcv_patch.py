@@ -132,6 +132,16 @@ def test_mmrotate_judges_detections_with_their_scores(patch, kind, box):
     assert tpfp_default(detections, truths, truths[:0], box_type=kind)[0].tolist() == [[0, 1]]
 
 
+@pytest.mark.slow
+def test_the_workers_of_mmrotates_evaluation_are_patched(patch):
+    from mmrotate.evaluation.functional import mean_ap
+
+    truths = np.float32([[9, 9, 4, 2, 0.5]])
+    with mean_ap.get_context("spawn").Pool(1) as pool:  # as `eval_rbbox_map`, which would hang rather than fail
+        job = pool.apply_async(mean_ap.tpfp_default, (np.float32([[*truths[0], 0.9]]), truths, truths[:0]))
+        assert job.get(timeout=120)[0].tolist() == [[1]]
+
+
 def test_batched_nms_with_a_function_for_its_type(ops):
     arguments = grid_boxes(40), torch.linspace(0, 1, 40), torch.arange(40) % 2
     expected = ours.batched_nms(*arguments, {"iou_threshold": 0.25})

@@ -5,7 +5,7 @@ import importlib
 from tritonops.compat import mmcv as ours
 from tritonops.compat._engine import Library, Part, twice_differentiable
 from tritonops.compat._engine.parts import Function
-from tritonops.compat.mmcv._patch import _checkpoints, _mmdet3d, _operators, _packages
+from tritonops.compat.mmcv._patch import _checkpoints, _mmdet3d, _mmrotate, _operators, _packages
 from tritonops.compat.mmcv._patch._companions import COMPANIONS, import_companions
 from tritonops.compat.mmcv._patch._extension import provide_extension
 
@@ -75,6 +75,14 @@ def _mmdet_parts() -> tuple[Part, ...]:
     )
 
 
+_MMROTATE_PARTS = (
+    Part(
+        "mmrotate.evaluation.functional.mean_ap.get_context",
+        _mmrotate.get_context,
+        like=_mmrotate.get_context,
+        applies=_mmrotate.spawns,
+    ),
+)
 _MMDET3D_PARTS = (
     _operator(f"{_VOXELS}.voxelization", ours.voxelization),
     _operator(f"{_VOXELS}.dynamic_scatter_3d", _mmdet3d.dynamic_scatter),
@@ -100,6 +108,7 @@ PARTS = (
         for finder in (_packages.is_installed, _packages.get_installed_path)
     ),
     *(_mmdet_parts() if "mmdet" in _IMPORTED else ()),
+    *(_MMROTATE_PARTS if "mmrotate" in _IMPORTED else ()),
     *(_MMDET3D_PARTS if "mmdet3d" in _IMPORTED else ()),
 )
 LIBRARY = Library(
