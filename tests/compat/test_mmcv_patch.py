@@ -149,6 +149,12 @@ def test_batched_nms_with_a_function_for_its_type(ops):
         torch.testing.assert_close(ops.batched_nms(*arguments, {"type": kind, "iou_threshold": 0.25}), expected)
 
 
+def test_batched_nms_takes_labels_from_another_device(ops):
+    with mock.patch.object(ours, "batched_nms") as called:
+        ops.batched_nms(torch.ones(3, 4, device="meta"), torch.ones(3, device="meta"), torch.ones(3), None)
+    assert called.call_args.args[2].is_meta
+
+
 def test_bad_input_gets_our_error(ops):
     with pytest.raises(ValueError, match="rois"):
         ops.RoIAlign(2)(feature_map(1, 2, 8, 8), torch.zeros(1, 6))

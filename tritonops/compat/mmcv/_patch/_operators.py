@@ -41,6 +41,8 @@ def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:
     nms_cfg = None if nms_cfg is None else {**nms_cfg, "type": _nms_type(nms_cfg)}
+    if isinstance(idxs, Tensor) and isinstance(boxes, Tensor):
+        idxs = idxs.to(boxes.device)  # DDQ makes them on the CPU
     return ours.batched_nms(boxes, scores, idxs, nms_cfg, class_agnostic)
 
 
