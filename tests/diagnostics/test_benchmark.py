@@ -4,6 +4,7 @@ import re
 import types
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,7 +64,7 @@ def test_a_sweep_keeps_the_other_arguments_and_checks_every_size(clock):
 
     boxes, scores = chain(3)
     result = tritonops.benchmark(tritonops.nms, boxes, scores=scores, iou_threshold=0.5).against(capped)
-    sweep = result.sweep(chain, [1, 3, 9], "boxes")
+    sweep = result.sweep(chain, 3 ** np.arange(3), "boxes")
     assert [line.split()[-1] for line in repr(sweep).splitlines() if line.startswith("forward")] == [
         "250",
         "500",

@@ -12,6 +12,7 @@ from torch import nn
 
 import tritonops
 from tritonops._core import routing, wrapper
+from tritonops._core.checks import checked_int
 from tritonops._core.tensors import map_tensors, tensors_in
 from tritonops.compat._engine.patch import is_patched
 from tritonops.diagnostics import comparison, comparison_runs, machine, rendering, timing
@@ -178,9 +179,9 @@ class Benchmark:
 
     def sweep(self, make: Callable[[int], Sequence[Any]], sizes: Iterable[int], unit: str = "size") -> "Sweep":
         """The same contenders at each size. `make(size)` returns a tuple that replaces the first arguments."""
-        sizes, task, results = list(sizes), self._task, {}
-        if not sizes or not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise ValueError(f"sizes must be one or more positive integers, got {sizes}")
+        sizes, task, results = [checked_int("sizes", size, 1) for size in sizes], self._task, {}
+        if not sizes:
+            raise ValueError("sizes must not be empty")
         for size in sizes:
             if not isinstance(first := make(size), tuple | list):
                 raise TypeError(f"make must return a tuple of arguments, got {type(first).__name__}")
