@@ -80,6 +80,17 @@ def test_registered_convolutions(ops, kind):
     assert [group["lr"] for group in build_optim_wrapper(layer, settings).param_groups][:2] == [1, 0.25]
 
 
+def test_offsets_of_a_finer_level_are_read_as_mmcv_reads_them(ops):
+    """As DyHead and GLIP pass them."""
+    layer, images = ops.ModulatedDeformConv2d(2, 3, 3, padding=1), feature_map(2, 2, 3, 4)
+    predicted = feature_map(2, 27, 5, 7).requires_grad_()
+    read = [part.as_strided((2, part.shape[1], 3, 4), (27 * 35, 12, 4, 1)) for part in predicted.split(18, 1)]
+    results = layer(images, *predicted.split(18, 1)), layer(images, *read)
+    torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), predicted)) for result in results])
+    with pytest.raises(ValueError, match="offset must have shape"):
+        layer(images, *predicted[..., :2, :2].split(18, 1))
+
+
 def attention_call(ops):
     torch.manual_seed(0)
     layer = ops.MultiScaleDeformableAttention(8, 2, 2, 2, dropout=0, batch_first=True)
@@ -112,11 +123,36 @@ def test_measurements_have_no_gradient_and_the_boxes_type(ops):
     assert ops.diff_iou_rotated_2d(turned[None], turned[None] + 0.1).requires_grad
 
 
+@pytest.mark.parametrize(("kind", "box"), [("rbox", [9, 9, 4, 2, 0.5]), ("qbox", [0, 0, 4, 0, 5, 2, 0, 3])])
+def test_mmrotate_judges_detections_with_their_scores(patch, kind, box):
+    from mmrotate.evaluation.functional.mean_ap import tpfp_default
+
+    truths = np.float32([box])
+    detections = np.block([[truths + 50, np.float32(0.9)], [truths, np.float32(0.8)]])
+    assert tpfp_default(detections, truths, truths[:0], box_type=kind)[0].tolist() == [[0, 1]]
+
+
+@pytest.mark.slow
+def test_the_workers_of_mmrotates_evaluation_are_patched(patch):
+    from mmrotate.evaluation.functional import mean_ap
+
+    truths = np.float32([[9, 9, 4, 2, 0.5]])
+    with mean_ap.get_context("spawn").Pool(1) as pool:  # as `eval_rbbox_map`, which would hang rather than fail
+        job = pool.apply_async(mean_ap.tpfp_default, (np.float32([[*truths[0], 0.9]]), truths, truths[:0]))
+        assert job.get(timeout=120)[0].tolist() == [[1]]
+
+
 def test_batched_nms_with_a_function_for_its_type(ops):
     arguments = grid_boxes(40), torch.linspace(0, 1, 40), torch.arange(40) % 2
     expected = ours.batched_nms(*arguments, {"iou_threshold": 0.25})
     for kind in ops.nms, lambda *args, **kwargs: ops.nms(*args, **kwargs):
         torch.testing.assert_close(ops.batched_nms(*arguments, {"type": kind, "iou_threshold": 0.25}), expected)
+
+
+def test_batched_nms_takes_labels_from_another_device(ops):
+    with mock.patch.object(ours, "batched_nms") as called:
+        ops.batched_nms(torch.ones(3, 4, device="meta"), torch.ones(3, device="meta"), torch.ones(3), None)
+    assert called.call_args.args[2].is_meta
 
 
 def test_bad_input_gets_our_error(ops):

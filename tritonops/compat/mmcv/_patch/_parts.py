@@ -5,7 +5,7 @@ import importlib
 from tritonops.compat import mmcv as ours
 from tritonops.compat._engine import Library, Part, twice_differentiable
 from tritonops.compat._engine.parts import Function
-from tritonops.compat.mmcv._patch import _checkpoints, _mmdet3d, _operators, _packages
+from tritonops.compat.mmcv._patch import _checkpoints, _mmdet3d, _mmrotate, _operators, _packages
 from tritonops.compat.mmcv._patch._companions import COMPANIONS, import_companions
 from tritonops.compat.mmcv._patch._extension import provide_extension
 
@@ -14,6 +14,7 @@ importlib.import_module("mmcv.ops")
 _IMPORTED, _NOTES = import_companions()
 
 _MEASUREMENTS = ("bbox_overlaps", "box_iou_rotated", "box_iou_quadri", "boxes_iou3d", "boxes_overlap_bev")
+_NUMBERS = {"box_iou_rotated": 5, "box_iou_quadri": 8}
 _ATTENTION = "ops.multi_scale_deform_attn"
 _VOXELS = "mmdet3d.models.data_preprocessors.voxelize"
 
@@ -26,6 +27,10 @@ def _function_part(name: str) -> Part:
     function = getattr(ours, name)
     if name == "batched_nms":  # MMCV's is Python over the others, and so can always take a call
         return Part("ops.batched_nms", _operators.batched_nms, like=function, applies=_operators.is_known_nms)
+    if name == "modulated_deform_conv2d":
+        function = _operators.modulated_deform_conv2d
+    if name in _NUMBERS:
+        function = _operators.ignoring_scores(function, _NUMBERS[name])
     return _operator(f"ops.{name}", _operators.as_measurement(function) if name in _MEASUREMENTS else function)
 
 
@@ -70,6 +75,14 @@ def _mmdet_parts() -> tuple[Part, ...]:
     )
 
 
+_MMROTATE_PARTS = (
+    Part(
+        "mmrotate.evaluation.functional.mean_ap.get_context",
+        _mmrotate.get_context,
+        like=_mmrotate.get_context,
+        applies=_mmrotate.spawns,
+    ),
+)
 _MMDET3D_PARTS = (
     _operator(f"{_VOXELS}.voxelization", ours.voxelization),
     _operator(f"{_VOXELS}.dynamic_scatter_3d", _mmdet3d.dynamic_scatter),
@@ -95,6 +108,7 @@ PARTS = (
         for finder in (_packages.is_installed, _packages.get_installed_path)
     ),
     *(_mmdet_parts() if "mmdet" in _IMPORTED else ()),
+    *(_MMROTATE_PARTS if "mmrotate" in _IMPORTED else ()),
     *(_MMDET3D_PARTS if "mmdet3d" in _IMPORTED else ()),
 )
 LIBRARY = Library(
