@@ -7,7 +7,7 @@ from tritonops.compat.mmcv._patch import patch_mmcv
 
 
 class _Patching(SpawnContext):
-    def Pool(self, processes: int | None = None) -> Pool:  # type: ignore[override]  # noqa: N802
+    def Pool(self, processes: int | None = None) -> Pool:  # type: ignore[override]
         return super().Pool(processes, initializer=patch_mmcv)
 
 
