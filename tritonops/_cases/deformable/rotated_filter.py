@@ -27,7 +27,7 @@ ENTRIES = (
         mmcv.active_rotated_filter,
         (
             Sample("ordinary", partial(filters, (2, 3, 1, 2, 2), 2)),
-            Sample("several blocks", partial(filters, (5, 7, 2, 3, 3), 2)),
+            Sample("several blocks", partial(filters, (2, 70, 2, 3, 3), 2)),
             Sample("no permutation", _no_permutation),
             Sample("no filters", partial(filters, (2, 0, 1, 3, 3), 8), launches=False),
         ),

@@ -10,73 +10,59 @@ from tritonops.kernels.common.arithmetic import cdiv, triton_dtype
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.views import Matrix
 
-FILTERS, ENTRIES = tl.constexpr(32), tl.constexpr(16)
+INPUTS, ENTRIES = tl.constexpr(64), tl.constexpr(16)
 
 
 class Sizes(NamedTuple):
-    filters: Any  # outputs * inputs
     inputs: Any
     entries: Any  # of a filter
     rotations: Any
 
 
 @triton.jit
-def _own_block(program, sizes) -> tuple[tl.tensor, tl.tensor]:
-    blocks = tl.cdiv(sizes.entries, ENTRIES)
-    return program // blocks * FILTERS + tl.arange(0, FILTERS), program % blocks * ENTRIES + tl.arange(0, ENTRIES)
-
-
-@triton.jit
-def _turned_row(filter, rotation, sizes) -> tl.tensor:
-    """In the result, as [outputs, rotations, inputs]."""
-    return ((filter // sizes.inputs).to(tl.int64) * sizes.rotations + rotation) * sizes.inputs + filter % sizes.inputs
+def _own_block(sizes) -> tuple[tl.tensor, ...]:
+    """One output of the result, a block of its inputs [I, 1] and of their entries [1, E], and which of these exist."""
+    input_blocks, entry_blocks = tl.cdiv(sizes.inputs, INPUTS), tl.cdiv(sizes.entries, ENTRIES)
+    rest, entry = tl.program_id(0) // entry_blocks, tl.program_id(0) % entry_blocks * ENTRIES + tl.arange(0, ENTRIES)
+    input, entry = rest % input_blocks * INPUTS + tl.arange(0, INPUTS)[:, None], entry[None, :]
+    return (rest // input_blocks).to(tl.int64), input, entry, (input < sizes.inputs) & (entry < sizes.entries)
 
 
 @kernel()
 def rotated_filter_kernel(out, weight, indices, sizes) -> None:
-    rotation = (tl.program_id(0) % sizes.rotations).to(tl.int64)
-    filter, entry = _own_block(tl.program_id(0) // sizes.rotations, sizes)
-    source, first = tl.full((ENTRIES,), -1, tl.int32), 0
+    turned, input, entry, wanted = _own_block(sizes)
+    output, rotation = turned // sizes.rotations, turned % sizes.rotations
+    source, first = tl.full((1, ENTRIES), -1, tl.int32), 0
     while first < sizes.entries:
-        some = first + tl.arange(0, ENTRIES)
+        some = first + tl.arange(0, ENTRIES)[:, None]
         at = indices.data + some.to(tl.int64) * indices.row_stride + rotation * indices.column_stride
-        lands = tl.load(at, some < sizes.entries, 0).to(tl.int64)[None, :] == entry[:, None] + 1
-        source = tl.maximum(source, tl.max(tl.where(lands, some[None, :], -1), 1))
+        lands = tl.load(at, some < sizes.entries, 0).to(tl.int64) == entry + 1
+        source = tl.maximum(source, tl.max(tl.where(lands, some, -1), 0, keep_dims=True))
         first += ENTRIES
-    wanted = (filter < sizes.filters)[:, None] & (entry < sizes.entries)[None, :]
-    at = (
-        weight.data
-        + filter.to(tl.int64)[:, None] * weight.row_stride
-        + source.to(tl.int64)[None, :] * weight.column_stride
-    )
-    values = tl.load(at, wanted & (source >= 0)[None, :], 0)
-    tl.store(out + _turned_row(filter, rotation, sizes)[:, None] * sizes.entries + entry[None, :], values, wanted)
+    filters = weight.data + (output * sizes.inputs + input) * weight.row_stride
+    values = tl.load(filters + source.to(tl.int64) * weight.column_stride, wanted & (source >= 0), 0)
+    tl.store(out + (turned * sizes.inputs + input) * sizes.entries + entry, values, wanted)
 
 
 @kernel()
 def rotated_filter_backward_kernel(out, grad, indices, sizes, DTYPE: tl.constexpr) -> None:
-    filter, entry = _own_block(tl.program_id(0), sizes)
-    wanted = (filter < sizes.filters)[:, None] & (entry < sizes.entries)[None, :]
-    total, rotation = tl.zeros((FILTERS, ENTRIES), DTYPE), tl.full((), 0, tl.int64)
+    output, input, entry, wanted = _own_block(sizes)
+    total, rotation = tl.zeros((INPUTS, ENTRIES), DTYPE), tl.full((), 0, tl.int64)
     while rotation < sizes.rotations:
         at = indices.data + entry.to(tl.int64) * indices.row_stride + rotation * indices.column_stride
-        target = tl.load(at, entry < sizes.entries, 0).to(tl.int64)[None, :] - 1
-        source = (
-            grad.data + _turned_row(filter, rotation, sizes)[:, None] * grad.row_stride + target * grad.column_stride
-        )
-        total += tl.load(source, wanted & (target >= 0) & (target < sizes.entries), 0).to(DTYPE)
+        target = tl.load(at, entry < sizes.entries, 0).to(tl.int64) - 1
+        filters = grad.data + ((output * sizes.rotations + rotation) * sizes.inputs + input) * grad.row_stride
+        inside = wanted & (target >= 0) & (target < sizes.entries)
+        total += tl.load(filters + target * grad.column_stride, inside, 0).to(DTYPE)
         rotation += 1
-    tl.store(out + filter.to(tl.int64)[:, None] * sizes.entries + entry[None, :], total, wanted)
+    tl.store(out + (output * sizes.inputs + input) * sizes.entries + entry, total, wanted)
 
 
 def _arguments(weight: Tensor, values: Tensor, indices: Tensor) -> tuple[int, tuple[Matrix, Matrix, Sizes]]:
     """The programs that cover `weight`, and `values` and `indices` as matrices with a side of a filter's entries."""
     table = indices.flatten(0, 2)
-    sizes, rows = (
-        Sizes(weight.shape[0] * weight.shape[1], weight.shape[1], *table.shape),
-        values.reshape(-1, len(table)),
-    )
-    programs = cdiv(sizes.filters, FILTERS.value) * cdiv(sizes.entries, ENTRIES.value)
+    sizes, rows = Sizes(weight.shape[1], *table.shape), values.reshape(-1, len(table))
+    programs = weight.shape[0] * cdiv(sizes.inputs, INPUTS.value) * cdiv(sizes.entries, ENTRIES.value)
     return programs, (Matrix(rows, *rows.stride()), Matrix(table, *table.stride()), sizes)
 
 

@@ -52,10 +52,11 @@ class Sizes(NamedTuple):
 @kernel(unit=["maps.channel_stride", "maps.x_stride"])
 def roi_pool_kernel(
     out, argmax, maps, rois, count, sizes, scale: tl.float64,
-    DTYPE: tl.constexpr, CHANNELS: tl.constexpr, BINS: tl.constexpr, CELLS: tl.constexpr,
+    DTYPE: tl.constexpr, CHANNELS: tl.constexpr, BINS: tl.constexpr, CHANNELS_LAST: tl.constexpr,
 ) -> None:  # fmt: skip
     """Pools a block of one RoI's channels. A load takes `CELLS` neighbours from each of `BINS` bins in one map row."""
     INDEX: tl.constexpr = argmax.dtype.element_ty
+    CELLS: tl.constexpr = 1 if CHANNELS_LAST else 4
     images, channels, height, width, rows, columns, unrounded = sizes
     # RoIs vary fastest, so that the programs in flight share a few channels' planes in the cache.
     roi = (tl.program_id(0) % count).to(tl.int64)
@@ -63,7 +64,9 @@ def roi_pool_kernel(
     image, x1, y1, x2, y2, valid, fill = load_roi(rois, roi, images, rounded(scale, DTYPE), DTYPE, unrounded)
     valid &= (unrounded == 0) | (tl.minimum(x2 - x1, y2 - y1) > 0)
     x_bins, y_bins = _bins(x1, x2, columns, unrounded), _bins(y1, y2, rows, unrounded)
-    planes = maps.data + image * maps.image_stride + tl.minimum(channel, channels - 1) * maps.channel_stride
+    # Clamping spares a mask, but would hide from Triton that neighbouring channels are adjacent.
+    plane = channel if CHANNELS_LAST else tl.minimum(channel, channels - 1)
+    planes = maps.data + image * maps.image_stride + plane * maps.channel_stride
 
     first_column = 0
     while first_column < columns:
@@ -82,7 +85,8 @@ def roi_pool_kernel(
                 while step < widest:
                     x = left + step + tl.arange(0, CELLS)[None, None, :]
                     offset = y.to(tl.int64) * maps.y_stride + x.to(tl.int64) * maps.x_stride
-                    value = tl.load(planes + offset, x < right, other=float("-inf")).to(DTYPE)
+                    inside = (x < right) & (channel < channels) if CHANNELS_LAST else x < right
+                    value = tl.load(planes + offset, inside, other=float("-inf")).to(DTYPE)
                     best_cell = tl.where(value > best, y.to(INDEX) * width + x, best_cell)
                     best = tl.where(value > best, value, best)
                     step += CELLS
@@ -219,11 +223,14 @@ def roi_pool(
     out, argmax = empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
     (images, channels, height, width), count = input.shape, boxes.shape[0]
     if count and channels:
-        block, cells = (128, 1) if is_channels_last(input) else (32, 4)
+        dtype, last = triton_dtype(input, boxes), is_channels_last(input)
+        block, threads = 32, tuning().roi_pool_threads
+        if last:  # a thread takes two words of channels, which share its address arithmetic
+            block, threads = 128 * 32 // dtype.primitive_bitwidth, threads // 2
         roi_pool_kernel.launch(
             (count * cdiv(channels, block),), out, argmax, Maps(input, *input.stride()), Matrix(boxes, *boxes.stride()),
             count, Sizes(images, channels, height, width, bins_y, bins_x, int(unrounded)), scale,
-            triton_dtype(input, boxes), block, 8, cells, threads=tuning().roi_pool_threads,
+            dtype, block, 8, last, threads=threads,
         )  # fmt: skip
     return out, argmax
 
