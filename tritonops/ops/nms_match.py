@@ -7,6 +7,10 @@ from tritonops._core.wrapper import operator
 
 
 @operator("nms.nms_match")
-def nms_groups(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """For each box, the place among the kept ones of itself, or of the first with an IoU of at least the threshold."""
-    return boxes.new_empty(boxes.shape[0], dtype=torch.int64)
+def nms_groups(boxes: Tensor, scores: Tensor, iou_threshold: float) -> tuple[Tensor, Tensor]:
+    """Each box's group, and the boxes' indices by group and then by falling score.
+
+    A box's group is the place among the kept ones of itself, or of the first with an IoU of at least the threshold.
+    """
+    groups = boxes.new_empty(boxes.shape[0], dtype=torch.int64)
+    return groups, torch.empty_like(groups)

@@ -130,10 +130,8 @@ def nms_match(dets: Boxes, iou_threshold: float) -> list[Boxes]:
     check_tensor("dets", rows, "N", 5, dtypes=FLOATS)
     check_candidate_count("dets", rows.shape[0])
     boxes, scores = detached(rows)[:, :4], detached(rows)[:, 4]
-    groups = nms_groups(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1))
-    best_first = _sorted(boxes, scores, None, None)[0]
-    groups, order = groups[best_first].sort(stable=True)
-    parts = best_first[order].split(list(Counter(groups.tolist()).values()))
+    groups, members = nms_groups(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1))
+    parts = members.split([size for _, size in sorted(Counter(groups.tolist()).items())])
     return [part.numpy() for part in parts] if isinstance(dets, np.ndarray) else list(parts)
 
 
