@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 import pytest
-import shapely
 import torch
 
 from tests import golden
@@ -37,6 +36,7 @@ def test_by_hand(route):
 
 
 def by_shapely(first, second):
+    shapely = pytest.importorskip("shapely")
     """The IoU of partners. GEOS misjudges some edges that nearly coincide, unless it rounds to a grid."""
     origin = first[:, None, :2].double().numpy()
     a, b = (shapely.polygons(corners_of(boxes[:, FOOTPRINT], "radians") - origin) for boxes in (first, second))
@@ -97,6 +97,7 @@ def test_containment_equals_mmcv(route, case):
 
 
 def test_containment_equals_shapely():
+    shapely = pytest.importorskip("shapely")
     scan = scans(1, 2000, 70)
     (x, y, z), boxes = scan["points"][0].double().numpy().T[..., None], scan["boxes"][0].double()
     above = shapely.contains_xy(shapely.polygons(corners_of(boxes[:, FOOTPRINT], "radians")), x, y)

@@ -14,11 +14,14 @@ import pytest
 import torch
 
 import tritonops
+from tests.support import mm_models
 from tests.support.fresh_process import ROOT
 from tests.support.routes import operators_run
 from tritonops._cases.inputs import grid_boxes
 from tritonops._cases.roi.inputs import feature_map
 from tritonops.compat import mmcv as ours
+
+pytestmark = mm_models.installed
 
 ROIS = torch.tensor([[0, 1.0, 1, 6, 7]])
 

@@ -9,6 +9,8 @@ from tests.support.routes import compiled_only, operators_run, reference
 from tritonops._cases.boxes.solids import points_near
 from tritonops._cases.inputs import generator
 
+pytestmark = mm_models.installed
+
 OPERATORS = {
     "pointpillars": {"hard_voxelize", "focal_loss", "nms_rotated"},
     "dynamic_pillars": {"dynamic_voxelize", "scatter_points", "scatter_points_backward", "nms_rotated"},

@@ -7,6 +7,8 @@ import tritonops
 from tests.support import mm_models
 from tests.support.routes import compiled_only, operators_run, reference
 
+pytestmark = mm_models.installed
+
 PROPOSALS = {"max_iou_assign", "nms"}
 RCNN = PROPOSALS | {"pyramid_roi_align", "roi_align_backward"}
 FOCAL = {"focal_loss", "focal_loss_backward"}

@@ -14,6 +14,8 @@ from tritonops._cases.inputs import generator, grid_boxes
 from tritonops._cases.roi.inputs import feature_map
 from tritonops.diagnostics.agreement import assert_same
 
+pytestmark = mm_models.installed
+
 
 @pytest.fixture(scope="module")
 def patch():

@@ -45,6 +45,7 @@ def started(*arguments, python=("-m", "tritonops")):
     return command[1:], set(json.loads(variables["TRITONOPS_RUN"])["patches"].values())
 
 
+@mm_models.installed
 def test_the_command_line():
     everything = {"mmcv", "torchvision", "transformers", "ultralytics"}
     assert started("run", "a.py", "--patch", "x", "-m", "-h") == (["a.py", "--patch", "x", "-m", "-h"], everything)
@@ -91,6 +92,7 @@ def tiny_coco(folder, settings):
 
 
 @pytest.mark.slow
+@mm_models.installed
 def test_mmdetections_own_script_trains_under_torchrun_and_resumes(tmp_path):
     with tritonops.patch_mmcv():
         from mmengine.runner import Runner

@@ -2,9 +2,11 @@
 
 import contextlib
 from importlib.resources import files
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 CONFIGS = {
@@ -32,6 +34,12 @@ _MOST = {
     "feedforward_channels": 32, "stacked_convs": 1, "num_convs": 1, "score_thr": 0.0, "loc_filter_thr": 0.5,
 }  # fmt: skip
 HEIGHT, WIDTH = 96, 128
+
+# Not `importorskip`: they can be imported only under the patch.
+installed = pytest.mark.skipif(
+    not all(map(find_spec, ("mmcv", "mmdet", "mmrotate", "mmdet3d"))),
+    reason="a GPU machine needn't have OpenMMLab's packages; `make test` installs them",
+)
 
 
 def shipped_config(name):
