@@ -22,6 +22,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """`--benchmark-only` and `--benchmark-skip` know a benchmark by this fixture."""
+    if "repeat" in metafunc.fixturenames and metafunc.config.pluginmanager.hasplugin("benchmark"):
+        metafunc.fixturenames.append("benchmark")
+
+
 @pytest.fixture(scope="session")
 def compile_budget(pytestconfig: pytest.Config) -> CompileBudget:
     return CompileBudget(pytestconfig.getoption("--compile-seconds"))

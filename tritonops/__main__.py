@@ -13,7 +13,7 @@ from tqdm import tqdm
 from tritonops.compat._engine.parts import DECLARED_IN
 from tritonops.compat._engine.report import describe
 from tritonops.compat._run import start
-from tritonops.diagnostics import bench_command, check, machine, rendering, verification
+from tritonops.diagnostics import bench_command, check, machine, names, rendering, verification
 from tritonops.diagnostics.replay import AGREES, CANNOT_TELL, DIFFERS, replay
 from tritonops.diagnostics.runner import find_runner
 
@@ -56,29 +56,28 @@ def main(arguments: list[str] | None = None) -> int:
         return 0
     if options.command == "replay":
         return replay(options.file)
-    if unknown := [name for name in options.operators if name not in check.ENTRIES]:
-        checking.error(f"OPERATOR must be one of {', '.join(check.ENTRIES)}; got {unknown[0]!r}")
+    operators = names.chosen(checking, options.operators, check.ENTRIES)
     if options.jobs < 1:
         checking.error(f"--jobs must be at least 1, got {options.jobs}")
-    return _check(list(dict.fromkeys(options.operators or check.ENTRIES)), options.jobs, options.json)
+    return _check(operators, options.jobs, options.json)
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _check(names: list[str], jobs: int, as_json: bool) -> int:
+def _check(operators: list[str], jobs: int, as_json: bool) -> int:
     runner = find_runner()
     where = f"Kernels run on: {runner.description if runner else 'nothing'}"
     where += ", because torch finds no GPU" if runner and machine.best_device().type == "cpu" else ""
     print(where, file=sys.stderr, flush=True)
-    with tqdm(total=len(check.PRIMITIVES) + len(names), unit="row", leave=False, mininterval=0) as bar:
+    with tqdm(total=len(check.PRIMITIVES) + len(operators), unit="row", leave=False, mininterval=0) as bar:
 
         def progress(row: check.Row) -> None:
             bar.set_postfix_str(f"{row['name']}: {'ok' if row['passed'] else 'FAILED'}", refresh=False)
             bar.update()
 
-        report = check.check(runner, names, jobs, progress)
+        report = check.check(runner, operators, jobs, progress)
     print(json.dumps(report, indent=1) if as_json else _as_text(report, where))
     rows = report["primitives"] + report["operators"]
     return AGREES if report["passed"] else CANNOT_TELL if all(row["passed"] for row in rows) else DIFFERS

@@ -74,6 +74,36 @@ def test_a_sweep_keeps_the_other_arguments_and_checks_every_size(clock):
     assert "<td" in sweep._repr_html_()
 
 
+def test_a_sweep_outlives_a_contender_that_fails_at_one_size():
+    def hungry(boxes):
+        if len(boxes) > 4:
+            raise torch.OutOfMemoryError("planted")
+        return tritonops.degenerate_boxes(boxes)
+
+    result = tritonops.benchmark(tritonops.degenerate_boxes, BOXES[0]).against(hungry)
+    text = repr(result.sweep(lambda count: (clustered_boxes(count),), [5, 3], "boxes"))
+    assert re.search(
+        r"5 +125 +-\nforward +3 +125 +125\n\nboxes = 5: hungry: raises OutOfMemoryError: planted\n\nNo k", text
+    )
+
+
+def test_a_function_that_changes_its_arguments_is_not_timed_on_what_it_left():
+    def clearing(boxes):
+        return tritonops.degenerate_boxes(boxes), boxes.zero_()
+
+    def first(boxes):
+        return clearing(boxes)[0]
+
+    result = tritonops.benchmark(tritonops.degenerate_boxes, BOXES[0]).against(first)
+    assert (result.costs["first"], result.differences["first"]) == ({}, ["changes its argument boxes"])
+    assert "reference: it changes boxes, so each round" in repr(tritonops.benchmark(clearing, BOXES[0]))
+
+
+def test_a_compiled_function_is_timed_backward_too():
+    compiled = torch.compile(lambda boxes: (boxes[:, 2:] - boxes[:, :2]).log().sum(1).exp(), backend="aot_eager")
+    assert tritonops.benchmark(tritonops.box_area, BOXES[0]).against(compiled, "mine").ratio("mine", "backward") == 1
+
+
 def test_modules_and_arguments_stay_as_they_are():
     class Model(torch.nn.BatchNorm1d):
         def forward(self, boxes):

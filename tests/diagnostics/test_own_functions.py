@@ -9,6 +9,7 @@ import tritonops
 from tests.diagnostics.test_compare import no_kernel, no_peer, titles  # noqa: F401
 from tests.support.fresh_process import run_python
 from tritonops._cases.inputs import chain, clustered_boxes
+from tritonops.compat import mmcv
 
 pytestmark = pytest.mark.usefixtures("no_kernel")
 BOXES = clustered_boxes(4), clustered_boxes(4) + 1
@@ -20,6 +21,17 @@ class WithoutBackward(torch.autograd.Function):
         return tritonops.box_iou(a, b)
 
 
+class RefusingBackward(WithoutBackward):
+    @staticmethod
+    def backward(ctx, gradient):
+        raise NotImplementedError
+
+
+def overwriting_what_backward_needs(a, b):
+    root = tritonops.box_iou(a, b).sqrt()
+    return root.copy_(root * root).copy_(tritonops.box_iou(a, b))
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -27,6 +39,8 @@ class WithoutBackward(torch.autograd.Function):
         lambda a, b: tritonops.box_iou(a, b).numpy(),
         lambda a, b: torch.abs(tritonops.box_iou(a, b), out=torch.empty(4, 4)),
         WithoutBackward.apply,
+        RefusingBackward.apply,
+        overwriting_what_backward_needs,
     ],
 )
 def test_a_forward_only_function_has_no_gradient_and_agrees(function):
@@ -44,6 +58,27 @@ def test_half_a_gradient_differs_and_other_errors_pass_on():
     assert partial.differences == {"mine": ["gradient of boxes2 is missing"]}
     with pytest.raises(RuntimeError, match="shape"):
         result.against(lambda a, b: a.view(5))
+
+
+def test_changing_an_argument_is_a_difference():
+    def clearing(boxes, scores, iou_threshold):
+        kept = tritonops.nms(boxes, scores, iou_threshold)
+        scores.numpy()[0] = -1
+        return kept
+
+    boxes, scores = chain(3)
+    boxes[2] = torch.nan
+    result = tritonops.compare(tritonops.nms, boxes, scores=scores, iou_threshold=0.5).against(clearing)
+    assert result.differences == {"clearing": ["changes its argument scores"]}
+
+
+def test_modules_get_their_gradients_compared_unless_they_have_none():
+    features, masks = torch.ones(1, 2, 3, 3), torch.ones(1, 1, 3, 3)
+    assert list(tritonops.compare(mmcv.CARAFE(1, 1, 1), features, masks).gradients["reference"]) == [
+        "features",
+        "masks",
+    ]
+    assert tritonops.compare(mmcv.MaskedConv2d(2, 1, 1), features, masks[0]).gradients == {"reference": {}}
 
 
 def test_assert_agrees_takes_the_last_column_or_a_name():
@@ -124,10 +159,17 @@ result = tritonops.benchmark(lambda boxes: tritonops.box_iou(boxes, boxes)[0] * 
 result = result.against(area).against(lambda boxes: area(boxes) + 1, "wrong")
 assert (result.costs["area"], result.differences["area"], bool(result.differences["wrong"])) == ({}, [], True)
 print(result)
-try:
-    result.against(lambda boxes: area(boxes, 2**45), "stray")
-except RuntimeError as error:
-    print(error)
+
+@triton.jit
+def unmasked_kernel(out):
+    tl.store(out + tl.arange(0, 4), 0)
+
+print(tritonops.benchmark(tritonops.box_area, boxes.bfloat16()).against(area))
+for stray in lambda boxes: unmasked_kernel[(1,)](torch.zeros(3)), lambda boxes: area(boxes, 2**45):
+    try:
+        result.against(stray)
+    except RuntimeError as error:
+        print(error)
 """
 
 
@@ -138,4 +180,6 @@ def test_a_users_kernel_runs_in_the_interpreter_and_is_not_timed(tmp_path):
     done = run_python(tmp_path / "script.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "area: it ran in Triton's interpreter, which is never timed" in done.stdout
+    assert "area: Triton's interpreter can't compute in bfloat16" in done.stdout
+    assert "unmasked_kernel stores outside its tensors" in done.stdout
     assert "its process died" in done.stdout

@@ -17,7 +17,7 @@ from tritonops._cases.inputs import clustered_boxes
 from tritonops._workloads import PASSES, steps
 from tritonops._workloads.peers import Library
 from tritonops._workloads.workload import Race, Workload
-from tritonops.diagnostics import bench_command, machine
+from tritonops.diagnostics import bench_command, machine, names
 from tritonops.diagnostics.heat import CompileBudget, Heat
 
 CPU = torch.device("cpu")
@@ -147,8 +147,18 @@ def test_the_commands_json_is_a_result_file(command, tmp_path):
     assert "`box_area`" in tables.section(results.load(tmp_path / "result.json"))
 
 
+def test_a_name_needs_its_prefix_only_if_we_have_it_twice():
+    known = ["compat.mmcv.carafe", "nms", "compat.mmcv.nms"]
+    assert names.chosen(None, ["nms", "carafe", "compat.mmcv.carafe"], known) == ["nms", "compat.mmcv.carafe"]
+
+
 @pytest.mark.parametrize(
-    ("argument", "message"), [("mns", "OPERATOR must be one of"), ("--seconds=nan", "--seconds must be finite")]
+    ("argument", "message"),
+    [
+        ("mns", "OPERATOR must be one of"),
+        ("roi_aling", "Did you mean roi_align or"),
+        ("--seconds=nan", "--seconds must be finite"),
+    ],
 )
 def test_the_command_names_a_bad_argument(capsys, argument, message):
     with pytest.raises(SystemExit, match="2"):

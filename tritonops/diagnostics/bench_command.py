@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from tritonops._workloads import PASSES
 from tritonops._workloads.workload import Workload
-from tritonops.diagnostics import machine, rendering, timing
+from tritonops.diagnostics import machine, names, rendering, timing
 from tritonops.diagnostics.heat import (
     COMPILED,
     FORMAT,
@@ -42,14 +42,12 @@ def add_to(commands: Any) -> argparse.ArgumentParser:
 
 
 def run(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
-    known = sorted({workload.op for workload in PASSES})
-    if unknown := [name for name in options.operators if name not in known]:
-        parser.error(f"OPERATOR must be one of {', '.join(known)}; got {unknown[0]!r}")
+    operators = names.chosen(parser, options.operators, sorted({workload.op for workload in PASSES}))
     for name, value in ("--seconds", options.seconds), ("--compile-seconds", options.compile_seconds):
         if not 0 <= value < math.inf:
             parser.error(f"{name} must be finite and not negative, got {value}")
     device = machine.best_device()
-    chosen = [one for one in PASSES if one.op in (options.operators or known) and (one.model or options.all)]
+    chosen = [one for one in PASSES if one.op in operators and (one.model or options.all)]
     print(_what_is_timed(device), file=sys.stderr, flush=True)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a peer may print

@@ -22,6 +22,7 @@ from tritonops.diagnostics.runner import INTERPRETER, NO_TRITON, find_runner
 from tritonops.diagnostics.timing import Cost
 
 PEER = "torchvision"
+INTERPRETED = "it ran in Triton's interpreter, which is never timed"
 
 
 def benchmark(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Benchmark":
@@ -33,9 +34,10 @@ def benchmark(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Benchmar
     Args:
         op: a function or module of tritonops, or any function that calls them.
     """
-    op, arguments, reference = comparison.begun(op, args, kwargs)
-    task = _Task(op, arguments, reference)
-    contenders = {"kernel" if task.on_gpu else "reference": task.ours()}
+    with timing.keeping_compiled_graphs():
+        op, arguments, reference = comparison.begun(op, args, kwargs)
+        task = _Task(op, arguments, reference)
+        contenders = {"kernel" if task.on_gpu else "reference": task.ours()}
     if peer := comparison_runs.torchvision_name(op):
         contenders[PEER] = task.peer(peer)
     return Benchmark(task, contenders)
@@ -46,6 +48,7 @@ class _Contender:
     costs: dict[str, Cost]  # by pass
     differences: list[str]
     note: str = ""  # why it wasn't timed, or how it was judged
+    interpreted: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,9 @@ class _Task:
             run = comparison_runs.on_kernel(self.op, self.arguments, runner)
             if not run.ran:
                 return _Contender({}, [run.where], run.where)
-            differences = self._judged("kernel", run, comparison.wrong_calls(run))
-        return _Contender(self._timed(self.op, run), differences)
+            differences = self._judged("kernel", run, comparison.wrong_calls(run)).differences["kernel"]
+        note = f"it changes {' and '.join(run.changed)}, so each round is timed on what the last one left"
+        return _Contender(self._timed(self.op, run), differences, note if run.changed else "")
 
     def peer(self, name: str) -> _Contender:
         if is_patched(PEER):
@@ -92,33 +96,37 @@ class _Task:
             # Its own float32 misses our tolerance at real sizes, since it rounds positions.
             if found.differences and not any(module.parameters() if module else ()):
                 wide = comparison_runs.as_it_is(functools.partial(_in_float64, function), self.arguments)
-                if not self._judged(PEER, wide):
+                if not self._judged(PEER, wide).differences[PEER]:
                     return replace(found, differences=[], note="it agrees only when run in float64")
         except Exception as error:  # it takes fewer types and arguments than we do
-            return _Contender({}, [], f"{type(error).__name__}: {error}".splitlines()[0])
+            return _Contender({}, [], _first_line(error))
         return found
 
+    @timing.keeping_compiled_graphs()
     def other(self, function: Function) -> _Contender:
         with tritonops.backend("auto"):
             run = comparison_runs.on_their_function(function, self.arguments)
-        differences = self._judged("it", run)
+        judged = self._judged("it", run)
+        differences = judged.differences["it"]
         if run.where == INTERPRETER:
-            return _Contender({}, differences, "it ran in Triton's interpreter, which is never timed")
+            return _Contender({}, differences, judged.doubt("it") or INTERPRETED, interpreted=True)
+        if set(run.changed) - set(self.reference.changed):
+            return _Contender({}, differences, "it isn't timed, since each round would get other values")
         return _Contender(self._timed(function, run), differences)
 
-    def _judged(self, title: str, run: Run, wrong_calls: Sequence[str] = ()) -> list[str]:
+    def _judged(self, title: str, run: Run, wrong_calls: Sequence[str] = ()) -> Comparison:
         runs = {"reference": self.reference, title: run}
-        return Comparison(self.name, self.arguments, runs, list(wrong_calls)).differences[title]
+        return Comparison(self.name, self.arguments, runs, list(wrong_calls))
 
     @torch.inference_mode(False)
     def _timed(self, function: Function, run: Run) -> dict[str, Cost]:
         with tritonops.backend("auto"), comparison_runs.leaving_no_trace(function), _unverified():
             with torch.no_grad():
-                call, _ = comparison_runs.prepared(function, self.arguments, tracked=False)
+                call, _, _ = comparison_runs.prepared(function, self.arguments, tracked=False)
                 costs = {"forward": self._cost(call)}
             if run.gradients and self.reference.gradients:
                 with torch.enable_grad():
-                    call, inputs = comparison_runs.prepared(function, self.arguments)
+                    call, inputs, _ = comparison_runs.prepared(function, self.arguments)
                     outputs = comparison_runs.tracked_outputs(call())
                 costs["backward"] = self._cost(timing.backward_pass(outputs, list(inputs.values())))
         return costs
@@ -134,6 +142,10 @@ def _unverified() -> Iterator[None]:
     """Inside `verify()`, the reference would be timed with the kernel."""
     with wrapper.intercepted(wrapper.Operator.on_kernel) if wrapper.interceptors else contextlib.nullcontext():
         yield
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _in_float64(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -188,9 +200,17 @@ class Benchmark:
             args, kwargs = task.arguments.starting_with(task.op, first)
             results[size] = benchmark(task.op, *args, **kwargs)
             for name, function in self._added:
-                if self.costs[name]:  # one that the interpreter ran would only take long
-                    results[size] = results[size].against(function, name)
+                results[size] = results[size]._also(function, name, self._contenders[name].interpreted)
         return Sweep(results, unit)
+
+    def _also(self, function: Function, name: str, interpreted: bool) -> "Benchmark":
+        try:
+            if not interpreted:  # that would only take long
+                return self.against(function, name)
+            untimed = _Contender({}, [], INTERPRETED, interpreted=True)
+        except Exception as error:  # such as running out of memory: the other sizes are still of use
+            untimed = _Contender({}, [], f"raises {_first_line(error)}")
+        return Benchmark(self._task, self._contenders | {name: untimed}, (*self._added, (name, function)))
 
     def plot(self) -> Any:
         """A matplotlib figure of the latencies."""
@@ -288,4 +308,7 @@ class Sweep:
         ]
 
     def _notes(self) -> list[str]:
-        return list(dict.fromkeys(note for result in self.results.values() for note in result._notes()))
+        notes = {size: result._notes() for size, result in self.results.items()}
+        common = [note for note in self._first._notes() if all(note in some for some in notes.values())]
+        own = [(size, note) for size, some in notes.items() for note in some if note not in common]
+        return [f"{self._unit} = {size:,}: {note}" for size, note in own] + common

@@ -12,8 +12,10 @@ from tritonops._core.tensors import tensors_in
 from tritonops._core.wrapper import OPERATORS
 from tritonops.diagnostics import comparison_runs, nms_findings, rendering
 from tritonops.diagnostics.agreement import difference, largest_magnitude
-from tritonops.diagnostics.comparison_runs import Arguments, Function, Run
-from tritonops.diagnostics.runner import find_runner
+from tritonops.diagnostics.comparison_runs import Arguments, Function, Run, identical
+from tritonops.diagnostics.runner import INTERPRETER, find_runner
+
+BFLOAT16 = "Triton's interpreter can't compute in bfloat16; convert to float32 after loading, or check it on a GPU"
 
 
 def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":
@@ -89,6 +91,9 @@ class Comparison:
             title: [*(f"{row} {text}" for row, text in faults.items()), *(f.text for f in self._findings[title])]
             for title, faults in self._faults.items()
         }
+        for title, run in others.items():
+            changed = [name for name in run.changed if name not in self._reference.changed]
+            self.differences[title] += [f"changes its argument {name}" for name in changed]
         # The kernel is judged a call at a time, since the rest of a function can hide an error or magnify a rounding.
         if "kernel" in self._ran:
             self.differences["kernel"] = wrong_calls and (self.differences["kernel"] or wrong_calls)
@@ -127,6 +132,12 @@ class Comparison:
     def lacks_gradients(self, name: str) -> bool:
         """Whether that column is forward-only where the reference isn't."""
         return name != "kernel" and bool(self._reference.gradients) and not self._runs[name].gradients
+
+    def doubt(self, name: str) -> str:
+        """Why a column that differs may be right all the same, if it may."""
+        interpreted = name != "kernel" and self._runs[name].where == INTERPRETER  # ours widen it by hand
+        narrow = any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(self._arguments.values))
+        return BFLOAT16 if interpreted and narrow and self.differences[name] else ""
 
     def plot(self, image: Any = None) -> Any:
         """A matplotlib figure with a column for each implementation: boxes for NMS, meshes, or else heat maps.
@@ -174,6 +185,7 @@ class Comparison:
     def _notes(self) -> list[str]:
         notes = [f"{title}: {text}" for title, found in self.differences.items() for text in found]
         notes += [f"{title} gave no result: {run.where}" for title, run in self._runs.items() if not run.ran]
+        notes += [f"{title}: {doubt}" for title in self.differences if (doubt := self.doubt(title))]
         if self and self._faults["kernel"]:
             notes.append(f"kernel: each call agrees; the drift is rounding that the rest of {self._name} magnifies")
         if not self._reference.gradients and self._reaches_a_gradient():
@@ -205,7 +217,7 @@ class Comparison:
         # A stranger's answer is among its outputs, at the places where the reference's is among ours.
         ours, theirs = self._reference.rows, run.rows
         for call, results in wanted:
-            rows = [next((row for row in ours if _identical(ours[row], result)), "") for result in results]
+            rows = [next((row for row in ours if identical(ours[row], result)), "") for result in results]
             if all(row in theirs and _same_kind(theirs[row], ours[row]) for row in rows):
                 return [(call, [theirs[row] for row in rows], results)]
         return []
@@ -234,11 +246,7 @@ def _same_kind(a: Tensor, b: Tensor) -> bool:
     return a.is_floating_point() == b.is_floating_point() and a.dim() == b.dim() and a.shape[1:] == b.shape[1:]
 
 
-def _identical(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
-
-
 def _closeness(actual: Tensor, expected: Tensor) -> str:
-    if _identical(_like(actual, expected), expected):
+    if identical(_like(actual, expected), expected):
         return "identical"
     return f"agrees, to {largest_magnitude(actual.double() - expected.double()):.1e}"

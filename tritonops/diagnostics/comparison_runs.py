@@ -25,9 +25,9 @@ from tritonops.diagnostics.user_kernels import interpreted_on_the_cpu
 from tritonops.diagnostics.worker import WorkerError
 
 Function = Callable[..., Any]
-MODULE_INPUTS = ("input", "x", "offset", "mask")  # the differentiable arguments of our modules
-# In torch's errors for `.numpy()`, `out=` and changes in place; and for a Function and a custom op without a backward.
-FORWARD_ONLY = ("requires grad", "implement either the backward", "no autograd formula")
+MODULE_INPUTS = ("input", "x", "features", "points", "offset", "mask", "masks")  # our modules' differentiable ones
+# In torch's errors for `.numpy()`, `out=` and changes in place; and for a custom op without a backward.
+FORWARD_ONLY = ("requires grad", "modified by an inplace operation", "no autograd formula")
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ class Run:
     outputs: Any = None
     gradients: dict[str, Tensor] = field(default_factory=dict)
     calls: list[tuple[Call, list[Tensor]]] = field(default_factory=list)  # of our operators, with their results
+    changed: tuple[str, ...] = ()  # the arguments that it wrote to
 
     @functools.cached_property
     def rows(self) -> dict[str, Tensor]:
@@ -93,8 +94,10 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
             yield from named_tensors(item, f"{name}[{key!r}]")
 
 
-def prepared(function: Function, arguments: Arguments, tracked: bool = True) -> tuple[Function, dict[str, Tensor]]:
-    """A call on fresh copies of the arguments, and by name its tensors that require a gradient."""
+def prepared(
+    function: Function, arguments: Arguments, tracked: bool = True
+) -> tuple[Function, dict[str, Tensor], dict[str, Any]]:
+    """A call on fresh copies of the arguments; by name, its tensors that require a gradient; and the copies."""
     values = _copied(arguments.values)
     if tracked:
         values |= {name: map_tensors(leaf, values[name]) for name in arguments.differentiable if name in values}
@@ -102,8 +105,9 @@ def prepared(function: Function, arguments: Arguments, tracked: bool = True) -> 
         values = map_tensors(Tensor.detach, values)
     inputs = dict(pair for name, value in values.items() for pair in named_tensors(value, name))
     inputs |= dict(function.named_parameters()) if isinstance(function, nn.Module) else {}
-    call = functools.partial(function, *[values.pop(name) for name in arguments.positional], **values)
-    return call, {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}
+    named = dict(values)
+    call = functools.partial(function, *[named.pop(name) for name in arguments.positional], **named)
+    return call, {name: tensor for name, tensor in inputs.items() if tensor.requires_grad}, values
 
 
 def tracked_outputs(outputs: Any) -> list[Tensor]:
@@ -112,14 +116,27 @@ def tracked_outputs(outputs: Any) -> list[Tensor]:
 
 @torch.inference_mode(False)
 def as_it_is(function: Function, arguments: Arguments, where: str = "", tracked: bool = True) -> Run:
-    call, inputs = prepared(function, arguments, tracked)
+    call, inputs, values = prepared(function, arguments, tracked)
     with torch.enable_grad(), leaving_no_trace(function):
         outputs, gradients = call(), {}
         if inputs and (ends := tracked_outputs(outputs)):
             upstream = [seeded_upstream(tensor) for tensor in ends]
-            found = torch.autograd.grad(ends, list(inputs.values()), upstream, allow_unused=True)
-            gradients = {name: gradient for name, gradient in zip(inputs, found, strict=True) if gradient is not None}
-    return Run(where, True, *map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients)))
+            with contextlib.suppress(NotImplementedError):  # a forward-only Function's or operator's
+                found = torch.autograd.grad(ends, list(inputs.values()), upstream, allow_unused=True)
+                gradients = {name: one for name, one in zip(inputs, found, strict=True) if one is not None}
+    changed = tuple(name for name, value in values.items() if not _untouched(value, arguments.values[name]))
+    outputs, gradients = map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients))
+    return Run(where, True, outputs, gradients, changed=changed)
+
+
+def _untouched(after: Any, before: Any) -> bool:
+    """By value, since a Triton kernel's stores don't count in a tensor's version."""
+    found, given = ([t for t in tensors_in(value) if t.layout == torch.strided] for value in (after, before))
+    return len(found) == len(given) and all(map(identical, found, given))
+
+
+def identical(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def on_their_function(function: Function, arguments: Arguments) -> Run:

@@ -12,7 +12,6 @@ from types import FrameType
 from typing import Any, TypedDict
 
 import torch
-import torch._functorch.config
 from torch import nn
 
 import tritonops
@@ -126,8 +125,7 @@ class Heat:
             return self._without_cost(name, "skipped", "no time for compiling: see --compile-seconds")
         # The compiler's errors have no common type.
         excused = Exception if compiled else (ImportError, NotImplementedError, torch.OutOfMemoryError)
-        # Donated buffers would forbid a second pass through the retained graph.
-        with torch._functorch.config.patch(donated_buffer=False):
+        with timing.keeping_compiled_graphs():
             try:
                 call, answer = self._run_compiled(budget) if compiled else self._run(self.race.peer)
                 if self.race.judge_in_float64:

@@ -56,5 +56,5 @@ def sweeps(title: str, panels: Panels, place: str) -> Figure:
         low, high = axes.get_ylim()
         axes.set_ylim(10 ** math.floor(math.log10(low)), 10 ** math.ceil(math.log10(high)))  # at least two labels
         axes.grid(alpha=0.3)
-        axes.legend(fontsize=8, loc="upper left")
+        axes.legend(fontsize=8)
     return figure

@@ -26,6 +26,8 @@ from torch import Tensor
 from tritonops._core.tensors import tensors_in
 from tritonops.diagnostics.runner import shared_worker
 
+GUARD_BYTES, GUARD = 2**16, 0xA5  # on each side of a storage, and what they hold
+
 
 @contextlib.contextmanager
 def interpreted_on_the_cpu() -> Iterator[list[str]]:
@@ -127,13 +129,16 @@ def _defined(name: str, source: str, scope: dict[str, Any], decorator: str) -> A
 
 
 def _launch(packed: bytes, memory: list[np.ndarray]) -> list[np.ndarray]:
-    storages = [torch.tensor(part) for part in memory]
+    storages = [torch.from_numpy(np.pad(part, GUARD_BYTES, constant_values=GUARD)) for part in memory]
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, view: Any) -> Tensor:
-            place, dtype, *layout = view
-            return torch.empty(0, dtype=dtype).set_(storages[place].untyped_storage(), *layout)
+            place, dtype, offset, *layout = view
+            offset += GUARD_BYTES // dtype.itemsize
+            return torch.empty(0, dtype=dtype).set_(storages[place].untyped_storage(), offset, *layout)
 
     kernel, grid, args = Unpacker(io.BytesIO(packed)).load()
     kernel[grid](*args)
-    return [storage.numpy() for storage in storages]
+    if any((guard != GUARD).any() for storage in storages for guard in (storage[:GUARD_BYTES], storage[-GUARD_BYTES:])):
+        raise IndexError(f"{kernel.fn.__name__} stores outside its tensors")
+    return [storage[GUARD_BYTES:-GUARD_BYTES].numpy() for storage in storages]
