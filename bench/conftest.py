@@ -22,10 +22,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """`--benchmark-only` and `--benchmark-skip` know a benchmark by this fixture."""
-    if "repeat" in metafunc.fixturenames and metafunc.config.pluginmanager.hasplugin("benchmark"):
-        metafunc.fixturenames.append("benchmark")
+def pytest_itemcollected(item: pytest.Function) -> None:
+    """`--benchmark-only` and `--benchmark-skip` know a benchmark by this fixture, which `repeat` asks for late."""
+    if "repeat" in item.fixturenames and item.config.pluginmanager.hasplugin("benchmark"):
+        item.fixturenames = [*item.fixturenames, "benchmark"]
 
 
 @pytest.fixture(scope="session")

@@ -145,7 +145,7 @@ def test_failures_and_figures_are_written(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITONOPS_BACKEND", "reference")
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS)
     benchmarks = scratch_file(tmp_path / "test_faulty.py", FAULTY_BENCHMARKS) + " -p bench.conftest"
-    benchmarks += f" --benchmark-json={tmp_path / 'saved.json'}"
+    benchmarks += f" --benchmark-only --benchmark-json={tmp_path / 'saved.json'}"
     exit_code, result = report_on_cpu(tmp_path, tests, benchmarks)
     assert (exit_code, result["passed"]) == (1, False)
     assert result["stages"]["first benchmarks"]["status"] == "passed"  # none is named after a model
