@@ -50,8 +50,9 @@ def nms_groups(boxes: Tensor, scores: Tensor, iou_threshold: float) -> tuple[Ten
         return groups, torch.empty_like(groups)
     real = np.float64 if dtype == tl.float64 else np.float32
     just_below = float(np.nextafter(real(iou_threshold), real(-1)))  # the core suppresses above its threshold
-    kept, counts = nms_padded(boxes[None], scores[None], just_below, count, None, None)
-    best_first = descending_order(Matrix(scores, 0, scores.stride(0)), 1, count)[0]
+    order = descending_order(Matrix(scores, 0, scores.stride(0)), 1, count)
+    kept, counts = nms_padded(boxes[None], scores[None], just_below, count, None, None, order=order)
+    best_first = order[0]
     priorities = boxes.new_empty(count, dtype=torch.float64)
     groups_kernel.launch(
         (cdiv(count, BOXES.value),), groups, priorities, best_first, kept, counts, Matrix(boxes, *boxes.stride()),
