@@ -80,6 +80,10 @@ def test_balls_by_hand(route):
     assert route(mmcv.ball_query, 0, inf, 6, points, centres[:, :1]).tolist() == [[[0, 1, 3, 4, 5, 0]]]
 
 
+def test_a_ball_whose_squared_radius_underflows_holds_its_centre(route):
+    assert route(mmcv.ball_query, 0, 1e-30, 3, line(1, 0, 2, 0), line(0)).tolist() == [[[1, 3, 1]]]
+
+
 def test_stacked_balls_by_hand(route):
     points, centres = line(0, 1, 7, 0, 1)[0], line(0, 7, 0, 0, 7, 0)[0]
     balls = route(mmcv.ball_query, 0, 2, 3, points, centres, counts(2, 0, 3), counts(2, 1, 2))

@@ -29,7 +29,7 @@ def _fill(balls: Array, points: Array, centres: Array, min_radius: float, max_ra
     for first, distances in distance_rows(points, centres):
         with np.errstate(over="ignore"):
             inner, outer = np.square(np.array([min_radius, max_radius], distances.dtype))
-        inside = (distances < outer) & ((distances >= inner) | (distances == 0))
+        inside = ((distances >= inner) & (distances < outer)) | (distances == 0)
         row, index = np.divmod(np.flatnonzero(inside), max(len(points), 1))
         place = places_in_rows(row)
         leads, fits = place == 0, place < balls.shape[1]

@@ -52,7 +52,7 @@ def ball_query(
     xyz_batch_cnt: Tensor | None = None,
     center_xyz_batch_cnt: Tensor | None = None,
 ) -> Tensor:
-    """`mmcv.ops.ball_query`: the first points at a distance in `[min_radius, max_radius)` from each centre, or on it.
+    """`mmcv.ops.ball_query`: the first points at a distance in `[min_radius, max_radius)` from each centre, or of 0.
 
     Args:
         min_radius: at least 0.

@@ -43,7 +43,7 @@ def _hits(at, left, most_left, centre, inner, outer, HOLLOW: tl.constexpr) -> tl
             distance = squared_distance((x.to(outer.dtype), y.to(outer.dtype), z.to(outer.dtype)), centre)
             inside = distance < outer
             if HOLLOW:
-                inside &= (distance >= inner) | (distance == 0)
+                inside = (inside & (distance >= inner)) | (distance == 0)
             group = tl.where(inside, group | (1 << i), group)
         word |= group << tl.cast(bit, tl.uint32)
         at += 3 * UNROLLED
@@ -100,9 +100,10 @@ def _query(out: Tensor, points: Tensor, centres: Tensor, stack: Stack | None, in
     if out.numel():
         # Every centre reads every point, so constant offsets are worth a copy of an unusual layout.
         packed = Vector(points.contiguous(), 3 * points.shape[1])
+        hollow = inner > 0 or outer < 1e-18  # a radius whose square may be 0 needs the test for the centre too
         ball_query_kernel.launch(
             list_grid(clouds, centre_count, CENTRES.value), out, packed, Matrices(centres, *centres.stride()), stack,
-            points.shape[1], centre_count, out.shape[-1], inner, outer, triton_dtype(points, centres), inner > 0,
+            points.shape[1], centre_count, out.shape[-1], inner, outer, triton_dtype(points, centres), hollow,
         )  # fmt: skip
     return out
 
