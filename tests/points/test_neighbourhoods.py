@@ -10,6 +10,7 @@ from tests.support.routes import compiled_only, reference
 from tritonops._cases.inputs import spoiled
 from tritonops._cases.points.clouds import counts, lattice, room
 from tritonops.compat import mmcv
+from tritonops.compat.mmcv._patch import _mmdet3d
 
 
 def line(*xs):
@@ -112,6 +113,19 @@ def test_nearest_around_the_blocks(route, count, k):
     points[0, -1] = centres[0, 0]
     expected = squared(centres, points).argsort(stable=True)[..., :k].mT
     assert route(mmcv.knn, k, points, centres).tolist() == expected.tolist()
+
+
+def test_only_the_patch_reads_wide_points_as_mmcv_does():
+    points = room(2, 5)
+    wide = torch.cat([points, room(2, 5) + 9]).view(2, 5, 6).mT.contiguous().mT
+    for centres in None, wide, points:
+        assert torch.equal(_mmdet3d.knn(2, wide, centres), mmcv.knn(2, points))
+    assert torch.equal(_mmdet3d.knn(2, points.mT, None, True), mmcv.knn(2, points))
+    assert all(map(torch.equal, _mmdet3d.three_nn(wide, wide), mmcv.three_nn(points, points)))
+    with pytest.raises(ValueError, match="xyz must have shape"):
+        mmcv.knn(2, wide)
+    with pytest.raises(ValueError, match="source must have shape"):
+        _mmdet3d.three_nn(wide, wide[..., :2])
 
 
 def test_an_empty_cloud_gives_indices_that_read_zeros(route):
