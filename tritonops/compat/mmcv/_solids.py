@@ -13,7 +13,7 @@ def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
     """`mmcv.ops.boxes_overlap_bev`: the area that each two boxes share, seen from above.
 
     Args:
-        boxes_a: `[N, 7]`. A box without positive sides gives 0, and one that isn't finite NaN.
+        boxes_a: `[N, 7]`. A box without a positive dx and dy gives 0, and one that isn't finite NaN.
         boxes_b: `[M, 7]`.
 
     Returns:
