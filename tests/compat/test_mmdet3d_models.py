@@ -79,3 +79,12 @@ def test_the_kernels_give_the_same(kernel, name):
     (losses, boxes), (expected_losses, expected_boxes) = steps(kernel, name), steps(reference, name)
     torch.testing.assert_close((losses[0], boxes), (expected_losses[0], expected_boxes), rtol=1e-4, atol=1e-4)
     assert losses[1] < losses[0]
+
+
+def test_dgcnn_finds_neighbours_among_features():
+    with tritonops.patch_mmcv(), operators_run() as ran:
+        from mmdet3d.models.backbones import DGCNNBackbone
+
+        backbone = DGCNNBackbone(4, num_samples=(3, 3, 3), knn_modes=("D-KNN", "F-KNN", "F-KNN"), fa_channels=(8,))
+        features = backbone(torch.rand(2, 9, 4, generator=generator(0)))["fa_points"]
+    assert (features.shape, ran["knn"]) == ((2, 9, 200), 3)

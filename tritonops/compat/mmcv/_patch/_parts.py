@@ -29,6 +29,8 @@ def _function_part(name: str) -> Part:
         return Part("ops.batched_nms", _operators.batched_nms, like=function, applies=_operators.is_known_nms)
     if name == "modulated_deform_conv2d":
         function = _operators.modulated_deform_conv2d
+    if name in ("knn", "three_nn"):
+        function = getattr(_mmdet3d, name)
     if name in _NUMBERS:
         function = _operators.ignoring_scores(function, _NUMBERS[name])
     return _operator(f"ops.{name}", _operators.as_measurement(function) if name in _MEASUREMENTS else function)
