@@ -59,6 +59,14 @@ def test_every_type_agrees_with_a_float64_run(route, entry, dtype):
     assert [t.dtype for t in tensors_in((outputs, gradients))] == [t.dtype for t in tensors_in(promised)]
 
 
+@entries(lambda entry: entry.name in ("roi_align", "compat.mmcv.three_nn"))
+def test_bfloat16_beside_float64(kernel, entry):
+    arguments = entry.cast(entry.samples[0].make(), torch.float64)
+    first = next(iter(arguments))
+    arguments |= entry.cast({first: arguments[first]}, torch.bfloat16)
+    assert_same(run(kernel, entry, arguments), run(reference, entry, arguments))
+
+
 def holds_floats(entry, argument):
     tensors = tensors_in(entry.samples[0].make()[argument])
     return bool(tensors) and all(tensor.is_floating_point() for tensor in tensors)

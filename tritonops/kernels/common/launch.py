@@ -32,6 +32,11 @@ KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.8."))
 if KNOWN_TRITON:
     from triton._C.libtriton import native_specialize_impl
 
+    if triton.knobs.runtime.interpret:
+        from tritonops.kernels.common.interpreter import mend_interpreter
+
+        mend_interpreter()
+
 KERNELS: dict[str, "Kernel"] = {}
 
 
