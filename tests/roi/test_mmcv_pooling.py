@@ -81,6 +81,21 @@ def test_padding_gives_zeros_and_faults_give_nan():
         assert_same(reference(with_gradient, function, ramp(), rois[:-1], 1), (expected[0][:-1], expected[1]))
 
 
+def test_an_infinite_cell_spoils_only_the_slope_that_it_has_a_part_in(route):
+    """The sample lies on cell (1, 1). Its slopes are to the cell on its right and to the one below."""
+    input, rois = ramp().repeat(2, 1, 1, 1), torch.tensor([[0.0, 1, 1, 2, 2], [1, 1, 1, 2, 2]])
+    input[0, 0, 1, 2] = input[1, 0, 2, 1] = torch.inf
+
+    def gradient(offset, input, rois, upstream=1.0):
+        out = mmcv.deform_roi_pool(input, rois, offset.requires_grad_(), 1, gamma=1.0)
+        return torch.autograd.grad(out.sum() * upstream, offset)[0]
+
+    expected = torch.tensor([[torch.inf, 4], [1, torch.inf]]).view(2, 2, 1, 1)
+    assert_same(route(gradient, torch.zeros(2, 2, 1, 1), input, rois), expected)
+    infinite = torch.full((2, 2, 1, 1), torch.inf)
+    assert_same(route(gradient, torch.zeros(2, 2, 1, 1), ramp().repeat(2, 1, 1, 1), rois, torch.inf), infinite)
+
+
 @compiled_only
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_a_crowd_far_from_the_origin(kernel, layout):

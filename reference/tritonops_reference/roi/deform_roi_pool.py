@@ -17,7 +17,8 @@ class Taps(NamedTuple):
 
     cells: slice
     weights: Array  # [bins, cells]
-    slopes: Array  # of the weights, as a bin moves by the RoI's length
+    slopes: Array  # of the weights, as a bin moves by a cell
+    length: float  # of the RoI
 
 
 @np.errstate(all="ignore")
@@ -47,7 +48,8 @@ def deform_roi_pool_backward(
             window = _cells(input[image, :, ys.cells, xs.cells])
             reads = ys.weights.any(1, keepdims=True) & xs.weights.any(1, keepdims=True)
             for axis, slopes in enumerate([_outer(ys.weights, xs.slopes), _outer(ys.slopes, xs.weights)]):
-                offset_grad[roi, axis, row, column] = gamma * (_product(slopes, window) * upstream).sum(1, where=reads)
+                slope = (_product(slopes, window) * upstream).sum(1, where=reads)
+                offset_grad[roi, axis, row, column] = gamma * (xs, ys)[axis].length * slope
     dtype = compute_type(input, rois, offset)
     return input_grad.astype(dtype, copy=False), offset_grad.astype(dtype, copy=False)
 
@@ -81,7 +83,7 @@ def _taps(samples: Samples, size: int) -> Taps:
         sums = np.bincount(place, here, bins * pitch) + np.bincount(place + 1, following, bins * pitch)
         return sums.reshape(bins, pitch)[:, :-1] / samples.total
 
-    return Taps(slice(first, end), spread(1 - fraction, fraction), spread(-1.0 * moves, moves) * samples.length)
+    return Taps(slice(first, end), spread(1 - fraction, fraction), spread(-1.0 * moves, moves), samples.length)
 
 
 def _cells(window: Array) -> Array:

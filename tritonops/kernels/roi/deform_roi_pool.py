@@ -7,6 +7,7 @@ share it. The offsets' gradient is the same walk with the weights' slopes.
 from collections.abc import Sequence
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -65,13 +66,15 @@ def deform_roi_pool_kernel(
             reads = reads_column & (down > 0 if grad is None else (down > 0) | (down_slope != 0))
             cell = (top + row).to(tl.int64) * maps.y_stride + x.to(tl.int64) * maps.x_stride
             values = load_cells(planes, cell, reads, DTYPE, CHANNELS_LAST)
-            sums = tl.fma(values, down, sums)
-            if grad is not None:
-                slopes = tl.fma(values, down_slope, slopes)
+            if grad is None:
+                sums = tl.fma(values, down, sums)
+            else:
+                sums, slopes = _add_weighted(sums, values, down), _add_weighted(slopes, values, down_slope)
             row += 1
-        total = tl.fma(sums, across if grad is None else across_slope, total)
-        if grad is not None:
-            total_y = tl.fma(slopes, across, total_y)
+        if grad is None:
+            total = tl.fma(sums, across, total)
+        else:
+            total, total_y = _add_weighted(total, sums, across_slope), _add_weighted(total_y, slopes, across)
         first_column += CELLS
 
     wanted = (channel < sizes.channels) & (bin < bins)
@@ -86,8 +89,14 @@ def deform_roi_pool_kernel(
         out += (roi * tl.cdiv(sizes.channels, CHANNELS) + block) * 2 * bins + bin
         totals = total, total_y
         for axis in tl.static_range(2):
-            slope = tl.sum(tl.sum(tl.where(wanted, totals[axis] * upstream, 0), 0, keep_dims=True), 2, keep_dims=True)
+            slope = tl.sum(tl.where(wanted, tl.sum(totals[axis], 2, keep_dims=True) * upstream, 0), 0, keep_dims=True)
             tl.store(out + axis * bins, slope * tl.load(entry + (GAINS + axis) * bins), bin < bins)
+
+
+@triton.jit
+def _add_weighted(total, values, weight) -> tl.tensor:
+    """A cell that is read for one slope may have no part in the other, even if it isn't finite."""
+    return tl.where(weight != 0, tl.fma(values, weight, total), total)
 
 
 def _walk(out: Tensor, grad: Maps | None, input: Tensor, table: Tensor, reach: Tensor, sizes: Sizes) -> None:
