@@ -47,6 +47,23 @@ def test_the_carafe_pack_has_mmcvs_parameters_and_order_of_logits():
     assert_same(pack(features), functional.interpolate(features, scale_factor=2))
 
 
+def test_the_carafe_pack_shuffles_its_logits_and_trains_on_an_empty_batch():
+    """A mask head gets one when no RoI is positive."""
+    pack, logits = mmcv.CARAFEPack(4, 2, up_kernel=3, up_group=2), feature_map(1, 72, 3, 4)
+    expected = functional.pixel_shuffle(logits, 2).unflatten(1, (2, 9)).softmax(2).flatten(1, 2)
+    assert_same(pack.kernel_normalizer(logits), expected)
+    pack(torch.ones(0, 4, 3, 4)).sum().backward()
+    assert not pack.content_encoder.weight.grad.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("scale_factor", 0), ("up_kernel", 4), ("up_group", 3), ("encoder_kernel", 2)]
+)
+def test_the_carafe_pack_names_a_bad_option(name, value):
+    with pytest.raises(ValueError, match=name):
+        mmcv.CARAFEPack(**{"channels": 4, "scale_factor": 2, name: value})
+
+
 def test_masked_conv2d_equals_its_definition(route):
     arguments = convolution((2, 35, 3, 4), 3, (3, 2), (1, 1))
     assert_same(route(mmcv.masked_conv2d, **arguments), masked_by_product(**arguments))

@@ -38,10 +38,15 @@ carafe_naive = carafe  # MMCV has two implementations of it
 
 
 def _checked_options(kernel_size: int, group_size: int, scale_factor: int) -> tuple[int, int, int]:
-    side = checked_int("kernel_size", kernel_size, 1, MAX_FACTOR)
-    if side % 2 == 0:
-        raise ValueError(f"kernel_size must be odd, got {side}")
+    side = _checked_side("kernel_size", kernel_size)
     return side, checked_int("group_size", group_size, 1), checked_int("scale_factor", scale_factor, 1, MAX_FACTOR)
+
+
+def _checked_side(name: str, value: int) -> int:
+    side = checked_int(name, value, 1, MAX_FACTOR)
+    if side % 2 == 0:
+        raise ValueError(f"{name} must be odd, got {side}")
+    return side
 
 
 class CARAFE(nn.Module):
@@ -73,10 +78,18 @@ class CARAFEPack(nn.Module):
         compressed_channels: int = 64,
     ) -> None:
         super().__init__()
+        scale_factor = checked_int("scale_factor", scale_factor, 1, MAX_FACTOR)
+        up_kernel, up_group = _checked_side("up_kernel", up_kernel), checked_int("up_group", up_group, 1)
+        if checked_int("channels", channels, 1) % up_group:
+            raise ValueError(f"up_group must divide the {channels} channels, got {up_group}")
+        encoder_dilation = checked_int("encoder_dilation", encoder_dilation, 1)
+        reach = (checked_int("encoder_kernel", encoder_kernel, 1) - 1) * encoder_dilation
+        if reach % 2:  # no padding would keep the map's size
+            raise ValueError(f"encoder_kernel must be odd unless encoder_dilation is even, got {encoder_kernel}")
         self.channels, self.compressed_channels = channels, compressed_channels
         self.scale_factor, self.up_kernel, self.up_group = scale_factor, up_kernel, up_group
         self.encoder_kernel, self.encoder_dilation = encoder_kernel, encoder_dilation
-        logits, padding = up_group * (up_kernel * scale_factor) ** 2, (encoder_kernel - 1) * encoder_dilation // 2
+        logits, padding = up_group * (up_kernel * scale_factor) ** 2, reach // 2
         self.channel_compressor = nn.Conv2d(channels, compressed_channels, 1)
         self.content_encoder = nn.Conv2d(compressed_channels, logits, encoder_kernel, 1, padding, encoder_dilation)
         self.init_weights()
@@ -90,8 +103,10 @@ class CARAFEPack(nn.Module):
 
     def kernel_normalizer(self, mask: Tensor) -> Tensor:
         """From the encoder's logits to masks that each sum to 1."""
-        logits = nn.functional.pixel_shuffle(mask, self.scale_factor).unflatten(1, (-1, self.up_kernel**2))
-        return logits.softmax(2, dtype=logits.dtype).flatten(1, 2)
+        scale = self.scale_factor
+        weights = mask.unflatten(1, (-1, self.up_kernel**2, scale, scale)).softmax(2, dtype=mask.dtype)
+        # `pixel_shuffle`, written out because on the CPU its backward fails for an empty batch.
+        return weights.permute(0, 1, 2, 5, 3, 6, 4).contiguous().flatten(5, 6).flatten(3, 4).flatten(1, 2)
 
     def feature_reassemble(self, x: Tensor, mask: Tensor) -> Tensor:
         return carafe(x, mask, self.up_kernel, self.up_group, self.scale_factor)
