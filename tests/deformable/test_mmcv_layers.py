@@ -76,6 +76,11 @@ def test_masked_conv2d_with_room_for_one_part(kernel):
         assert_same(kernel(mmcv.masked_conv2d, **arguments), masked_by_product(**arguments))
 
 
+def test_masked_conv2d_names_filters_that_are_too_large():
+    with pytest.raises(ValueError, match="weight must fit in the padded map of 4 x 5"):
+        mmcv.masked_conv2d(torch.ones(1, 1, 2, 3), torch.ones(1, 2, 3), torch.ones(1, 1, 7, 7), None, 1)
+
+
 def test_the_masked_module_trains_only_without_a_mask():
     layer, features, mask = mmcv.MaskedConv2d(2, 3, 3, padding=1), feature_map(1, 2, 4, 5), feature_map(1, 4, 5) > 0
     assert_same(layer(features, mask), layer(features) * mask)

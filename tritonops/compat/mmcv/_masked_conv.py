@@ -38,6 +38,9 @@ def masked_conv2d(
         raise ValueError(f"stride must be 1, as in MMCV, got {stride}")
     top, left = checked_pair("padding", padding, 0)
     size = height + 2 * top - weight.shape[2] + 1, width + 2 * left - weight.shape[3] + 1
+    if unusual((size[0] < 0) | (size[1] < 0), "filters larger than the padded map"):
+        padded = f"{height + 2 * top} x {width + 2 * left}"
+        raise ValueError(f"weight must fit in the padded map of {padded} cells, got shape {list(weight.shape)}")
     check_tensor("mask", mask, images, *size, dtypes=(*FLOATS, *INTEGERS, torch.bool))
     if unusual(mask.numel() > 2**30, "a mask of over 2**30 positions"):
         raise ValueError(f"mask must have at most 2**30 positions, got shape {list(mask.shape)}")
