@@ -14,7 +14,7 @@ def rotated_feature_align(
 ) -> Tensor:
     """`mmcv.ops.rotated_feature_align`: adds to each cell the bilinear samples of the map at points of its box.
 
-    A point over a cell off the map adds nothing. One that isn't finite makes its cell NaN, and passes no gradient.
+    A point more than a cell off the map adds nothing. One that isn't finite makes its cell NaN and passes no gradient.
 
     Args:
         features: `[N, C, H, W]`, of any floating-point type and layout.
@@ -49,7 +49,7 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
         input: `[outputs, inputs, orientations, kh, kw]`, of any floating-point type.
         indices: integers `[orientations, kh, kw, rotations]`: where each entry of a filter goes, counted from 1. For
             each rotation they should be a permutation. One out of range is dropped, of equal ones the last wins, and an
-            entry that none names is 0.
+            entry that none names is 0. As in MMCV, equal ones all get the gradient, the losers too.
 
     Returns:
         `[outputs * rotations, inputs * orientations, kh, kw]`. Differentiable in `input`.
