@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.support.routes import compiled_only
+from tests.support.routes import compiled_only, reference
 from tests.support.table import entry_named, run
 from tritonops._cases.deformable.carafe import upsampling
 from tritonops._cases.deformable.masked_conv import convolution
@@ -33,6 +33,12 @@ def masked_by_product(features, mask, weight, bias, padding):
 def test_carafe_equals_its_definition(route, shape, side, groups, scale):
     arguments = upsampling(shape, side, groups, scale)
     assert_same(run(route, CARAFE, arguments), evaluate(CARAFE, arguments, carafe_by_unfolding))
+
+
+def test_carafes_reference_with_several_blocks_of_planes():
+    arguments = upsampling((2, 6, 3, 4), 3, 2, 2)
+    with mock.patch("tritonops_reference.deformable.carafe.CACHED_VALUES", 100):
+        assert_same(reference(mmcv.carafe, **arguments), carafe_by_unfolding(**arguments))
 
 
 def test_the_carafe_pack_has_mmcvs_parameters_and_order_of_logits():

@@ -3,6 +3,7 @@
 Arrays are viewed as [N, groups, planes, position in a cell, H, W], and taken one tap of the masks at a time.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from tritonops_reference.common.types import Array, compute_type
 
 Window = tuple[Any, slice, slice]
 
+CACHED_VALUES = 1 << 16  # the sums of as many planes as stay in the cache
+
 
 @np.errstate(all="ignore")
 def carafe(features: Array, masks: Array, side: int, groups: int, scale: int) -> Array:
@@ -19,11 +22,12 @@ def carafe(features: Array, masks: Array, side: int, groups: int, scale: int) ->
     cells, weights = _by_cell(features, groups, 1, dtype), _by_cell(masks, groups, scale, dtype)
     out = np.zeros((*cells.shape[:3], *weights.shape[3:]), dtype)
     taps = list(_taps(side, *features.shape[2:]))
-    for image, group, channel in np.ndindex(cells.shape[:3]):  # a plane's sums stay in the cache
-        for tap, centres, sources in taps:
-            out[image, group, channel][centres] += (
-                weights[image, group, tap][centres] * cells[image, group, channel][sources]
-            )
+    step = max(CACHED_VALUES // max(math.prod(out.shape[3:]), 1), 1)
+    for image, group in np.ndindex(cells.shape[:2]):
+        for first in range(0, cells.shape[2], step):
+            some = image, group, slice(first, first + step)
+            for tap, centres, sources in taps:
+                out[some][centres] += weights[image, group, tap][centres] * cells[some][sources]
     return _as_map(out, scale)
 
 
