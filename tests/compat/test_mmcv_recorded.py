@@ -56,5 +56,5 @@ def test_nms_match(route, case):
 @pytest.mark.parametrize("rows", [0, 3])
 def test_nms_match_gives_arrays_for_an_array(rows):
     dets = torch.tensor([[0.0, 0, 2, 2, 1], [5, 5, 6, 6, 2], [0, 0, 2, 1, 3]])[:rows].numpy()
-    groups = mmcv.nms_match(dets, 0.5)
+    groups = mmcv.nms_match(dets.astype(">f4"), 0.5)  # in the other byte order, too
     assert [(type(group), group.tolist()) for group in groups] == [(type(dets), [2, 0]), (type(dets), [1])][:rows]

@@ -213,7 +213,7 @@ def _as_tensor(name: str, value: Any) -> Any:
         return value
     if value.dtype.kind not in "fiu":
         raise TypeError(f"{name} must hold real numbers, got an array of {value.dtype}")
-    return torch.from_numpy(value.copy())
+    return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
 
 
 def _greedy(
