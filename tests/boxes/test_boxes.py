@@ -174,6 +174,7 @@ def test_boxes_that_need_a_gradient_can_be_checked(route):
     assert route(tritonops.check_boxes, [boxes.requires_grad_() for boxes in batch()]) is None
 
 
+@pytest.mark.slow
 def test_any_batch_takes_one_launch_of_one_binary(kernel):
     boxes = grid_boxes(60).to(kernel.device)
     with kernel.active() as launches:

@@ -284,6 +284,7 @@ def test_output_offsets_past_int32(kernel):
     assert_equal(result[:, :1].cpu(), torchvision.ops.box_iou(first, second))
 
 
+@pytest.mark.slow
 def test_fifty_box_counts_need_a_handful_of_compiles(kernel):
     counts = [*range(1, 34), *range(48, 304, 16), 4819]
     with recorded_launches(run=False), kernel.active() as launches:

@@ -141,6 +141,7 @@ def test_compile_with_changing_shapes(name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_distributed_with_a_process_that_has_no_rois(tmp_path):
     # It forks, which a process that has seen a GPU must not do.
     done = run_python(

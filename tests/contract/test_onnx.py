@@ -63,6 +63,7 @@ def test_nms():
     check(function, detections(20), detections(300), detections(1), detections(0), *hard)
 
 
+@pytest.mark.slow
 def test_box_functions():
     def function(a, b):
         return (
@@ -89,6 +90,7 @@ def pooling(images, height, width, count):
     return normal(images, 3, height, width), normal(images, 3, height // 2, width // 2), rois
 
 
+@pytest.mark.slow
 def test_roi_operators():
     def function(fine, coarse, rois):
         return (

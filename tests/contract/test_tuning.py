@@ -50,6 +50,7 @@ def test_overrides_nest_and_end(kernel):
         ("nms_columns=128", "TRITONOPS_TUNING must be a JSON object"),
     ],
 )
+@pytest.mark.slow
 def test_the_environment_overrides(text, expected):
     done = run_python("-c", SHOW, TRITONOPS_TUNING=text, TRITON_INTERPRET="1")
     assert expected in (done.stdout or done.stderr)

@@ -346,6 +346,7 @@ def test_equals_torchvision(route, shape, outputs, kernel_size, options, version
     assert_same(route(with_gradients, arguments), peer(arguments))
 
 
+@pytest.mark.slow
 def test_sizes_do_not_recompile(kernel):
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for images, height, width, side in [(1, 1, 1, 1), (2, 16, 32, 1), (16, 7, 5, 3), (3, 18, 18, 3)]:

@@ -35,6 +35,7 @@ def run_check(kernel, capsys):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.slow
 def test_json_report_from_a_shell():
     done = run_python("-m", "tritonops", "check", "degenerate_boxes", "--json", "--jobs=1")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -224,6 +224,7 @@ def test_scratch_is_under_a_byte_a_voxel(kernel):
     assert 0 < sum(buffers.values()) - volumes.nbytes < volumes.numel()
 
 
+@pytest.mark.slow
 def test_changing_shapes_need_few_compiles(kernel):
     with kernel.active() as launches:
         for shape in [(2, 2, 2), (2, 3, 16), (16, 2, 3), (3, 16, 5), (5, 3, 3), (4, 4, 17)]:

@@ -49,6 +49,7 @@ def test_ties_go_to_the_lowest_class_then_box(route):
 
 
 @settings(max_examples=12)
+@pytest.mark.slow
 @given(st.integers(0, 99), st.integers(1, 3), st.integers(1, 12), st.integers(1, 30))
 def test_equals_uncapped_nms_of_each_class(route, seed, classes, per_class, total):
     boxes, scores = grid_boxes(25, seed, cells=5), labels(25 * classes, 20, seed).float().view(25, classes)

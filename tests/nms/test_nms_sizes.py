@@ -123,6 +123,7 @@ def test_windows_cover_the_candidates_in_bounded_memory(images, tiles, limit):
     assert 4 * images * mask_words(widest) <= 2**28
 
 
+@pytest.mark.slow
 def test_fifty_counts_compile_each_kernel_once(kernel):
     counts = [1, 2, 16, *range(17, 20_000, 430)]
     assert len(counts) == 50

@@ -87,6 +87,7 @@ def test_a_non_finite_delta_suppresses_nothing(route, value):
     assert (boxes[0, 0].tolist(), scores.tolist(), counts.tolist()) == ([0, 0, 8, 8], [[0.5, 0]], [1])
 
 
+@pytest.mark.slow
 def test_changing_image_sizes_compile_each_kernel_once(kernel):
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for cells in range(1, 20):

@@ -46,6 +46,7 @@ def test_a_disagreement_is_reported(tmp_path):
     assert f"kernel: it drops box {int(detections.load().scores.argmax())} " in result.stdout, result.stderr
 
 
+@pytest.mark.slow
 def test_without_triton_it_says_that_nothing_was_compared(tmp_path):
     prelude = "sys.modules['triton'] = sys.modules['torchvision'] = None"
     result = run_demo(tmp_path / "demo.jpg", "--iou-threshold=0.6", prelude=prelude)

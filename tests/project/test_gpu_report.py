@@ -86,6 +86,7 @@ def test_refuses_without_a_gpu(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_passing_run_without_pytest_benchmark(tmp_path):
     tests = scratch_file(tmp_path / "test_mixed.py", MIXED_TESTS) + " -k passes"
     exit_code, result = report_on_cpu(

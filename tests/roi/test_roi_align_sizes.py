@@ -122,6 +122,7 @@ def test_reference_memory_does_not_grow_with_the_rois():
 
 
 @pytest.mark.parametrize(("layout", "channel_counts"), [("nchw", [1, 16, 35]), ("channels_last", [8, 16, 264])])
+@pytest.mark.slow
 def test_sizes_do_not_recompile(kernel, layout, channel_counts):
     memory_format = torch.channels_last if layout == "channels_last" else torch.contiguous_format
     sizes = [(1, 1, 1, (2, 3), 1), (2, 16, 16, (32, 64), 2), (16, 1025, 7, (37, 51), -1)]

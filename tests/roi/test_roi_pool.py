@@ -270,6 +270,7 @@ def test_reference_memory_does_not_grow_with_the_rois(pool):
     assert working_memory(5600) < 1.2 * working_memory(1400)
 
 
+@pytest.mark.slow
 def test_sizes_do_not_recompile(kernel):
     with routes.recorded_launches(run=False), kernel.active() as launches:
         for count, size, depth in [(1, 1, 1), (2, 2, 16), (16, 4, 3), (33, 7, 8), (500, 3, 33)]:
