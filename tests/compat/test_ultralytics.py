@@ -225,10 +225,16 @@ def test_rt_detr_attention_to_the_second_derivative(numbers):
         output = layer(*leaves, [[4, 5], [2, 3]])
         first = torch.autograd.grad(output.square().sum(), leaves, retain_graph=True)
         (slope,) = torch.autograd.grad(output.square().sum(), leaves[2], create_graph=True)
-        return output, first, torch.autograd.grad(slope.square().sum(), leaves[2])
+        try:
+            return (output, first, slope, torch.autograd.grad(slope.square().sum(), leaves[2])), None
+        except RuntimeError as error:  # torch 2.11 can't differentiate grid_sample twice, patched or not
+            return (output, first, slope), str(error)
 
-    expected = derivatives()
+    expected, expected_error = derivatives()
+    assert expected_error is None or torch.__version__ < "2.14"
     with patched() as ran:
-        torch.testing.assert_close(derivatives(), expected, rtol=1e-4, atol=1e-4)
+        found, error = derivatives()
+    assert error == expected_error
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert ran["ms_deform_attn"] == 1
     assert ran["ms_deform_attn_backward"]
