@@ -18,6 +18,7 @@ from transformers.loss import loss_for_object_detection, loss_rt_detr
 import tritonops
 from tests.support import transformers_models as models
 from tests.support.fresh_process import run_python
+from tests.support.gradients import second_derivatives
 from tests.support.transformers_models import assert_same_gradients, assert_same_step, patched, step
 from tritonops._cases.inputs import generator
 from tritonops.compat._engine.recognition import LACKING
@@ -87,12 +88,7 @@ def test_a_backward_pass_that_builds_a_graph(core):
 
     def derivatives():
         first = torch.autograd.grad(call_core(*core, *inputs).square().sum(), inputs, create_graph=True)
-        try:
-            return first, torch.autograd.grad(sum(grad.square().sum() for grad in first), inputs)
-        except RuntimeError as error:  # an older torch
-            if "grid_sampler_2d_backward" not in str(error):
-                raise
-            return first, None
+        return first, second_derivatives(first, inputs)
 
     expected = derivatives()
     with patched() as ran:

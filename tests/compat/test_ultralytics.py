@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 import tritonops
 from tests.support import ultralytics_models as models
+from tests.support.gradients import second_derivatives
 from tests.support.ultralytics_models import (
     RT_DETR,
     assert_same_step,
@@ -225,16 +226,10 @@ def test_rt_detr_attention_to_the_second_derivative(numbers):
         output = layer(*leaves, [[4, 5], [2, 3]])
         first = torch.autograd.grad(output.square().sum(), leaves, retain_graph=True)
         (slope,) = torch.autograd.grad(output.square().sum(), leaves[2], create_graph=True)
-        try:
-            return (output, first, slope, torch.autograd.grad(slope.square().sum(), leaves[2])), None
-        except RuntimeError as error:  # torch 2.11 can't differentiate grid_sample twice, patched or not
-            return (output, first, slope), str(error)
+        return output, first, slope, second_derivatives([slope], leaves[2])
 
-    expected, expected_error = derivatives()
-    assert expected_error is None or torch.__version__ < "2.14"
+    expected = derivatives()
     with patched() as ran:
-        found, error = derivatives()
-    assert error == expected_error
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(derivatives(), expected, rtol=1e-4, atol=1e-4)
     assert ran["ms_deform_attn"] == 1
     assert ran["ms_deform_attn_backward"]

@@ -12,3 +12,13 @@ def with_gradient(function, features, *args, upstream=None):
     if upstream is None:
         upstream = (2 * torch.randint(-8, 8, out.shape, generator=generator()) + 1) / 16
     return out.detach(), *torch.autograd.grad(out, leaf, upstream.to(out))
+
+
+def second_derivatives(slopes, inputs):
+    """The gradients of the slopes' squared norm, or None where an older torch can't differentiate grid_sample twice."""
+    try:
+        return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), inputs)
+    except RuntimeError as error:
+        if torch.__version__ >= "2.14" or "aten::grid_sampler_2d_backward is not implemented" not in str(error):
+            raise
+        return None
