@@ -12,7 +12,7 @@ from torchvision import ops
 
 import tritonops
 from tests.compat.test_patch_models import assert_close, patched
-from tests.support import detectors
+from tests.support import detectors, torchscript
 from tritonops._cases import TABLE
 from tritonops._cases.inputs import clustered_boxes, distinct_scores
 from tritonops.compat.torchvision import _parts
@@ -59,8 +59,8 @@ def test_second_derivatives(name):
 @pytest.mark.parametrize(
     "transform",
     [
-        torch.jit.script,
-        lambda module: torch.jit.trace(module, (BOXES[:5], SCORES[:5]), check_trace=False),
+        torchscript.script,
+        lambda module: torchscript.trace(module, (BOXES[:5], SCORES[:5]), check_trace=False),
         lambda module: torch.export.export(module, (BOXES, SCORES)).module(),
     ],
     ids=["script", "trace", "export"],
@@ -76,7 +76,7 @@ def test_graphs_hold_torchvisions_operators(transform):
 def test_every_function_can_be_scripted_and_pickled(name):
     def scripted():
         try:
-            return torch.jit.script(getattr(ops, name)).code
+            return torchscript.script(getattr(ops, name)).code
         except RuntimeError as error:  # torchvision 0.29 can't script its own masks_to_boxes
             return str(error).splitlines()[1]
 
@@ -114,14 +114,14 @@ def test_a_scripted_detector(name):
     expected = detectors.detect(model, images)
     with tritonops.patch_torchvision(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert_close(torch.jit.script(model)(images)[1], expected)
+        assert_close(torchscript.script(model)(images)[1], expected)
 
 
 def test_a_detector_traced_on_a_blank_image_finds_objects():
     model, image = detectors.build("faster_rcnn").eval().requires_grad_(False), detectors.batch()[0][0]
     expected = model([image])[0]["boxes"]
     with tritonops.patch_torchvision():
-        graph = torch.jit.trace(lambda image: model([image])[0]["boxes"], torch.zeros_like(image), check_trace=False)
+        graph = torchscript.trace(lambda image: model([image])[0]["boxes"], torch.zeros_like(image), check_trace=False)
     assert len(expected) > 1
     assert_close(graph(image), expected)
 

@@ -16,6 +16,7 @@ import transformers
 from transformers.loss import loss_for_object_detection, loss_rt_detr
 
 import tritonops
+from tests.support import torchscript
 from tests.support import transformers_models as models
 from tests.support.fresh_process import run_python
 from tests.support.gradients import second_derivatives
@@ -147,7 +148,7 @@ class Boxes(torch.nn.Module):
 @pytest.mark.parametrize(
     ("name", "convert"),
     [
-        (RT_DETR, lambda model, images: torch.jit.trace(model, images, check_trace=False)),
+        (RT_DETR, lambda model, images: torchscript.trace(model, images, check_trace=False)),
         pytest.param(
             D_FINE, lambda model, images: torch.export.export(model, (images,)).module(), marks=pytest.mark.slow
         ),

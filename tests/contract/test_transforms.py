@@ -11,6 +11,7 @@ from torch.export import Dim
 
 import tritonops
 from tests.contract.test_torch import OperatorCalls
+from tests.support import torchscript
 from tests.support.routes import reference
 from tests.support.table import Calling, entries
 from tritonops._core.tensors import map_tensors, moved, tensors_in
@@ -113,7 +114,7 @@ def test_vmap_of_results_that_differ_in_size():
 def traced(function, *example):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return torch.jit.trace(function, example, check_trace=False)
+        return torchscript.trace(function, example, check_trace=False)
 
 
 @entries()

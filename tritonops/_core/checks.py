@@ -141,8 +141,9 @@ def checked_host_values(name: str, value: Any, dtype: torch.dtype, device: torch
     if not value.is_cpu or device.type == "cpu":
         return value
     # A copy from unpinned memory may wait for the device. torch holds on to the pinned block until it has been read.
-    pinned = device.type in GPU_TYPES and not is_compiling()
-    return torch.empty_like(value, pin_memory=pinned).copy_(value).to(device, non_blocking=True)
+    queued = device.type in GPU_TYPES
+    staged = torch.empty_like(value, pin_memory=queued and not is_compiling()).copy_(value)
+    return staged.to(device, non_blocking=queued)
 
 
 def _stacked(value: Any, dtype: torch.dtype) -> Tensor:

@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_torch_function_mode_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.autograd import forward_ad
 from torch.nn import Parameter
+from torch.overrides import has_torch_function_unary
 
 from tritonops._core import routing
+from tritonops._core.torch_private import (
+    dynamo_watches,
+    in_dispatch_mode,
+    in_forward_mode,
+    in_jit_trace,
+    in_torch_func,
+    quick_apply,
+)
 
 if TYPE_CHECKING:
     from tritonops._core.wrapper import Operator
@@ -25,12 +26,12 @@ if TYPE_CHECKING:
 def nothing_watches() -> bool:
     """Whether no mode, transform or tracer needs to see this thread's operators."""
     return not (
-        _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _is_torch_function_mode_enabled()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-        or get_eval_frame_callback()  # between two compiled graphs, where Dynamo would trace the launchers
+        in_dispatch_mode()
+        or in_torch_func()
+        or has_torch_function_unary(None)  # under a function mode everything has one
+        or in_jit_trace()
+        or in_forward_mode()
+        or dynamo_watches()
     )
 
 
@@ -45,10 +46,10 @@ def is_plain(tensor: Tensor) -> bool:
     return bool(has_memory) and not tensor.is_neg()
 
 
-def tensor_picker(types: list[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def tensor_picker(types: Sequence[str]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """For a schema's argument types: a quick function that picks the tensors out of a call's arguments."""
     places = [place for place, kind in enumerate(types) if "Tensor" in kind]
-    if "List[Tensor]" in types:
+    if "Tensor[]" in types:
         return lambda args: [t for at in places for t in (args[at] if isinstance(args[at], list) else (args[at],))]
     return itemgetter(*places) if len(places) > 1 else itemgetter(slice(1))
 
@@ -81,10 +82,7 @@ def differentiable_call(
 
     gradients = differentiate if lists or returns_list else backward
     methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-    function: Any = type(f"tritonops::{operator.name}", (torch.autograd.Function,), methods)
-    function._backward_cls.apply = gradients  # torch's own looks this up anew in every backward pass
-    # `Function.apply` itself only looks for what `nothing_watches` has ruled out.
-    apply = super(torch.autograd.Function, function).apply
+    apply = quick_apply(type(f"tritonops::{operator.name}", (torch.autograd.Function,), methods))
 
     def apply_to_lists(*args: Any) -> Any:
         output = apply(*args, *(tensor for place in lists for tensor in args[place]))

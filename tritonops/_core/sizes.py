@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from tritonops._core.torch_private import assert_later, assert_of_sizes
+
 
 def unusual(condition: Any, what: str) -> bool:
     """Whether `condition`, such as a size past its limit, holds.
@@ -22,7 +24,7 @@ def unusual(condition: Any, what: str) -> bool:
     if possibly and not surely:
         # An assertion on the size itself would narrow its range.
         holds = torch.scalar_tensor(condition, dtype=torch.bool, device="cpu")
-        torch._assert_async(~holds, f"this graph can't take {what}")
+        assert_later(~holds, f"this graph can't take {what}")
     return surely
 
 
@@ -34,5 +36,5 @@ def differ(size: Any, other: Any) -> bool:
 
     if guard_or_false(size != other):
         return True
-    torch._check(size == other)
+    assert_of_sizes(size == other)
     return False

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_leaves, tree_map
+
+from tritonops._core.tensors import map_tensors, tensors_in
+from tritonops._core.torch_private import in_forward_mode, in_jit_trace, in_torch_func
 
 if TYPE_CHECKING:
     from tritonops._core.wrapper import Operator
 
 
 def refuse_tracing(name: str) -> None:
-    if torch.jit.is_tracing():
+    if not torch.compiler.is_dynamo_compiling() and in_jit_trace():
         raise NotImplementedError(
             f"torch.jit.trace would freeze the sizes and counts in tritonops' {name}. "
             "Use torch.export, torch.compile, or torch.onnx.export without dynamo=False"
@@ -21,28 +23,35 @@ def refuse_tracing(name: str) -> None:
 
 
 def exports_to_onnx() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        from tritonops._core import while_compiling
+
+        return while_compiling.exports_to_onnx()
     return torch.onnx.is_in_onnx_export()
 
 
-# The exporter tries again through Dynamo, which would say no. This is `assume_constant_result` without its import.
-vars(exports_to_onnx)["_dynamo_marked_constant"] = True
+def refuse_derivatives(operator: "Operator[..., Any]", args: Sequence[Any]) -> bool:
+    """Raises for those that torch would give as zeros. Returns whether a transform wants some of mere decisions."""
+    in_func = in_torch_func()
+    if not (in_func or in_forward_mode()):
+        return False
+    if not (operator.differentiable or operator.name.endswith("_backward")):
+        return True
+    name, tensors = operator.name.removesuffix("_backward"), tensors_in(args)
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError(f"tritonops has no forward-mode derivative of {name}")
+    if in_func and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise NotImplementedError(f"tritonops' {name} has no derivative under torch.func; use torch.autograd")
+    return False
 
 
 def guarded(operator: "Operator[..., Any]", autograd: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps torch's `autograd` kernel, which every transform calls, and which would give zeros in forward mode."""
+    """Wraps torch's `autograd` kernel, which every transform calls, in exported programs too."""
 
     def kernel(keys: Any, *args: Any) -> Any:
-        in_func = torch._C._are_functorch_transforms_active()
-        if in_func or forward_ad._current_level >= 0:
-            tensors = [value for value in tree_leaves(args) if isinstance(value, Tensor)]
-            if not (operator.differentiable or operator.name.endswith("_backward")):
-                with torch.no_grad():  # indices and decisions have no derivative
-                    return autograd(keys, *args)
-            name = operator.name.removesuffix("_backward")
-            if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-                raise NotImplementedError(f"tritonops has no forward-mode derivative of {name}")
-            if in_func and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-                raise NotImplementedError(f"tritonops' {name} has no derivative under torch.func; use torch.autograd")
+        if refuse_derivatives(operator, args):
+            with torch.no_grad():
+                return autograd(keys, *args)
         return autograd(keys, *args)
 
     return kernel
@@ -65,7 +74,8 @@ def one_at_a_time(name: str, overload: Any) -> Callable[..., Any]:
         if not info.batch_size:
             raise NotImplementedError(f"tritonops' {name} can't be mapped over an empty dimension")
         calls = ([item(*pair, index) for pair in zip(args, dims, strict=True)] for index in range(info.batch_size))
-        result = tree_map(stacked, *(overload(*call) for call in calls))
-        return result, tree_map(lambda _: 0, result)
+        results = [overload(*call) for call in calls]
+        outputs = map(stacked, *map(tensors_in, results))
+        return map_tensors(lambda _: next(outputs), results[0]), map_tensors(lambda _: 0, results[0])
 
     return rule

@@ -25,12 +25,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch._library.autograd import Info, make_autograd_impl
 from torch.compiler import is_compiling
 
 from tritonops._core import bridge, eager, routing, transforms
 from tritonops._core.checks import check_one_device
+from tritonops._core.torch_private import hidden_from_dynamo, is_profiling, profiled_as
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,7 +39,18 @@ OPERATORS: dict[str, "Operator[..., Any]"] = {}
 # The last of these gets the calls that are bound for a kernel. Not per thread: a GPU's backward pass has its own.
 interceptors: list[Interceptor] = []
 _private_backends: dict[str, Interceptor] = {}
-_library = torch.library.Library("tritonops", "DEF")
+
+
+class _Library(torch.library.Library):
+    def impl(self, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
+        """Guards the kernel that `torch.library.register_autograd` makes."""
+        if dispatch_key == "Autograd":
+            operator = OPERATORS[op_name.partition(".")[0]]
+            fn, operator.guarded = transforms.guarded(operator, fn), True
+        super().impl(op_name, fn, dispatch_key, **options)
+
+
+_library = _Library("tritonops", "DEF")
 
 
 class Operator(Generic[P, R]):
@@ -52,28 +62,34 @@ class Operator(Generic[P, R]):
         self.parameters = tuple(inspect.signature(declaration).parameters)
         arguments, returns = torch.library.infer_schema(declaration, mutates_args=()).split(") -> ")
         schema = f"{arguments}, str backend) -> {returns}"
-        self._autograd = Info(self._refuse_gradient, None)
+        self._backward: Callable[..., tuple[Any, ...]] = self._refuse_gradient
+        self._setup_context: Callable[..., None] = lambda *_: None
+        self.guarded = False
+        OPERATORS[self.name] = self
         # A tag belongs to an overload, and the reference route waits for the device in any operator.
         self.overload = self._define("default", schema, syncs)
         self.host_overload = self._define("on_host", schema, True)
-        types = [str(argument.type) for argument in self.overload._schema.arguments]
-        self.list_places = tuple(place for place, kind in enumerate(types) if kind == "List[Tensor]")
+        self.types = tuple(argument.split()[0] for argument in arguments.removeprefix("(").split(", "))
+        self.list_places = tuple(place for place, kind in enumerate(self.types) if kind == "Tensor[]")
         self._starts_with_list = 0 in self.list_places
-        self._tensors_in = eager.tensor_picker(types)
+        self._tensors_in = eager.tensor_picker(self.types)
         self.returns_list = returns == "Tensor[]"
-        self._apply = eager.differentiable_call(self, self._refuse_gradient, lambda *_: None)
+        self._apply = eager.differentiable_call(self, self._backward, self._setup_context)
         self.differentiable = False
         self._launchers: dict[torch.device, Callable[..., R]] = {}
-        OPERATORS[self.name] = self
 
     def _define(self, variant: str, schema: str, syncs: bool) -> Any:
         name = self.name if variant == "default" else f"{self.name}.{variant}"
         _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag] + [torch.Tag.cudagraph_unsafe] * syncs)
         overload = getattr(getattr(torch.ops.tritonops, self.name), variant)
-        run = torch._disable_dynamo(lambda *args: self.run(args[:-1], args[-1], device_of(args)))
+        run = hidden_from_dynamo(lambda *args: self.run(args[:-1], args[-1], device_of(args)))
         _library.impl(name, run, "CompositeExplicitAutograd")
-        autograd = transforms.guarded(self, make_autograd_impl(overload, self._autograd))
-        _library.impl(name, autograd, "Autograd", with_keyset=True)
+        torch.library.register_autograd(
+            overload,
+            lambda ctx, *grads: self._backward(ctx, *grads),
+            setup_context=lambda ctx, inputs, output: self._setup_context(ctx, inputs, output),
+            lib=_library,
+        )
         torch.library.register_fake(overload, lambda *args: self.declaration(*args[:-1]), lib=_library)
         torch.library.register_vmap(overload, transforms.one_at_a_time(self.name, overload), lib=_library)
         return overload
@@ -90,12 +106,14 @@ class Operator(Generic[P, R]):
             else:
                 if needs_gradient and torch.is_grad_enabled():
                     return self._apply(*args)
-                if _profiler_enabled():
-                    with torch._C._profiler._RecordFunctionFast(f"tritonops::{self.name}"):
+                if is_profiling():
+                    with profiled_as(f"tritonops::{self.name}"):
                         return self.run(args, routing.choice.name, device)
                 return self.run(args, routing.choice.name, device)
         check_one_device(self.parameters, args)
         transforms.refuse_tracing(self.name)
+        if not self.guarded:
+            transforms.refuse_derivatives(self, args)
         if transforms.exports_to_onnx():
             return _load_onnx_form(self.name)(*args)
         backend = routing.choice.name
@@ -120,7 +138,7 @@ class Operator(Generic[P, R]):
             return results + (None,) * (len(self.parameters) + 1 - len(results))
 
         self.differentiable = True
-        self._autograd._backward_fn, self._autograd._setup_context_fn = differentiate, setup
+        self._backward, self._setup_context = differentiate, setup
         self._apply = eager.differentiable_call(self, differentiate, setup_context)
 
     def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> NoReturn:
@@ -232,7 +250,7 @@ def require_triton(device_type: str) -> None:
         import triton
     except ImportError as error:
         raise RuntimeError(
-            "tritonops' kernels need the triton package, which exists for Linux only. Install it, "
+            "tritonops' kernels need the triton package (on Windows, triton-windows). Install it, "
             "or compute in NumPy with TRITONOPS_BACKEND=reference or tritonops.backend('reference')"
         ) from error
     # Triton's own library functions are built for the mode in force when it was imported.

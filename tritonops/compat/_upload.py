@@ -13,7 +13,8 @@ def upload(numbers: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     staged = torch.as_tensor(numbers, dtype=dtype)
     if staged.is_cpu and device.type in GPU_TYPES and not torch.compiler.is_compiling():
         staged = staged.pin_memory()  # torch holds on to the block until it has been read
-    return staged.to(device, non_blocking=device.type in (*GPU_TYPES, "cpu"))
+    # The host may read its own memory at once, so a copy from a device to there must have finished.
+    return staged.to(device, non_blocking=device.type in GPU_TYPES or staged.device == device)
 
 
 def may_upload(value: Tensor, *_args: Any, **_kwargs: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The simplest kernel there is: if it fails, so does Triton."""
+"""The simplest kernels there are: if they fail, so does Triton."""
 
 import torch
 import triton
@@ -15,3 +15,16 @@ def doubled(values: torch.Tensor) -> torch.Tensor:
     result = torch.empty_like(values)
     _double[(triton.cdiv(len(values), 32),)](values, result, len(values), BLOCK=32)
     return result
+
+
+@triton.jit
+def _sum_twice(source, target) -> None:  # type: ignore[no-untyped-def]  # noqa: ANN001
+    values = tl.load(source + tl.arange(0, 2))
+    tl.store(target, tl.sum(values) + tl.sum(values))
+
+
+def nested_calls_work() -> bool:
+    """In the interpreter. `tl.sum` is a Triton function itself."""
+    result = torch.zeros(1, dtype=torch.float32, device="cpu")
+    _sum_twice[(1,)](torch.ones(2, dtype=torch.float32, device="cpu"), result)
+    return result.item() == 4

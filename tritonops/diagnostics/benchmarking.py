@@ -14,6 +14,7 @@ import tritonops
 from tritonops._core import routing, wrapper
 from tritonops._core.checks import checked_int
 from tritonops._core.tensors import map_tensors, tensors_in
+from tritonops._core.torch_private import keeping_compiled_graphs
 from tritonops.compat._engine.patch import is_patched
 from tritonops.diagnostics import comparison, comparison_runs, machine, rendering, timing
 from tritonops.diagnostics.comparison import Comparison
@@ -34,7 +35,7 @@ def benchmark(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Benchmar
     Args:
         op: a function or module of tritonops, or any function that calls them.
     """
-    with timing.keeping_compiled_graphs():
+    with keeping_compiled_graphs():
         op, arguments, reference = comparison.begun(op, args, kwargs)
         task = _Task(op, arguments, reference)
         contenders = {"kernel" if task.on_gpu else "reference": task.ours()}
@@ -102,7 +103,7 @@ class _Task:
             return _Contender({}, [], _first_line(error))
         return found
 
-    @timing.keeping_compiled_graphs()
+    @keeping_compiled_graphs()
     def other(self, function: Function) -> _Contender:
         with tritonops.backend("auto"):
             run = comparison_runs.on_their_function(function, self.arguments)

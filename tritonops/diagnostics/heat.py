@@ -18,6 +18,7 @@ import tritonops
 from tritonops._cases import TABLE
 from tritonops._cases.evaluation import leaf
 from tritonops._core.tensors import map_tensors, tensors_in
+from tritonops._core.torch_private import keeping_compiled_graphs
 from tritonops._core.wrapper import Operator
 from tritonops._workloads.workload import Function, Workload
 from tritonops.diagnostics import timing
@@ -125,7 +126,7 @@ class Heat:
             return self._without_cost(name, "skipped", "no time for compiling: see --compile-seconds")
         # The compiler's errors have no common type.
         excused = Exception if compiled else (ImportError, NotImplementedError, torch.OutOfMemoryError)
-        with timing.keeping_compiled_graphs():
+        with keeping_compiled_graphs():
             try:
                 call, answer = self._run_compiled(budget) if compiled else self._run(self.race.peer)
                 if self.race.judge_in_float64:

@@ -1,28 +1,36 @@
 """Makes Triton's interpreter quicker, in the processes that we start for it."""
 
+import contextlib
 from typing import Any
+from unittest import mock
 
-KNOWN_VERSIONS = ("3.6.", "3.8.")  # this reaches into Triton
 
+def prepare_once_a_launch() -> bool:
+    """The interpreter patches its language anew at every nested call, which is a third of its time.
 
-def prepare_once_a_launch() -> None:
-    """The interpreter patches its language anew at every nested call, which is a third of its time."""
-    import triton
-    from triton.runtime import interpreter
+    This reaches into Triton, so it is kept only if a kernel with nested calls then runs. Returns whether it is.
+    """
+    with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
+        from triton.runtime import interpreter
 
-    if not triton.__version__.startswith(KNOWN_VERSIONS):
-        return
-    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched: set[str] = set()
+        from tritonops.diagnostics._probe import nested_calls_work
 
-    def patch_once(function: Any) -> Any:
-        if function.__module__ in patched:
-            return None
-        patched.add(function.__module__)
-        return patch(function)
+        patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+        patched: set[str] = set()
 
-    def fresh_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return launch(self, *args, **kwargs)
+        def patch_once(function: Any) -> Any:
+            if function.__module__ in patched:
+                return None
+            patched.add(function.__module__)
+            return patch(function)
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, fresh_launch
+        def fresh_launch(self: Any, *args: Any, **kwargs: Any) -> Any:
+            patched.clear()
+            return launch(self, *args, **kwargs)
+
+        undo.enter_context(mock.patch.object(interpreter, "_patch_lang", patch_once))
+        undo.enter_context(mock.patch.object(interpreter.GridExecutor, "__call__", fresh_launch))
+        if nested_calls_work() and nested_calls_work():  # the second launch must patch anew
+            undo.pop_all()
+            return True
+    return False

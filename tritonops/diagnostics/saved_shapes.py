@@ -105,13 +105,12 @@ SHAPES = {
 def check_shapes(call: Call) -> None:
     """Raises `ValueError`, naming the first tensor that doesn't fit."""
     known: dict[str, Any] = {}
-    arguments = [
-        argument for argument in OPERATORS[call.name].overload._schema.arguments if "Tensor" in str(argument.type)
-    ]
-    for argument, shape in zip(arguments, SHAPES[call.name].split(", "), strict=True):
-        for tensor in tensors_in(call.arguments[argument.name]):
+    operator = OPERATORS[call.name]
+    names = [name for name, kind in zip(operator.parameters, operator.types, strict=True) if "Tensor" in kind]
+    for name, shape in zip(names, SHAPES[call.name].split(", "), strict=True):
+        for tensor in tensors_in(call.arguments[name]):
             if not _fits(tensor, shape.split(), known):
-                raise ValueError(f"{argument.name} has shape {list(tensor.shape)}, which doesn't fit [{shape}] here")
+                raise ValueError(f"{name} has shape {list(tensor.shape)}, which doesn't fit [{shape}] here")
 
 
 def _fits(tensor: Tensor, shape: list[str], known: dict[str, Any]) -> bool:

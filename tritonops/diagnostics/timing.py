@@ -12,7 +12,6 @@ from unittest import mock
 
 import numpy as np
 import torch
-import torch._functorch.config
 from torch import Tensor
 
 from tritonops._cases.evaluation import seeded_upstream
@@ -88,13 +87,6 @@ def backward_pass(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Call:
     """Through a graph that is kept, so that the forward pass isn't timed with it."""
     upstream = [seeded_upstream(output) for output in outputs]
     return functools.partial(torch.autograd.grad, outputs, inputs, upstream, retain_graph=True, allow_unused=True)
-
-
-@contextlib.contextmanager
-def keeping_compiled_graphs() -> Iterator[None]:
-    """`torch.compile` would let a backward pass overwrite what forward saved, and then refuse to repeat it."""
-    with torch._functorch.config.patch(donated_buffer=False):
-        yield
 
 
 @contextlib.contextmanager

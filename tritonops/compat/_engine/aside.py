@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
-from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+from tritonops._core.torch_private import in_forward_mode, in_fx_trace, in_jit_trace, in_torch_func
 from tritonops.compat._engine.parts import Function, Part
 from tritonops.compat._engine.places import Place
 
@@ -60,7 +59,8 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Func
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (not sole and _is_transformed()) or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
+        transformed = not sole and _is_transformed(args, kwargs)
+        if transformed or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
             return original(*args, **kwargs)
         if not retries:
             return replacement(*args, **kwargs)
@@ -89,16 +89,12 @@ def _with_own_code(function: Function, namespace: dict[str, Any]) -> Function:
     return types.FunctionType(function.__code__.replace(), namespace, closure=function.__closure__)
 
 
-def _is_transformed() -> bool:
+def _is_transformed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if torch.compiler.is_compiling():
-        # In torch 2.11, `is_exporting()` says yes under torch.compile too.
-        return torch.compiler._is_exporting_flag or torch._C._are_functorch_transforms_active()
-    return bool(
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or is_fx_symbolic_tracing()
-    )
+        from tritonops._core import while_compiling
+
+        return while_compiling.exports_or_transforms()
+    return in_jit_trace() or in_torch_func() or in_forward_mode() or in_fx_trace(args, kwargs)
 
 
 class Portable:

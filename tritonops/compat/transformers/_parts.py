@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
+from tritonops._core.torch_private import has_hooks
 from tritonops.compat._engine import Library, Part, is_stock, twice_differentiable
 from tritonops.compat._upload import may_upload
 from tritonops.compat.transformers import _attention, _criteria, _distributions, _mask2former, _rf_detr, _terms
@@ -66,7 +67,7 @@ def _has_forward_of(module: Any, kind: str) -> bool:
 
 def _is_plain(matcher: Any, kind: str) -> bool:
     """We don't call the matcher, so its hooks wouldn't run."""
-    return _has_forward_of(matcher, kind) and not (matcher._forward_hooks or matcher._forward_pre_hooks)
+    return _has_forward_of(matcher, kind) and not has_hooks(matcher)
 
 
 def _criterion(

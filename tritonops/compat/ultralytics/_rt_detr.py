@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from ultralytics.models.utils import loss as theirs
 
+from tritonops._core.torch_private import has_hooks
 from tritonops.compat._engine import is_stock
 from tritonops.compat._upload import upload
 from tritonops.ops.attention import ms_deform_attn
@@ -62,7 +63,7 @@ def applies(
     matcher = self.matcher
     return (
         is_stock(matcher, theirs.HungarianMatcher, "forward")
-        and not (matcher._forward_hooks or matcher._forward_pre_hooks or self.use_uni_match)
+        and not (has_hooks(matcher) or self.use_uni_match)
         and isinstance(pred_scores, Tensor)
         and any(batch["gt_groups"])
     )

@@ -6,7 +6,7 @@
     _pool_kernel.launch((programs,), Maps(x, *x.stride()), out, count, 0.25, 128)
 
 Triton's own `kernel[grid](...)` takes longer on the host than most of our kernels take on the device. This layer keeps
-the binaries, and hands each straight to its launcher.
+the binaries, and hands each straight to its launcher, where `shortcuts` finds that this Triton allows it.
 
 Triton would also compile anew for each pattern of ones and multiples of 16 among the integers, which in detection
 change at every step, and inside tuples it can't be told not to. So we compile for stand-ins of the arguments, which
@@ -24,19 +24,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.compiler import CompiledKernel, make_backend
+from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-# The releases whose launcher and specialiser have the signatures used below. Any other takes Triton's public path.
-KNOWN_TRITON = triton.__version__.startswith(("3.6.", "3.8."))
-if KNOWN_TRITON:
-    from triton._C.libtriton import native_specialize_impl
+from tritonops.kernels.common import shortcuts
+from tritonops.kernels.common.interpreter import mend_interpreter
 
-    if triton.knobs.runtime.interpret:
-        from tritonops.kernels.common.interpreter import mend_interpreter
-
-        mend_interpreter()
-
+_WRONG_TYPES = mend_interpreter() if triton.knobs.runtime.interpret else frozenset()
 KERNELS: dict[str, "Kernel"] = {}
 
 
@@ -50,7 +44,7 @@ class Launch(NamedTuple):
 # Each is told of every launch, in any thread. The launch is made only if all return true.
 observers: list[Callable[[Launch], bool]] = []
 _runtime, _loading = triton.knobs.runtime, threading.Lock()
-_backends: dict[int, Any] = {}  # Triton's, for each device
+_describers: dict[int, shortcuts.Describer] = {}  # for each device
 
 
 class Kernel:
@@ -68,7 +62,7 @@ class Kernel:
             raise TypeError(f"{self.name} has no parameters {sorted(unknown)}")
         self._variable_count = len(self._variables)
         self._interpreted = not isinstance(self.jit, triton.JITFunction)
-        self._binaries: dict[tuple[Any, ...], CompiledKernel] = {}
+        self._binaries: dict[tuple[Any, ...], tuple[CompiledKernel, bool]] = {}  # and whether it runs directly
         KERNELS[self.name] = self
 
     def launch(self, grid: tuple[int, ...], *args: Any, threads: int = 0) -> None:
@@ -77,31 +71,36 @@ class Kernel:
         if observers and not all([observe(Launch(self, grid, args, threads)) for observe in observers]):  # noqa: C419
             return
         if self._interpreted:
-            self.jit[grid](*args)
+            self._interpret(grid, args)
             return
-        x, y, z = (grid + (1, 1))[:3]
-        # Profilers add to a chain of hooks, or put a function in its place.
-        before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
-        if getattr(before, "calls", before) or getattr(after, "calls", after) or not KNOWN_TRITON:
-            self._loaded(args, threads)[x, y, z](*args)
-            return
-
         active, count = driver.active, self._variable_count
         device = active.get_current_device()
-        backend = _backends.get(device) or _backends.setdefault(device, make_backend(active.get_current_target()))
-        # Triton's own description of the real arguments holds all that it could specialise on, so more than it does.
-        key = (device, threads, native_specialize_impl(backend, args[:count], False, True, True), args[count:])
-        binary = self._binaries.get(key)
-        if binary is None:
-            binary = self._binaries[key] = self._loaded(args, threads)
-        stream = active.get_current_stream(device)
-        binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *args)
+        describe = _describers.get(device) or _describers.setdefault(device, shortcuts.describer())
+        key = (device, threads, describe(args[:count]), args[count:])
+        binary, direct = self._binaries.get(key) or self._binaries.setdefault(key, self._loaded(args, threads))
+        x, y, z = (grid + (1, 1))[:3]
+        if direct:
+            # Profilers add to a chain of hooks, or put a function in its place.
+            before, after = _runtime.launch_enter_hook, _runtime.launch_exit_hook
+            if not (getattr(before, "calls", before) or getattr(after, "calls", after)):
+                stream = active.get_current_stream(device)
+                binary.run(x, y, z, stream, binary.function, binary.packed_metadata, None, None, None, *args)
+                return
+        binary[x, y, z](*args)
 
-    def _loaded(self, args: tuple[Any, ...], threads: int) -> CompiledKernel:
+    def _interpret(self, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+        if wrong := _WRONG_TYPES.intersection(tensor.dtype for tensor in _tensors_in(args)):
+            raise RuntimeError(
+                f"the interpreter of Triton {triton.__version__} gives wrong results for {min(wrong, key=str)}. "
+                "Use another type, a GPU, or tritonops.backend('reference')"
+            )
+        self.jit[grid](*args)
+
+    def _loaded(self, args: tuple[Any, ...], threads: int) -> tuple[CompiledKernel, bool]:
         with _loading:  # Triton shows a binary to other threads before it is loaded
             binary = self.compile(self.stand_ins(args), threads)
-            _ = binary.run  # the first access loads it
-        return binary
+            _ = binary[1, 1, 1]  # this loads it
+            return binary, shortcuts.runs_directly(binary, args)
 
     def compile(self, stand_ins: tuple[Any, ...], threads: int) -> CompiledKernel:
         """The binary for the current device, from Triton's own caches if it is there."""
@@ -148,6 +147,12 @@ def kernel(
         unit: Gets a binary of its own when it is 1. There it is a constant, which has no `.to`.
     """
     return functools.partial(Kernel, threads=threads, fusion=fusion, aligned=aligned, unit=unit)
+
+
+def takes_the_shortcuts() -> bool:
+    """Whether all compiled launches so far have, leaving profilers aside."""
+    direct = all(direct for kernel in KERNELS.values() for _, direct in kernel._binaries.values())
+    return direct and shortcuts.described_in_python not in _describers.values()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tritonops._core.torch_private import has_hooks
 from tritonops.compat._engine import is_stock
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.matching import max_iou_assign
@@ -35,7 +36,7 @@ def is_pyramid(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_facto
 
 
 def _is_plain_average(layer: Any) -> bool:
-    hooked = layer._forward_hooks or layer._forward_pre_hooks
+    hooked = has_hooks(layer)
     return is_stock(layer, RoIAlign, "forward") and layer.pool_mode == "avg" and not hooked
 
 
