@@ -1,7 +1,6 @@
 """Chooses where kernels run: the PTX simulator if asked, else a GPU if present, else Triton's interpreter."""
 
 import os
-import sys
 
 import hypothesis
 import pytest
@@ -23,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim, which must be importable")
+    parser.addoption("--ptxsim", action="store_true", help="run compiled kernels in ptxsim")
     parser.addoption("--thorough", action="store_true", help="run the slow tests too")
     parser.addoption("--all-targets", action="store_true", help="compile for the GPUs between the others too")
     parser.addoption("--exhaustive", action="store_true", help="try every specialisation and every tuning value")
@@ -31,10 +30,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--ptxsim"):
-        import ptxsim
+        from tools import ptxsim
 
         ptxsim.install(int(os.environ.get("PTXSIM_ARCH", "90")))
-    elif "ptxsim" not in sys.modules and not (torch.cuda.is_available() or torch.xpu.is_available()):
+        if os.environ.get("PTXSIM_DEVICE") == "1":
+            ptxsim.device.count_as_gpu()
+    elif not (torch.cuda.is_available() or torch.xpu.is_available()):
         os.environ["TRITON_INTERPRET"] = "1"
         prepare_once_a_launch()
     if hasattr(config, "workerinput"):
@@ -84,12 +85,20 @@ def route(request):
 
 @pytest.fixture(autouse=True)
 def _large_memory(request, tmp_path_factory):
-    """Only on a GPU: on the host, memory that is never touched costs nothing."""
+    """On the host, memory that is never touched costs nothing, and poison would touch it."""
     from tests.support import routes
 
     if routes.RUNNER == "gpu" and all(map(request.node.get_closest_marker, ("kernel", "large_memory"))):
         # The workers' temporary folders share a parent.
         with alone_on(torch.get_device_module(routes.DEVICE), tmp_path_factory.getbasetemp().parent / "gpu.lock"):
             yield
+    elif (
+        routes.RUNNER == "ptxsim" and "PTXSIM_POISON" in os.environ and request.node.get_closest_marker("large_memory")
+    ):
+        from tools.ptxsim.device import poison
+
+        poison(None)
+        yield
+        poison(int(os.environ["PTXSIM_POISON"], 0))
     else:
         yield

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+import triton
 
 import tritonops
 from tritonops._core import bridge, wrapper
@@ -17,8 +18,8 @@ from tritonops.diagnostics.launches import recorded_launches
 
 if os.environ.get("TRITON_INTERPRET") == "1":
     RUNNER, DEVICE = "interpreter", "cpu"
-elif "ptxsim" in sys.modules:
-    RUNNER, DEVICE = "ptxsim", "cpu"
+elif "tools.ptxsim" in sys.modules:
+    RUNNER, DEVICE = "ptxsim", triton.runtime.driver.active.get_active_torch_device().type
 else:
     RUNNER, DEVICE = "gpu", "cuda" if torch.cuda.is_available() else "xpu"
 

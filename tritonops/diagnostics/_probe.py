@@ -13,7 +13,7 @@ def _double(source, target, count, BLOCK: tl.constexpr) -> None:  # type: ignore
 
 def doubled(values: torch.Tensor) -> torch.Tensor:
     result = torch.empty_like(values)
-    _double[(triton.cdiv(len(values), 32),)](values, result, len(values), BLOCK=32)
+    _double[(triton.cdiv(len(values), 32),)](values, result, len(values), BLOCK=32, enable_fp_fusion=False)
     return result
 
 

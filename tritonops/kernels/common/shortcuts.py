@@ -13,7 +13,7 @@ from triton.runtime import driver
 Describer = Callable[[tuple[Any, ...]], Hashable]
 
 
-def described_in_python(value: Any) -> Hashable:
+def described_in_python(value: Any) -> Any:
     """All that a binary can be specific to: types, alignment, ones, wide integers, and storages of 2 GiB or more."""
     if isinstance(value, Tensor):
         return value.dtype, value.data_ptr() % 16 == 0, value.untyped_storage().nbytes() >= 2**31

@@ -1,0 +1,1 @@
+"""Programs that develop tritonops. The wheel has none of them."""
