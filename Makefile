@@ -1,10 +1,15 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Kernels run on a device of their own, and fresh memory isn't zero.
+PTXSIM := PTXSIM_DEVICE=1 PTXSIM_POISON=0xFF $(PYTEST) --ptxsim
+# Every supported Triton but the newest torch's.
+OTHER_TRITONS := 3.6 3.7 3.8
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-targets test-exhaustive test-ptxsim test-oldest lint bench gpu-report tune figures notebooks
+.PHONY: demo test test-thorough test-ptxsim test-tritons test-targets test-exhaustive lint bench gpu-report tune figures notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -12,23 +17,31 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(PYTEST)
 
-# PTXSIM is the folder that holds the ptxsim package. With it, slow kernel tests are left to test-ptxsim.
+# The slow tests of kernels are left to test-ptxsim.
 test-thorough: $(VENV)/.dev
-	$(PYTEST) --thorough -m "slow$(if $(PTXSIM), and not kernel)"
+	$(PYTEST) --thorough -m "slow and not kernel"
 
 test-ptxsim: $(VENV)/.dev
-	PYTHONPATH=$(PTXSIM) $(PYTEST) --ptxsim -m kernel
+	$(PYTEST) tools/ptxsim/test_ptxsim.py
+	$(BIN)/python -m pytest tools/ptxsim/test_device.py
+	$(PTXSIM) -m kernel
+
+test-tritons: $(OTHER_TRITONS:%=test-triton-%)
+
+test-triton-%: $(VENV)/.dev
+	test -d $(VENV)/triton-$* || $(PIP) --no-deps --target $(VENV)/triton-$* "triton==$*.*"
+	PYTHONPATH=$(VENV)/triton-$* $(PYTEST) -m every_triton tests/contract
+	PYTHONPATH=$(VENV)/triton-$* $(PTXSIM) -m "every_triton and kernel" tests/contract
+
+# Such as test-torch-2.11: make test on that torch and its Triton, in an environment of their own.
+test-torch-%:
+	$(MAKE) test VENV=.venv-$* PINS="'torch==$*.*'"
 
 test-targets: $(VENV)/.dev
 	$(PYTEST) --thorough --all-targets -m targets
 
 test-exhaustive: $(VENV)/.dev
-	PYTHONPATH=$(PTXSIM) $(PYTEST) $(if $(PTXSIM),--ptxsim) --thorough --all-targets --exhaustive \
-		-m "targets or exhaustive or repeats_a_compilation"
-
-# The oldest releases that we support, in an environment of their own. torch 2.11 brings Triton 3.6.
-test-oldest:
-	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0 torchvision==0.26.0"
+	$(PTXSIM) --thorough --all-targets --exhaustive -m "targets or exhaustive or repeats_a_compilation"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -53,8 +66,8 @@ tune:
 	PYTHONPATH=reference$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.tune $(ARGS)
 
 # One stamp file for each extra that is installed. mmdet3d's models need only numba; the rest would pin NumPy 1.
-$(VENV)/.%: pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -e ".[$*]" $(PINS)
-	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps mmdet3d==1.4.0)
+$(VENV)/.%: pyproject.toml $(filter %.txt,$(PINS))
+	test -d $(BIN) || $(PYTHON) -m venv $(VENV)
+	$(PIP) -e ".[$*]" $(PINS)
+	$(if $(filter dev,$*),$(PIP) --no-deps mmdet3d==1.4.0)
 	touch $@

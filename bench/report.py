@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import signal
 import subprocess
 from datetime import datetime, timezone
@@ -14,6 +13,7 @@ import torch
 from bench import results, tables
 from bench.stage import ROOT, Properties, run_stage
 from tritonops.diagnostics import machine
+from tritonops.diagnostics.worker import REROUTING_VARIABLES
 
 
 class Report:
@@ -67,8 +67,8 @@ def _workload(row: results.Row) -> tuple[str | None, ...]:
 
 def _environment(device: torch.device) -> dict[str, str]:
     """The caller's, less whatever would keep the kernels off the GPU or alter pytest; tritonops is this checkout's."""
-    dropped = re.compile("TRITON_INTERPRET|TRITONOPS_|PYTEST_")
-    environment = {name: value for name, value in os.environ.items() if not dropped.match(name)}
+    dropped = ("TRITON_INTERPRET", "PYTEST_", *REROUTING_VARIABLES)
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     paths = [str(ROOT), str(ROOT / "reference"), environment.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     environment["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool of compilers would start up beside the timings

@@ -64,8 +64,11 @@ def _run(command: list[str], deadline: float, environment: dict[str, str], meanw
         raise TimeoutError
     finally:
         # The whole group: a worker left behind would keep the GPU busy under the benchmarks.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        if sys.platform == "win32":
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        else:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 

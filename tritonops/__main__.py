@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from tritonops import __version__
 from tritonops.compat._engine.parts import DECLARED_IN
 from tritonops.compat._engine.report import describe
 from tritonops.compat._run import start
@@ -20,6 +21,7 @@ from tritonops.diagnostics.runner import find_runner
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tritonops", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"tritonops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     checking = commands.add_parser("check", help="run the case table on this machine's device")
     checking.add_argument("operators", nargs="*", metavar="OPERATOR", help="such as nms; default: all")
@@ -94,7 +96,8 @@ def _as_text(report: dict[str, Any], where: str) -> str:
         for row in rows
     ]
     failures = [f"{row['name']} [{fault['case']}]: {fault['message']}" for row in rows for fault in row["failures"]]
-    parts = [f"{machine.summary(report)}\n{where}", rendering.as_text(table), "\n".join(failures), report["verdict"]]
+    header = "\n".join([machine.summary(report), where, *report["notes"]])
+    parts = [header, rendering.as_text(table), "\n".join(failures), report["verdict"]]
     return "\n\n".join(filter(None, parts))
 
 

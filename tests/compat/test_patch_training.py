@@ -68,6 +68,13 @@ def test_an_upload_to_a_gpu_is_pinned_and_doesnt_block():
     pin.return_value.to.assert_called_once_with(gpu, non_blocking=True)
 
 
+def test_an_upload_from_a_gpu_to_the_host_waits():
+    on_gpu, host = mock.Mock(is_cpu=False, device=torch.device("cuda", 0)), torch.device("cpu")
+    with mock.patch.object(torch, "as_tensor", return_value=on_gpu):
+        upload(on_gpu, torch.int64, host)
+    on_gpu.to.assert_called_once_with(host, non_blocking=False)
+
+
 @pytest.mark.parametrize(("quota", "fraction"), [(8, 0.25), (7, 0.5), (500, 0.5), (4, 0.0), (4, 1.0), (0, 0.5)])
 def test_the_same_samples_from_the_same_random_numbers(quota, fraction):
     heads = detectors.build("faster_rcnn").roi_heads

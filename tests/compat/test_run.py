@@ -45,6 +45,17 @@ def started(*arguments, python=("-m", "tritonops")):
     return command[1:], set(json.loads(variables["TRITONOPS_RUN"])["patches"].values())
 
 
+def test_on_windows_it_waits_for_the_script(tmp_path):
+    (tmp_path / "a script.py").write_text(
+        "import os, sys; print(sys.argv[1:], 'TRITONOPS_RUN' in os.environ); sys.exit(7)"
+    )
+    prelude = "import os, sys; from tritonops.compat import _run; sys.platform, os.execve = 'win32', None"
+    done = run_python(
+        "-c", f"{prelude}; _run._python_options = list; _run.start(sys.argv[1:], None)", tmp_path / "a script.py", "a b"
+    )
+    assert (done.returncode, done.stdout) == (7, "['a b'] True\n"), done.stderr
+
+
 @mm_models.installed
 def test_the_command_line():
     everything = {"mmcv", "torchvision", "transformers", "ultralytics"}

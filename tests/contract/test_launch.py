@@ -4,7 +4,9 @@ ptxsim refuses a binary that was specialised for other arguments; on a GPU the r
 """
 
 import concurrent.futures
+import contextlib
 import itertools
+import pkgutil
 import threading
 from unittest import mock
 
@@ -12,11 +14,16 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from packaging.version import Version
+from triton.compiler import CompiledKernel
+from triton.runtime import driver
 
 from tests.support import compiler
 from tests.support.routes import compiled_only, recorded_launches
-from tritonops.kernels.common import launch
+from tritonops.kernels.common import launch, shortcuts
 from tritonops.kernels.common.views import Vector
+
+pytestmark = pytest.mark.every_triton
 
 
 @launch.kernel(aligned=["source.data", "count"], unit=["source.stride"])
@@ -84,14 +91,74 @@ def test_a_repeated_launch_skips_tritons_dispatch(kernel):
     assert result == expected
 
 
+@pytest.fixture
+def unused_layer(monkeypatch):
+    """As in a new process, with this file's kernel alone."""
+    monkeypatch.setattr(_affine_kernel, "_binaries", {})
+    monkeypatch.setattr(launch, "_describers", {})
+    monkeypatch.setattr(launch, "KERNELS", {_affine_kernel.name: _affine_kernel})
+
+
 @compiled_only
-def test_unknown_triton_takes_the_public_path(kernel):
-    _affine_kernel._binaries.clear()
-    with mock.patch.object(launch, "KNOWN_TRITON", False):
-        for options in VARIANTS:
-            result, expected = affine(kernel.device, **options)
-            assert result == expected, options
-    assert not _affine_kernel._binaries
+@pytest.mark.skipif(Version(triton.__version__) >= Version("3.10"), reason="a later Triton may make us slower")
+def test_the_supported_tritons_launch_directly(kernel, unused_layer):
+    assert launch.launch_path() is None
+    affine(kernel.device)
+    assert launch.launch_path() == "direct"
+    with mock.patch.object(CompiledKernel, "__getitem__", side_effect=AssertionError("took the public path")):
+        result, expected = affine(kernel.device, shift=5)
+    assert result == expected
+
+
+def with_another_launcher(monkeypatch):
+    """Its `run` takes the grid as one argument."""
+    run = CompiledKernel.run.fget
+
+    def public(binary, grid):
+        def start(*args):
+            stream = driver.active.get_current_stream(driver.active.get_current_device())
+            binary.run(grid, stream, *args)
+
+        _ = binary.run
+        return start
+
+    def changed(binary):
+        loaded = run(binary)
+        return lambda grid, stream, *args: loaded(
+            *grid, stream, binary.function, binary.packed_metadata, None, None, None, *args
+        )
+
+    monkeypatch.setattr(CompiledKernel, "run", property(changed))
+    monkeypatch.setattr(CompiledKernel, "__getitem__", public)
+
+
+def without_the_specialiser(monkeypatch):
+    monkeypatch.delattr("triton._C.libtriton.native_specialize_impl")
+
+
+def with_a_specialiser_of_types_alone(monkeypatch):
+    real = pkgutil.resolve_name("triton._C.libtriton:native_specialize_impl")
+    monkeypatch.setattr("triton._C.libtriton.native_specialize_impl", lambda *args: (real(*args)[0], None))
+
+
+@compiled_only
+@pytest.mark.parametrize("change", [with_another_launcher, without_the_specialiser, with_a_specialiser_of_types_alone])
+def test_a_changed_triton_gets_cached_binaries_through_its_public_call(kernel, unused_layer, monkeypatch, change):
+    change(monkeypatch)
+    for compiler_is in (
+        contextlib.nullcontext(),
+        mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError),
+    ):
+        with compiler_is:
+            for options in VARIANTS:
+                result, expected = affine(kernel.device, **options)
+                assert result == expected, options
+    assert launch.launch_path() == "public"
+
+
+def test_a_key_made_in_python_sees_a_storage_past_two_gibibytes():
+    near, far = torch.empty(4), torch.empty(2**29)[:4]  # never touched, so it takes no memory
+    assert shortcuts.described_in_python(((near,),)) != shortcuts.described_in_python(((far,),))
 
 
 @compiled_only

@@ -5,8 +5,8 @@ import pkgutil
 import pytest
 import torch
 
-from tests.support.routes import reference
-from tests.support.table import entries, run, samples
+from tests.support.routes import RUNNER, reference
+from tests.support.table import entries, on_every_triton, run, samples
 from tritonops._cases import TABLE
 from tritonops._cases.evaluation import evaluate
 from tritonops._core.tensors import map_tensors, tensors_in
@@ -21,7 +21,7 @@ def same_bits(first, second):
 
 
 @pytest.mark.first_pass
-@samples(lambda entry, sample: entry.has_kernel)
+@samples(lambda entry, sample: entry.has_kernel, lambda e, sample: on_every_triton(e, sample is e.samples[0]))
 def test_kernel_equals_reference(kernel, entry, sample):
     arguments = sample.make()
     expected = run(reference, entry, arguments)
@@ -37,14 +37,15 @@ def test_reference_equals_peer(entry, sample):
     assert_same(run(reference, entry, sample.make()), expected)
 
 
+def marks_of_type(entry, dtype):
+    """The interpreter has float16, for which the test of autocast compiles. Its bfloat16 differs between releases."""
+    mended = dtype == torch.bfloat16 and RUNNER == "interpreter"
+    return [REPEATS] * (dtype == torch.float16) + on_every_triton(entry, mended)
+
+
 @pytest.mark.parametrize(
     ("entry", "dtype"),
-    [
-        # The interpreter has float16 but no bfloat16, and the test of autocast compiles for float16.
-        pytest.param(e, d, id=f"{e.name}-{str(d)[6:]}", marks=[REPEATS] * (d == torch.float16))
-        for e in TABLE
-        for d in e.dtypes
-    ],
+    [pytest.param(e, d, id=f"{e.name}-{str(d)[6:]}", marks=marks_of_type(e, d)) for e in TABLE for d in e.dtypes],
 )
 def test_every_type_agrees_with_a_float64_run(route, entry, dtype):
     arguments = entry.cast(entry.samples[0].make(), dtype)

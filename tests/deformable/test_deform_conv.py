@@ -1,6 +1,7 @@
 """Deformable convolution: values worked out by hand, torchvision's outputs and gradients, and the module."""
 
 import contextlib
+import functools
 import inspect
 import tracemalloc
 from unittest import mock
@@ -198,6 +199,40 @@ def test_a_device_gets_half_operands_and_gives_float32(dtype):
     with mock.patch.object(torch, "bmm", wraps=torch.bmm) as bmm:
         assert _products.multiply(operand, operand).dtype == torch.float32
     assert [tensor.dtype for tensor in bmm.call_args.args] == [dtype, dtype]
+
+
+def test_half_products_are_tried_again_when_a_setting_changes(monkeypatch, request):
+    def multiply(*_):
+        if matmul.allow_fp16_accumulation or library.return_value == "ck":
+            raise RuntimeError("not with these settings")
+
+    matmul, library, weight = torch.backends.cuda.matmul, mock.Mock(return_value="cublas"), torch.ones(1).half()
+    monkeypatch.setattr(_products, "multiply", multiply)
+    request.addfinalizer(functools.partial(setattr, matmul, "allow_fp16_accumulation", matmul.allow_fp16_accumulation))
+    monkeypatch.setattr(_products, "_multiplies", functools.cache(_products._multiplies.__wrapped__))
+    monkeypatch.setattr(torch.backends.cuda, "preferred_blas_library", library)
+    for accumulation, library.return_value, expected in (
+        (False, "cublas", True),
+        (True, "cublas", False),
+        (False, "ck", False),
+    ):
+        matmul.allow_fp16_accumulation = accumulation
+        assert _products.has_half_products(weight) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "expected"),
+    [
+        ("gfx90a:sramecc+:xnack-", torch.float16, False),
+        ("gfx90a", torch.bfloat16, True),
+        ("gfx942", torch.float16, True),
+    ],
+)
+def test_float16_products_are_avoided_where_a_backward_pass_rounds_them(monkeypatch, name, dtype, expected):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: mock.Mock(gcnArchName=name))
+    with mock.patch.object(torch, "ones"), mock.patch.object(_products, "multiply"):
+        assert _products._multiplies.__wrapped__(torch.device("cuda", 0), dtype) == expected
 
 
 def test_a_device_without_half_products_multiplies_in_float32(kernel, monkeypatch):

@@ -15,15 +15,18 @@ import pytest
 import torch
 
 import tritonops
+from bench import report as bench_report
 from tests.support import routes
 from tests.support.faults import spoiled_kernel
 from tests.support.fresh_process import run_python
 from tritonops.__main__ import main
+from tritonops._core import torch_private
 from tritonops._core.tensors import moved
 from tritonops._core.wrapper import OPERATORS
 from tritonops.diagnostics import check, machine
 from tritonops.diagnostics.runner import Runner
 from tritonops.diagnostics.worker import Worker, WorkerError
+from tritonops.kernels.common import launch
 
 
 @pytest.fixture
@@ -84,6 +87,33 @@ def test_a_broken_primitive_is_told_apart_from_a_kernel(run_check, method, broke
     assert (status, report["passed"], report["operators"]) == (1, False, [])
     assert name in [row["name"] for row in report["primitives"] if not row["passed"]]
     assert "Suspect the driver" in report["verdict"]
+
+
+def test_a_slower_way_is_named(run_check, monkeypatch):
+    assert "slower" not in run_check("degenerate_boxes")[1]
+    monkeypatch.setattr(launch, "launch_path", lambda: "public")
+    monkeypatch.setattr(torch_private, "missing", ["torch:_check"])
+    status, text = run_check("degenerate_boxes")
+    assert status == 0
+    assert "This Triton closes the direct launch" in text
+    assert "This torch lacks torch:_check" in text
+
+
+def test_workers_and_the_gpu_report_keep_the_users_tuning(monkeypatch):
+    tuned = '{"nms_columns": 128}'
+    monkeypatch.setenv("TRITONOPS_TUNING", tuned)
+    monkeypatch.setenv("TRITONOPS_BACKEND", "reference")
+    with mock.patch("subprocess.Popen") as start:
+        Worker(interprets=False)._start()
+    for variables in start.call_args.kwargs["env"], bench_report._environment(torch.device("cuda")):
+        assert (variables["TRITONOPS_TUNING"], variables.get("TRITONOPS_BACKEND")) == (tuned, None)
+    assert machine.summary(machine.describe(torch.device("cpu"))).endswith(f"TRITONOPS_TUNING={tuned}")
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"tritonops {tritonops.__version__}\n"
 
 
 def test_a_crash_costs_one_row(run_check):

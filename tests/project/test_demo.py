@@ -10,10 +10,10 @@ from tests.support.fresh_process import run_python
 
 HAS_GPU = torch.cuda.is_available() or torch.xpu.is_available()
 
-KERNEL_THAT_LOSES_A_BOX = """
+FAULTY_KERNEL = """
 from tritonops.diagnostics.runner import Runner
 
-Runner.launch = lambda self, call, deterministic: call.on_reference()[1:]
+Runner.launch = lambda self, call, deterministic: {}
 sys.modules["torchvision"] = None
 """
 
@@ -40,17 +40,27 @@ def test_kernel_and_reference_agree_without_torchvision(tmp_path):
         assert image.width > 2 * image.height
 
 
-def test_a_disagreement_is_reported(tmp_path):
-    result = run_demo(tmp_path / "demo.jpg", prelude=KERNEL_THAT_LOSES_A_BOX)
+@pytest.mark.parametrize(
+    ("answer", "report"),
+    [
+        ("call.on_reference()[1:]", f"kernel: it drops box {int(detections.load().scores.argmax())} "),
+        ("1 / 0", "failed with ZeroDivisionError"),
+    ],
+    ids=["differs", "raises"],
+)
+def test_a_faulty_kernel_fails_the_demo(tmp_path, answer, report):
+    result = run_demo(tmp_path / "demo.jpg", prelude=FAULTY_KERNEL.format(answer))
     assert result.returncode == 1
-    assert f"kernel: it drops box {int(detections.load().scores.argmax())} " in result.stdout, result.stderr
+    assert report in result.stdout, result.stderr
 
 
 @pytest.mark.slow
-def test_without_triton_it_says_that_nothing_was_compared(tmp_path):
-    prelude = "sys.modules['triton'] = sys.modules['torchvision'] = None"
+@pytest.mark.parametrize(("system", "status"), [("Linux", 1), ("Darwin", int(HAS_GPU))])
+def test_without_triton_it_says_that_nothing_was_compared(tmp_path, system, status):
+    prelude = "sys.modules['triton'] = sys.modules['torchvision'] = None\n"
+    prelude += f"import platform, torch; platform.system = lambda: {system!r}"
     result = run_demo(tmp_path / "demo.jpg", "--iou-threshold=0.6", prelude=prelude)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == status, result.stderr
     assert f"kept {kept_by_torchvision(0.6)} " in result.stdout
     assert "Triton isn't installed" in result.stdout
     assert "agree" not in result.stdout

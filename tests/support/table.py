@@ -3,8 +3,11 @@
 import pytest
 import torch
 
-from tritonops._cases import TABLE
+from tritonops._cases import FAMILIES, TABLE
 from tritonops._cases.evaluation import evaluate
+
+# For each family, its first function that has a kernel.
+FAMILY_SAMPLE = [next(entry for entry in family if entry.has_kernel).name for family in FAMILIES]
 
 
 def entries(where=lambda entry: True):
@@ -15,9 +18,13 @@ def entry_named(name):
     return next(entry for entry in TABLE if entry.name == name)
 
 
-def samples(where=lambda entry, sample: True):
+def on_every_triton(entry, wanted):
+    return [pytest.mark.every_triton] * (wanted and entry.name in FAMILY_SAMPLE)
+
+
+def samples(where=lambda entry, sample: True, marks=lambda entry, sample: []):
     rows = [
-        pytest.param(e, s, id=f"{e.name}-{s.name}", marks=[pytest.mark.compiled_only] * s.large)
+        pytest.param(e, s, id=f"{e.name}-{s.name}", marks=[pytest.mark.compiled_only] * s.large + marks(e, s))
         for e in TABLE
         for s in e.samples
         if where(e, s)

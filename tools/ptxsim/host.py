@@ -79,7 +79,7 @@ class _Tape:
 
     def replay(self, function: Callable[[], Any]) -> list[tuple[float, float]]:
         """For each launch and for the end: seconds measured so far, and microseconds charged so far."""
-        self.playing, self.marks, self.charged = iter(self.steps), [], 0.0
+        self.playing, self.marks, self.charged = iter(self.steps), list[tuple[float, float]](), 0.0
         self.origin = time.perf_counter()
         function()
         return [*self.marks, (time.perf_counter() - self.origin, self.charged)]

@@ -35,7 +35,8 @@ def _kernel(name: str) -> Kernel:
         for entry in entry_names(ptx):
             if re.search(rf"\d{name}(IfE|E)", entry):
                 found = re.findall(rf"{entry}:\s+REG:(\d+) STACK:(\d+)", usage)
-                return Kernel(ptx, entry, f"torchvision.{name}", *map(int, found[0]))
+                registers, spilled = map(int, found[0])
+                return Kernel(ptx, entry, f"torchvision.{name}", registers, spilled)
     raise LookupError(f"this torchvision build has no PTX for {name}")
 
 

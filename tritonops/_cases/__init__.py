@@ -7,4 +7,5 @@ from tritonops._cases.entry import Entry
 
 _NAMES = (module.name for module in pkgutil.walk_packages(__path__, f"{__name__}."))
 _MODULES = map(importlib.import_module, sorted(_NAMES, key=lambda name: name.rpartition(".")[2]))
-TABLE: tuple[Entry, ...] = tuple(entry for module in _MODULES for entry in getattr(module, "ENTRIES", ()))
+FAMILIES: tuple[tuple[Entry, ...], ...] = tuple(module.ENTRIES for module in _MODULES if hasattr(module, "ENTRIES"))
+TABLE = tuple(entry for family in FAMILIES for entry in family)

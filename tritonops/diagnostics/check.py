@@ -14,7 +14,7 @@ import tritonops
 from tritonops._cases import TABLE
 from tritonops._cases.entry import Entry
 from tritonops._cases.evaluation import evaluate
-from tritonops._core import wrapper
+from tritonops._core import torch_private, wrapper
 from tritonops._core.tensors import moved
 from tritonops.diagnostics import machine
 from tritonops.diagnostics.agreement import assert_same
@@ -37,6 +37,7 @@ class Row(TypedDict):
     cases: int
     launches: int
     seconds: float
+    launch: str | None  # "direct" or "public", for compiled kernels of ours
     failures: list[dict[str, str]]
 
 
@@ -70,12 +71,23 @@ def check(runner: Runner | None, names: Sequence[str], jobs: int, progress: Call
         "format_version": FORMAT_VERSION,
         **machine.describe(device),
         "runner": runner and ("interpreter" if runner.interprets else "gpu"),
+        "notes": _notes(rows),
         "passed": bool(rows) and not failed and not lost_gpu,
         "verdict": verdict,
         "seconds": round(time.monotonic() - started, 1),
         "primitives": primitive_rows,
         "operators": rows,
     }
+
+
+def _notes(rows: list[Row]) -> list[str]:
+    """What makes calls slower here than they could be."""
+    notes = []
+    if any(row["launch"] == "public" for row in rows):
+        notes.append("This Triton closes the direct launch, so kernels start through its public call, which is slower.")
+    if missing := torch_private.missing:
+        notes.append(f"This torch lacks {', '.join(missing)}, so calls take a slower way to the same results.")
+    return notes
 
 
 @contextlib.contextmanager
@@ -112,7 +124,9 @@ def _workers(jobs: int, interprets: bool) -> Iterator[Callable[..., list[Row]]]:
 
 def _row(name: str, cases: int, launches: int, started: float, failures: list[dict[str, str]]) -> Row:
     seconds = round(time.monotonic() - started, 1)
-    return Row(name=name, passed=not failures, cases=cases, launches=launches, seconds=seconds, failures=failures)
+    return Row(
+        name=name, passed=not failures, cases=cases, launches=launches, seconds=seconds, launch=None, failures=failures
+    )
 
 
 @contextlib.contextmanager
@@ -146,7 +160,9 @@ def _operator_row(name: str, device: torch.device) -> Row:
                 raise AssertionError("no kernel ran")
             assert_same(actual[0], expected[0], "output")
             assert_same(actual[1], expected[1], "gradient")
-    return _row(name, len(cases), launches, started, failures)
+    from tritonops.kernels.common.launch import launch_path
+
+    return {**_row(name, len(cases), launches, started, failures), "launch": launch_path()}
 
 
 def _checked(operator: wrapper.Operator[..., Any], args: list[Any]) -> Any:

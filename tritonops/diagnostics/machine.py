@@ -37,13 +37,15 @@ def describe(device: torch.device) -> dict[str, Any]:
         "device": {"type": device.type, "name": device_name(device)},
         "host": {"cpu": _cpu_name(), "system": platform.system(), "torch_threads": torch.get_num_threads()},
         "versions": versions | {package: _version(package) for package in PACKAGES},
+        "tuning": os.environ.get("TRITONOPS_TUNING") or None,
     }
 
 
 def summary(described: dict[str, Any]) -> str:
     """One line of what `describe` returned."""
     versions = ", ".join(f"{name} {version}" for name, version in described["versions"].items() if version)
-    return f"{described['device']['name']}, {described['host']['system']}: {versions}"
+    tuning = f"; TRITONOPS_TUNING={described['tuning']}" if described.get("tuning") else ""
+    return f"{described['device']['name']}, {described['host']['system']}: {versions}{tuning}"
 
 
 def device_name(device: torch.device) -> str:
@@ -70,6 +72,8 @@ def _version(package: str) -> str | None:
 def missing_build_tools() -> str:
     """Sentences that say what Triton lacks to build its launcher, which it does at its first launch on a GPU."""
     advice = ""
+    if platform.system() == "Windows":  # triton-windows brings a compiler, and Python there has its headers
+        return advice
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         advice += " Triton needs a C compiler, and finds none: install gcc (`apt install gcc`), or point CC at one."
     if not Path(sysconfig.get_path("include"), "Python.h").exists():

@@ -16,7 +16,7 @@ from tritonops.diagnostics.precision import on_kernel_at_full_precision
 from tritonops.diagnostics.worker import Worker
 
 INTERPRETER = "Triton's interpreter on the CPU"
-NO_TRITON = "Triton isn't installed (it exists for Linux only)"
+NO_TRITON = "Triton isn't installed (Linux has the package triton, Windows has triton-windows, and macOS has none)"
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import importlib.util
 import math
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypedDict
-from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from tritonops._cases.evaluation import seeded_upstream
 from tritonops._core.routing import GPU_TYPES
+from tritonops.diagnostics.hooks import INTERPRETED_RUN, hooked
 
 SECONDS = 0.1  # of timed rounds
 WARM_UP_SECONDS = 0.05  # an idle GPU has lowered its clocks
@@ -94,8 +94,9 @@ def refusing_the_interpreter() -> Iterator[None]:
     def refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
         raise InterpreterError
 
-    refusal = mock.patch("triton.runtime.interpreter.InterpretedFunction.run", refuse)
-    with refusal if importlib.util.find_spec("triton") else contextlib.nullcontext():
+    with hooked(INTERPRETED_RUN, lambda _: refuse) as watched:
+        if not watched and (triton := sys.modules.get("triton")) and triton.knobs.runtime.interpret:
+            refuse()
         yield
 
 
@@ -137,14 +138,12 @@ def _peak_bytes(call: Call, module: Any) -> int:
     return module.max_memory_allocated() - before
 
 
-def launches(call: Call) -> int:
-    """Of compiled Triton kernels, ours or anyone's."""
-    from triton import knobs
-
+def launches(call: Call) -> int | None:
+    """Of compiled Triton kernels, ours or anyone's. None if Triton has no hook for that."""
     seen: list[Any] = []
-    with mock.patch.object(knobs.runtime, "launch_enter_hook", seen.append):
+    with hooked("triton.knobs:runtime.launch_enter_hook", lambda _: seen.append) as watched:
         call()
-    return len(seen)
+    return len(seen) if watched else None
 
 
 def _syncs(call: Call, module: Any) -> int:

@@ -6,9 +6,9 @@ the kernel's source, the globals that it names and its tensors' memory, and take
 
 import ast
 import contextlib
+import functools
 import hashlib
 import importlib
-import importlib.util
 import inspect
 import io
 import linecache
@@ -17,13 +17,13 @@ import pkgutil
 import types
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tritonops._core.tensors import tensors_in
+from tritonops.diagnostics.hooks import INTERPRETED_RUN, hooked
 from tritonops.diagnostics.runner import shared_worker
 
 GUARD_BYTES, GUARD = 2**16, 0xA5  # on each side of a storage, and what they hold
@@ -33,25 +33,18 @@ GUARD_BYTES, GUARD = 2**16, 0xA5  # on each side of a storage, and what they hol
 def interpreted_on_the_cpu() -> Iterator[list[str]]:
     """Yields the names of the kernels that have run in an interpreter, here or in the worker."""
     names: list[str] = []
-    if importlib.util.find_spec("triton") is None:
-        yield names
-        return
-    from triton.runtime import Autotuner, JITFunction
-    from triton.runtime.interpreter import InterpretedFunction
 
-    compiled, interpreted, tuned = JITFunction.run, InterpretedFunction.run, Autotuner.run
-
-    def run_compiled(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    def run_compiled(compiled: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         if warmup or not _on_the_cpu(args, kwargs):
             return compiled(kernel, *args, grid=grid, warmup=warmup, **kwargs)
         names.append(kernel.fn.__name__)
         return _launch_in_the_worker(kernel, grid, args, kwargs)
 
-    def run_interpreted(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_interpreted(interpreted: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         names.append(kernel.fn.__name__)
         return interpreted(kernel, *args, **kwargs)
 
-    def run_tuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    def run_tuned(tuned: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         """There is nothing to tune by, so the first configuration runs."""
         if not _on_the_cpu(args, kwargs):
             return tuned(tuner, *args, **kwargs)
@@ -61,11 +54,15 @@ def interpreted_on_the_cpu() -> Iterator[list[str]]:
         return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     with (
-        mock.patch.object(JITFunction, "run", run_compiled),
-        mock.patch.object(InterpretedFunction, "run", run_interpreted),
-        mock.patch.object(Autotuner, "run", run_tuned),
+        hooked("triton:JITFunction.run", functools.partial(_around, run_compiled)),
+        hooked(INTERPRETED_RUN, functools.partial(_around, run_interpreted)),
+        hooked("triton.runtime:Autotuner.run", functools.partial(_around, run_tuned)),
     ):
         yield names
+
+
+def _around(wrapper: Any, method: Any) -> Any:
+    return lambda *args, **kwargs: wrapper(method, *args, **kwargs)
 
 
 def _on_the_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

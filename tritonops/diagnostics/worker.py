@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -20,8 +21,10 @@ from typing import Any, TypeVar
 from tritonops.diagnostics.interpreter import prepare_once_a_launch
 
 R = TypeVar("R")
+# These would keep a call from its kernel. TRITONOPS_TUNING stays, so that the user's own binaries are the ones checked.
+REROUTING_VARIABLES = ("TRITONOPS_BACKEND", "TRITONOPS_VERIFY", "TRITONOPS_RUN")
 # Replies get a descriptor of their own before anything is imported that might print. A parent that is killed can't
-# close its worker, so a thread watches for that.
+# close its worker, so a thread watches for that. Windows doesn't tell, and there a worker finishes its call first.
 _START = """
 import os, sys, threading, time
 replies = os.dup(1)
@@ -60,7 +63,7 @@ class Worker:
         with self._lock:
             self._process = self._process or self._start()
             process: Any = self._process
-            alarm = threading.Timer(timeout, process.kill) if timeout else None
+            alarm, started = threading.Timer(timeout, process.kill) if timeout else None, time.monotonic()
             try:
                 if alarm:
                     alarm.start()
@@ -68,7 +71,8 @@ class Worker:
                 process.stdin.flush()
                 failure, result = pickle.load(process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
-                failure = _obituary(process, timeout)
+                late = timeout and time.monotonic() - started >= timeout
+                failure = f"its process was killed: it took more than {timeout:g} s" if late else _obituary(process)
             except BaseException:  # after an interrupt, the next call would read this one's reply
                 self.close()
                 raise
@@ -90,22 +94,22 @@ class Worker:
                     pipe.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("TRITONOPS_")}
+        variables = {name: value for name, value in os.environ.items() if not name.startswith(REROUTING_VARIABLES)}
         variables["TRITON_INTERPRET"] = str(int(self._interprets))
         command = [sys.executable, "-c", _START, str(os.getpid()), *map(os.path.abspath, sys.path)]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables)
 
 
-def _obituary(process: subprocess.Popen[bytes], timeout: float | None) -> str:
+def _obituary(process: subprocess.Popen[bytes]) -> str:
     try:
         status = process.wait(10)
     except subprocess.TimeoutExpired:
         return "its process sent a garbled reply"
     if status >= 0:
         return f"its process exited with status {status}"
-    if timeout and signal.strsignal(-status) == "Killed":
-        return f"its process was killed: it took more than {timeout:g} s, or too much memory"
-    return f"its process died: {signal.strsignal(-status)}"
+    return f"its process died: {signal.strsignal(-status)}" + ", perhaps for lack of memory" * (
+        -status == signal.SIGKILL
+    )
 
 
 def serve(descriptor: int) -> None:

@@ -6,6 +6,8 @@ So the script runs exactly as it would alone, and the processes that it starts a
 import importlib.util
 import json
 import os
+import signal
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,7 +32,11 @@ def start(program: Sequence[str], names: Sequence[str] | None) -> str:
         "PYTHONPATH": os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")])),
         "TRITONOPS_RUN": json.dumps({"prefix": sys.prefix, "patches": wanted}),
     }
-    os.execve(sys.executable, [sys.executable, *_python_options(), *program], os.environ | variables)
+    command = [sys.executable, *_python_options(), *program]
+    if sys.platform == "win32":  # its `exec` would return to the shell at once, and split arguments at spaces
+        signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C too, and decides
+        sys.exit(subprocess.call(command, env=os.environ | variables))
+    os.execve(sys.executable, command, os.environ | variables)
 
 
 def _python_options() -> list[str]:

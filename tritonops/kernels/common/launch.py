@@ -149,10 +149,12 @@ def kernel(
     return functools.partial(Kernel, threads=threads, fusion=fusion, aligned=aligned, unit=unit)
 
 
-def takes_the_shortcuts() -> bool:
-    """Whether all compiled launches so far have, leaving profilers aside."""
-    direct = all(direct for kernel in KERNELS.values() for _, direct in kernel._binaries.values())
-    return direct and shortcuts.described_in_python not in _describers.values()
+def launch_path() -> str | None:
+    """How binaries have been launched so far, profilers aside: "direct" if all took both shortcuts, else "public"."""
+    direct = [direct for kernel in KERNELS.values() for _, direct in kernel._binaries.values()]
+    if not direct:
+        return None
+    return "direct" if all(direct) and shortcuts.described_in_python not in _describers.values() else "public"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -38,12 +38,19 @@ def _multiply(first: Tensor, second: Tensor) -> Tensor:
 
 def has_half_products(tensor: Tensor) -> bool:
     """Whether it has a half type that `multiply` takes on its device."""
-    return tensor.dtype in HALVES and _multiplies(tensor.device, tensor.dtype)
+    if tensor.dtype not in HALVES:
+        return False
+    cuda = torch.backends.cuda
+    return _multiplies(tensor.device, tensor.dtype, cuda.matmul.allow_fp16_accumulation, cuda.preferred_blas_library())
 
 
 @functools.cache
-def _multiplies(device: torch.device, dtype: torch.dtype) -> bool:
-    """That depends on the maker, the GPU's age and the build of torch, and only trying tells."""
+def _multiplies(device: torch.device, dtype: torch.dtype, *_settings: object) -> bool:
+    """That depends on the maker, the GPU's age, the build of torch and its settings, and only trying tells."""
+    # During a backward pass, torch has AMD's MI200 round float16 operands to bfloat16. No error shows that.
+    on_amd = device.type == "cuda" and torch.version.hip
+    if on_amd and dtype == torch.float16 and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx90a"):
+        return False
     ones = torch.ones(2, 8, 8, dtype=dtype, device=device)
     try:
         multiply(ones, ones)
