@@ -9,7 +9,7 @@ PTXSIM := PTXSIM_DEVICE=1 PTXSIM_POISON=0xFF $(PYTEST) --ptxsim
 OTHER_TRITONS := 3.6 3.7 3.8
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-ptxsim test-tritons test-targets test-exhaustive lint bench gpu-report tune figures notebooks
+.PHONY: demo test test-thorough test-ptxsim test-tritons test-targets test-exhaustive lint bench gpu-report tune model figures notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -51,6 +51,9 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+model: $(VENV)/.dev
+	$(BIN)/python -m bench.model $(ARGS)
 
 figures: $(VENV)/.dev
 	$(BIN)/python -m bench.figures

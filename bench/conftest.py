@@ -5,8 +5,9 @@ from typing import Any
 import pytest
 
 from tritonops._workloads.workload import Workload
-from tritonops.diagnostics import machine, timing
-from tritonops.diagnostics.heat import CompileBudget, Heat, reason_to_skip
+from tritonops.diagnostics import machine
+from tritonops.diagnostics.benchmark import timing
+from tritonops.diagnostics.benchmark.workloads import CompileBudget, Trial, reason_to_skip
 
 DEVICE = machine.best_device()
 
@@ -34,18 +35,18 @@ def compile_budget(pytestconfig: pytest.Config) -> CompileBudget:
 
 
 @pytest.fixture(scope="session")
-def _latest() -> dict[Workload, Heat]:
+def _latest() -> dict[Workload, Trial]:
     return {}
 
 
 @pytest.fixture
-def heat(workload: Workload, _latest: dict[Workload, Heat], pytestconfig: pytest.Config) -> Heat:
+def trial(workload: Workload, _latest: dict[Workload, Trial], pytestconfig: pytest.Config) -> Trial:
     """A workload's contenders follow one another, and share its inputs and our answer."""
     if reason := reason_to_skip(workload, DEVICE, pytestconfig.getoption("--slow")):
         pytest.skip(reason)
     if workload not in _latest:
         _latest.clear()
-        _latest[workload] = Heat(workload, DEVICE, pytestconfig.getoption("--seconds"))
+        _latest[workload] = Trial(workload, DEVICE, pytestconfig.getoption("--seconds"))
     return _latest[workload]
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from bench import results, tables
-from bench.results import Result
+from bench import tables
+from bench.pages import rewrite
 from bench.stage import ROOT
-from tritonops.diagnostics import timing_plots
+from tritonops.diagnostics.benchmark import plots as timing_plots
+from tritonops.diagnostics.benchmark import results
+from tritonops.diagnostics.benchmark.results import Result
 
 RESULTS, PAGE = ROOT / "bench/results", ROOT / "docs/performance.md"
-BEGIN, END = "<!-- `make figures` writes from here -->", "<!-- to here -->"
 
 
 def newest_of_each_device(folder: Path) -> list[Result]:
@@ -44,17 +45,13 @@ def plot_name(result: Result) -> str:
 
 
 def updated_text(page: Path, shown: list[Result]) -> str:
-    before, _, rest = page.read_text(encoding="utf-8").partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise ValueError(f"{page} must have the line {BEGIN} and then the line {END}")
     parts = ["No GPU has been measured."] if all(map(tables.on_cpu, shown)) else []
     for result in shown:
         parts.append(tables.section(result, brief=tables.on_cpu(result)))
         parts.append(f"Every workload is in [the result file](../bench/results/{tables.file_name(result)}).")
         if panels(result):
             parts.append(f"![Size sweeps. {tables.title(result)}]({plot_name(result)})")
-    return before + "\n\n".join([BEGIN, *parts, END]) + after
+    return rewrite(page, "make figures", parts)
 
 
 def write(folder: Path, page: Path) -> None:

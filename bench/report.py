@@ -4,15 +4,13 @@ import math
 import os
 import signal
 import subprocess
-from datetime import datetime, timezone
 from pathlib import Path
-from typing import cast
 
 import torch
 
-from bench import results, tables
+from bench import tables
 from bench.stage import ROOT, Properties, run_stage
-from tritonops.diagnostics import machine
+from tritonops.diagnostics.benchmark import results
 from tritonops.diagnostics.worker import REROUTING_VARIABLES
 
 
@@ -20,11 +18,8 @@ class Report:
     """The file is written at the start and as each stage goes on, so it is there even if the run is killed."""
 
     def __init__(self, device: torch.device, folder: Path, stage_count: int) -> None:
-        now, self.stage_count, self.environment = datetime.now(timezone.utc), stage_count, _environment(device)
-        header = {"format": results.FORMAT, "format_version": results.VERSION}
-        origin = {"date": now.isoformat(timespec="seconds"), "commit": _commit(), **machine.describe(device)}
-        outcome = {"passed": False, "stages": {}, "wrapper": None, "benchmarks": []}
-        self.result = cast(results.Result, {**header, **origin, **outcome})
+        self.stage_count, self.environment = stage_count, _environment(device)
+        self.result = results.begun(device, _commit())
         self.path = folder / tables.file_name(self.result)
         folder.mkdir(parents=True, exist_ok=True)
         results.save(self.result, self.path)

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from bench.results import Stage
-from tritonops.diagnostics.anonymous import anonymous
+from tritonops.diagnostics.benchmark.anonymous import anonymous
+from tritonops.diagnostics.benchmark.results import Stage
 
 ROOT = Path(__file__).resolve().parents[1]
 SAVE_SECONDS = 2

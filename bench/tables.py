@@ -4,12 +4,11 @@ import collections
 import re
 import shlex
 import statistics
-from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from bench.results import Result, Stage, Wrapper, fastest_peer
-from tritonops.diagnostics.heat import Row
-from tritonops.diagnostics.rendering import GPU_COLUMNS, figure, gpu_figures
+from tritonops.diagnostics.benchmark.results import Result, Row, Stage, Wrapper, fastest_peer
+from tritonops.diagnostics.benchmark.tables import GPU_COLUMNS, figure, gpu_figures, milliseconds
+from tritonops.diagnostics.rendering import as_markdown
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 HEADLINES = (
@@ -104,18 +103,22 @@ def _outcome(name: str, stage: Stage) -> str:
 def _workloads(rows: list[Row], cpu: bool) -> str:
     header = ["Operator", "Workload", "Reference, ms" if cpu else "Kernel, ms", "Fastest peer", "Peer, ms", "Ours/peer"]
     header += ["On one thread (bound)"] if cpu else GPU_COLUMNS
-    table = _table(header, (_cells(row, cpu) for row in rows))
+    table = as_markdown([header, *(_cells(row, cpu) for row in rows)])
     return table if cpu else f"{table}\n\nFigures in brackets are the fastest peer's."
+
+
+def workload_cells(op: str, direction: str, model: str | None, size: str) -> list[str]:
+    inputs = ", ".join(filter(None, [model, size.replace(" x ", f" {TIMES} ")]))
+    return [f"`{op}`" + " backward" * (direction == "backward"), inputs]
 
 
 def _cells(row: Row, cpu: bool) -> list[str]:
     ours, (name, peer) = row["ours"], fastest_peer(row) or ("-", None)
     cells = [
-        f"`{row['op']}`" + (" backward" if row["direction"] == "backward" else ""),
-        ", ".join(filter(None, [row["model"], row["size"].replace(" x ", f" {TIMES} ")])),
-        figure(ours["seconds"]["median"], 1e3) if row["passed"] else "**failed**",
+        *workload_cells(row["op"], row["direction"], row["model"], row["size"]),
+        milliseconds(ours) if row["passed"] else "**failed**",
         name,
-        figure(peer["seconds"]["median"], 1e3) if peer else "-",
+        milliseconds(peer),
         figure(ours["seconds"]["median"] / peer["seconds"]["median"]) if peer else "-",
     ]
     if cpu:
@@ -132,7 +135,7 @@ def _absent_peers(rows: list[Row]) -> str:
             if not peer["cost"]:
                 absent[peer["name"], peer["status"]].append(f"`{row['op']}`")
     cells = [[name, status, ", ".join(dict.fromkeys(ops))] for (name, status), ops in absent.items()]
-    return _table(["Peer not timed", "Why", "In workloads of"], cells) if cells else ""
+    return as_markdown([["Peer not timed", "Why", "In workloads of"], *cells]) if cells else ""
 
 
 def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
@@ -150,11 +153,4 @@ def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
     if checks := sorted(wrapper["checks"].items(), key=lambda item: item[1]):
         low, middle, high = (f"{checks[i][1] * 1e6:.1f} µs (`{checks[i][0]}`)" for i in (0, len(checks) // 2, -1))
         lines.append(f"Checking and preparing arguments adds {low} to {high}, with a median of {middle}.")
-    return "\n".join([_table(header, cells), "", *lines]).rstrip()
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return "\n".join([as_markdown([header, *cells]), "", *lines]).rstrip()

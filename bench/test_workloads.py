@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from tritonops._workloads import PASSES
-from tritonops.diagnostics import timing
-from tritonops.diagnostics.heat import COMPILED, OURS, CompileBudget, Heat, peers_of
-from tritonops.diagnostics.timing import Call
+from tritonops.diagnostics.benchmark import timing
+from tritonops.diagnostics.benchmark.timing import Call
+from tritonops.diagnostics.benchmark.workloads import COMPILED, OURS, CompileBudget, Trial, peers_of
 
 BOUND_ROUNDS, MIN_BOUND_SECONDS = 5, 0.05
 
@@ -30,7 +30,7 @@ def contenders() -> Iterator[Any]:
 
 @pytest.mark.parametrize(("workload", "contender"), list(contenders()))
 def test(
-    heat: Heat,
+    trial: Trial,
     contender: str,
     repeat: timing.Repeat,
     extra_info: dict[str, Any],
@@ -38,25 +38,25 @@ def test(
     record_property: Callable[[str, object], None],
 ) -> None:
     try:
-        cost = heat.time_ours(repeat) if contender == OURS else race_peer(heat, contender, compile_budget, repeat)
+        cost = trial.time_ours(repeat) if contender == OURS else race_peer(trial, contender, compile_budget, repeat)
         extra_info.update({name: value for name, value in cost.items() if name not in ("rounds", "seconds")})
     except Exception:
-        heat.passed = False
+        trial.passed = False
         raise
     finally:
-        if heat.cost:
-            record_property("row", heat.row())  # for the result file
+        if trial.cost:
+            record_property("row", trial.row())  # for the result file
 
 
-def race_peer(heat: Heat, name: str, budget: CompileBudget, repeat: timing.Repeat) -> timing.Cost:
-    peer, bound, eager = heat.time_peer(name, budget, repeat), heat.workload.cpu_bound, not name.endswith(COMPILED)
+def race_peer(trial: Trial, name: str, budget: CompileBudget, repeat: timing.Repeat) -> timing.Cost:
+    peer, bound, eager = trial.time_peer(name, budget, repeat), trial.workload.cpu_bound, not name.endswith(COMPILED)
     assert not (eager and peer["status"] == "disagrees"), f"{name} disagrees: {peer['note']}"
     if not peer["cost"]:
         pytest.skip(f"{name} {peer['status']}: {peer['note']}")
-    if eager and bound and heat.device.type == "cpu":
-        with heat.as_ours():
-            ratio = processor_time_ratio(heat.call, heat.prepared(heat.race.peer), bound)
-        heat.cpu_bound = {"peer": name, "ratio": ratio, "bound": bound}
+    if eager and bound and trial.engine.device.type == "cpu":
+        with trial.as_ours():
+            ratio = processor_time_ratio(trial.call(trial.race.ours), trial.call(trial.race.peer), bound)
+        trial.cpu_bound = {"peer": name, "ratio": ratio, "bound": bound}
         assert ratio <= bound, f"took {ratio:.2f}x {name}'s processor time; the bound is {bound}x"
     return peer["cost"]
 

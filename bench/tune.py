@@ -15,11 +15,12 @@ from tqdm import tqdm
 
 from tritonops._core.tensors import map_tensors
 from tritonops._workloads import PASSES
-from tritonops.diagnostics import machine, timing
+from tritonops.diagnostics import machine
 from tritonops.diagnostics.agreement import assert_same
-from tritonops.diagnostics.heat import Heat
+from tritonops.diagnostics.benchmark import timing
+from tritonops.diagnostics.benchmark.timing import Call
+from tritonops.diagnostics.benchmark.workloads import Trial
 from tritonops.diagnostics.launches import recorded_launches
-from tritonops.diagnostics.timing import Call
 from tritonops.kernels.common.tuning import SETTINGS, overridden, tuning
 
 SECONDS = 0.05  # of timed rounds, for each value on each workload
@@ -77,9 +78,9 @@ def run(sweep: Sweep, device: torch.device, operators: Sequence[str]) -> int:
     failed = False
     for workload in tqdm([one for one in PASSES if one.op in operators], unit="workload", leave=False):
         try:
-            heat = Heat(workload, device)
-            with heat.as_ours():
-                sweep.try_on(heat.call)
+            trial = Trial(workload, device)
+            with trial.as_ours():
+                sweep.try_on(trial.call(trial.race.ours))
         except Exception as error:  # the other workloads' figures are still of use
             tqdm.write(f"{workload.title} FAILED: {type(error).__name__}: {error}")
             failed = True

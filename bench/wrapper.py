@@ -19,12 +19,12 @@ import torch
 from torch import Tensor
 
 import tritonops
-from bench.results import Overhead, Wrapper
 from tritonops._cases import TABLE
 from tritonops._cases.entry import Entry
 from tritonops._core.tensors import map_tensors
 from tritonops._core.wrapper import Operator, operator
 from tritonops.diagnostics import machine
+from tritonops.diagnostics.benchmark.results import Overhead, Wrapper
 
 BOUND_SECONDS = 15e-6
 BATCHES, CALLS = 1000, 5  # many short batches, so that some run undisturbed

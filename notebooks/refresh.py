@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from tritonops.diagnostics.anonymous import anonymous
+from tritonops.diagnostics.benchmark.anonymous import anonymous
 
 FOLDER = Path(__file__).resolve().parent
 MAX_BYTES, MAX_PNG_CHARACTERS = 400_000, 150_000

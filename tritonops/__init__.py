@@ -54,7 +54,7 @@ from tritonops.ops.soft_nms import non_max_suppression_with_scores
 from tritonops.ops.task_aligned import task_aligned_assign
 
 if TYPE_CHECKING:
-    from tritonops.diagnostics.benchmarking import Benchmark, benchmark
+    from tritonops.diagnostics.benchmark.interactive import Benchmark, benchmark
     from tritonops.diagnostics.comparison import Comparison, compare
     from tritonops.diagnostics.edge_cases import compare_cases
     from tritonops.diagnostics.verification import MismatchError, Verification, verify
@@ -128,8 +128,8 @@ __all__ = [
 
 # Training code has no use for the diagnostics, so they load on first use.
 _DIAGNOSTICS = {
-    "Benchmark": "benchmarking",
-    "benchmark": "benchmarking",
+    "Benchmark": "benchmark.interactive",
+    "benchmark": "benchmark.interactive",
     "Comparison": "comparison",
     "compare": "comparison",
     "compare_cases": "edge_cases",

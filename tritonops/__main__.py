@@ -14,7 +14,8 @@ from tritonops import __version__
 from tritonops.compat._engine.parts import DECLARED_IN
 from tritonops.compat._engine.report import describe
 from tritonops.compat._run import start
-from tritonops.diagnostics import bench_command, check, machine, names, rendering, verification
+from tritonops.diagnostics import check, machine, names, rendering, verification
+from tritonops.diagnostics.benchmark import command as bench_command
 from tritonops.diagnostics.replay import AGREES, CANNOT_TELL, DIFFERS, replay
 from tritonops.diagnostics.runner import find_runner
 

@@ -8,7 +8,7 @@ from triton.runtime import interpreter as tritons
 
 import tritonops
 from tests.support.routes import RUNNER
-from tritonops.diagnostics import timing
+from tritonops.diagnostics.benchmark import timing
 from tritonops.diagnostics.interpreter import prepare_once_a_launch
 from tritonops.diagnostics.user_kernels import interpreted_on_the_cpu
 from tritonops.kernels.common import interpreter, launch

@@ -14,7 +14,7 @@ from tests.support.faults import nudged, spoiled_kernel
 from tests.support.routes import RUNNER
 from tritonops._cases.inputs import chain, clustered_boxes
 from tritonops._cases.roi.inputs import feature_map
-from tritonops.diagnostics import benchmarking, timing
+from tritonops.diagnostics.benchmark import engine, interactive, timing
 from tritonops.diagnostics.runner import find_runner
 
 BOXES = clustered_boxes(4), clustered_boxes(4) + 1
@@ -146,7 +146,7 @@ def test_the_interpreter_is_never_timed(kernel):
     with tritonops.backend("triton"):
         result = tritonops.benchmark(tritonops.degenerate_boxes, BOXES[0]).against(interpreted)
     assert [list(costs) for costs in result.costs.values()] == [["forward"], []]
-    with mock.patch.object(benchmarking._Task, "on_gpu", True), pytest.raises(timing.InterpreterError):
+    with mock.patch.object(engine.Engine, "on_gpu", True), pytest.raises(timing.InterpreterError):
         tritonops.benchmark(tritonops.degenerate_boxes, BOXES[0])
 
 
@@ -154,8 +154,8 @@ def test_on_a_gpu_the_kernel_is_judged_too(kernel, monkeypatch):
     """Without one, only the judging and the table are real."""
     if RUNNER != "gpu":
         runner = types.SimpleNamespace(interprets=False, launch=find_runner().launch, description="")
-        monkeypatch.setattr(benchmarking, "find_runner", lambda _: runner)
-        monkeypatch.setattr(benchmarking._Task, "on_gpu", True)
+        monkeypatch.setattr(interactive, "find_runner", lambda _: runner)
+        monkeypatch.setattr(engine.Engine, "on_gpu", True)
     monkeypatch.setattr(timing, "WARM_UP_SECONDS", 0)
     boxes = [tensor.to(kernel.device) for tensor in BOXES]
     assert tritonops.benchmark(tritonops.box_iou, *boxes).differences == {"kernel": [], "torchvision": []}
@@ -169,7 +169,7 @@ def test_verify_is_not_timed_with_the_kernel(kernel):
     boxes = BOXES[0].to(kernel.device)
     with tritonops.backend("triton"), tritonops.verify() as seen:
         tritonops.degenerate_boxes(boxes)
-        with benchmarking._unverified():
+        with engine.unverified():
             tritonops.degenerate_boxes(boxes)
     assert seen.checked.total() == 1
 

@@ -13,7 +13,7 @@ from bench import wrapper
 from tests.support.routes import RUNNER, compiled_only
 from tritonops._cases.inputs import clustered_boxes
 from tritonops._core.wrapper import Operator
-from tritonops.diagnostics import timing
+from tritonops.diagnostics.benchmark import timing
 
 triton = pytest.importorskip("triton")
 

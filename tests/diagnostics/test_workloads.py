@@ -1,7 +1,8 @@
-"""The workload table, a heat of it, and `python -m tritonops bench`."""
+"""The workload table, a run of it, and `python -m tritonops bench`."""
 
 import json
 import os
+import re
 import sys
 import time
 from functools import partial
@@ -10,15 +11,16 @@ import pytest
 import torch
 
 import tritonops
-from bench import results, tables
+from bench import tables
 from tritonops.__main__ import main
 from tritonops._cases import TABLE
 from tritonops._cases.inputs import clustered_boxes
 from tritonops._workloads import PASSES, steps
 from tritonops._workloads.peers import Library
 from tritonops._workloads.workload import Race, Workload
-from tritonops.diagnostics import bench_command, machine, names
-from tritonops.diagnostics.heat import CompileBudget, Heat
+from tritonops.diagnostics import machine, names
+from tritonops.diagnostics.benchmark import results
+from tritonops.diagnostics.benchmark.workloads import CompileBudget, Trial
 
 CPU = torch.device("cpu")
 
@@ -45,9 +47,9 @@ def test_workloads_have_titles_of_their_own_and_name_what_exists():
 
 
 def test_a_workload_must_call_the_operator_it_names():
-    Heat(workload(ours=lambda boxes: tritonops.box_area(boxes)), CPU)
+    Trial(workload(ours=lambda boxes: tritonops.box_area(boxes)), CPU)
     with pytest.raises(AssertionError, match="never called box_iou"):
-        Heat(workload(op="box_iou"), CPU)
+        Trial(workload(op="box_iou"), CPU)
 
 
 def too_large(_):
@@ -65,9 +67,9 @@ def too_large(_):
     ],
 )
 def test_only_a_peer_that_agrees_is_timed_and_only_one_that_disagrees_is_fatal(peer, wrt, status):
-    heat = Heat(workload(peer, wrt=wrt), CPU, 0)
-    found = heat.time_peer("torch", CompileBudget(0))
-    assert (found["status"], bool(found["cost"]), heat.passed) == (status, status == "agrees", status != "disagrees")
+    trial = Trial(workload(peer, wrt=wrt), CPU, 0)
+    found = trial.time_peer("torch", CompileBudget(0))
+    assert (found["status"], bool(found["cost"]), trial.passed) == (status, status == "agrees", status != "disagrees")
 
 
 @pytest.mark.parametrize(
@@ -75,9 +77,9 @@ def test_only_a_peer_that_agrees_is_timed_and_only_one_that_disagrees_is_fatal(p
 )
 def test_a_compiled_peer_is_never_fatal_and_spends_the_budget(monkeypatch, result, status):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: time.sleep(0.02) or result)
-    heat, budget = Heat(workload(wrt=(0,)), CPU, 0), CompileBudget(0.01)
-    assert [heat.time_peer("torch, compiled", budget)["status"] for _ in range(2)] == [status, "skipped"]
-    assert heat.passed
+    trial, budget = Trial(workload(wrt=(0,)), CPU, 0), CompileBudget(0.01)
+    assert [trial.time_peer("torch, compiled", budget)["status"] for _ in range(2)] == [status, "skipped"]
+    assert trial.passed
 
 
 def test_a_step_is_patched_only_on_our_side_and_leaves_the_weights():
@@ -91,12 +93,12 @@ def test_a_step_is_patched_only_on_our_side_and_leaves_the_weights():
 
     unpatched = ops.box_iou
     make = partial(steps.step, tritonops.patch_torchvision, partial(torch.nn.Linear, 3, 1), loss, clustered_boxes(3))
-    heat = Heat(Workload("patch_torchvision", "a layer", "", make), CPU, 0)
-    heat.time_ours()
+    trial = Trial(Workload("patch_torchvision", "a layer", "", make), CPU, 0)
+    trial.time_ours()
     ours = len(seen)
-    assert heat.time_peer("unpatched", CompileBudget(0))["status"] == "agrees"
+    assert trial.time_peer("unpatched", CompileBudget(0))["status"] == "agrees"
     assert (set(seen[:ours]), set(seen[ours:])) == ({True}, {False})
-    assert torch.equal(heat.args[0].weight, make().args[0].weight)
+    assert torch.equal(trial.engine.arguments.values["0"].weight, make().args[0].weight)
 
 
 def test_ultralytics_is_imported_offline_and_away_from_the_users_settings(tmp_path, monkeypatch):
@@ -113,7 +115,7 @@ def test_ultralytics_is_imported_offline_and_away_from_the_users_settings(tmp_pa
 @pytest.fixture
 def command(monkeypatch, capsys):
     def run(workloads, *arguments):
-        monkeypatch.setattr(bench_command, "PASSES", workloads)
+        monkeypatch.setattr("tritonops.diagnostics.benchmark.command.PASSES", workloads)
         monkeypatch.setattr(machine, "best_device", lambda: CPU)
         return main(["bench", "--seconds=0", *arguments]), capsys.readouterr().out
 
@@ -131,7 +133,7 @@ def test_the_command_reports_what_is_slow_wrong_broken_or_absent(command):
         ]
     )
     assert status == 1
-    assert [line.split()[-1] for line in text.splitlines() if "  torch  " in line] == ["slower", "DIFFERS"]
+    assert re.search(r"torch +agrees .* slower\n.*\n +torch +DIFFERS +-\n", text)
     assert "Ours is the NumPy reference" in text
     assert "wrong: torch: tensor 0 differs in 3 of 3 elements" in text
     assert "FAILED box_area, DETR, broken: OutOfMemoryError: planted" in text

@@ -6,16 +6,17 @@ import platform
 import pytest
 from PIL import Image
 
-from bench import figures, results, tables
+from bench import figures, pages, tables
 from bench.stage import ROOT
-from tritonops.diagnostics.anonymous import anonymous
+from tritonops.diagnostics.benchmark import results
+from tritonops.diagnostics.benchmark.anonymous import anonymous
 
-FORMATS = ROOT / "bench/formats"
+FORMATS = ROOT / "tests/formats"
 
 
 @pytest.fixture
 def result():
-    return results.load(FORMATS / "version-1.json")
+    return results.load(FORMATS / "benchmarks-v1.json")
 
 
 def on_a_made_up_gpu(result):
@@ -41,7 +42,7 @@ def first_row(result):
 
 @pytest.mark.parametrize("version", range(1, results.VERSION + 1))
 def test_files_of_every_version_open(version):
-    result = results.load(FORMATS / f"version-{version}.json")
+    result = results.load(FORMATS / f"benchmarks-v{version}.json")
     assert "`nms`" in tables.section(result)
     assert "Empty `custom_op`" in tables.section(result)
     assert figures.panels(result)
@@ -92,7 +93,7 @@ def test_only_cpu_figures_say_that_no_kernel_ran(result):
 
 def test_figures_show_the_newest_result_of_each_device(tmp_path, result):
     page = tmp_path / "page.md"
-    page.write_text(f"before\n{figures.BEGIN}\nstale\n{figures.END}\nafter\n")
+    page.write_text(f"before\n{pages.beginning('make figures')}\nstale\n{pages.END}\nafter\n")
     older = result | {"date": "2001-01-01T00:00:00+00:00"}
     for name, content in ("a", result), ("b", older), ("c", on_a_made_up_gpu(result)):
         results.save(content, tmp_path / f"{name}.json")

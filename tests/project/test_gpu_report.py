@@ -8,9 +8,10 @@ import types
 import pytest
 import torch
 
-from bench import gpu_report, report, results, stage
+from bench import gpu_report, report, stage
 from tests.support.fresh_process import ROOT, environment, run_python
 from tritonops._cases import TABLE
+from tritonops.diagnostics.benchmark import results
 
 BRIEFLY = "--seconds=0.01"
 
@@ -50,8 +51,8 @@ WORKLOADS = [
 
 @pytest.mark.parametrize("contender", ["ours", "torchvision"])
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.size)
-def test(heat, contender, repeat, extra_info, compile_budget, record_property):
-    test_workloads.test(heat, contender, repeat, extra_info, compile_budget, record_property)
+def test(trial, contender, repeat, extra_info, compile_budget, record_property):
+    test_workloads.test(trial, contender, repeat, extra_info, compile_budget, record_property)
 """
 
 HANGING_TESTS = """

@@ -59,7 +59,7 @@ def test_from_a_wheel(wheel, tmp_path):
     assert (status, "Passed: " in text) == (0, True), text
     status, text = run(python, "-m", "tritonops", "bench", "nms", "patch_torchvision", cwd=tmp_path)
     assert status == 0, text
-    assert re.search(r"4,819 proposals +ours +\d.*\n +torchvision .* not installed", text)
+    assert re.search(r"4,819 proposals +ours +\d.*\n +torchvision +not installed", text)
     assert "torchvision isn't installed" in text
     status, text = run(python, "-c", f"{README_EXAMPLE}\n{BENCHMARK_EXAMPLE}\nprint(tritonops.__file__)", cwd=tmp_path)
     assert status == 0, text

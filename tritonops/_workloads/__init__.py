@@ -1,4 +1,4 @@
-"""The benchmarks' workloads, one module per family. `python -m tritonops bench` and everything in bench/ read them."""
+"""The benchmarks' workloads, in the tree of families. `python -m tritonops bench` and bench/ read them."""
 
 import importlib
 import pkgutil

@@ -61,8 +61,8 @@ class Call:
         return Call(self.name, moved(self.arguments, "cpu", copy=True))
 
     def has_odd_rois(self) -> bool:
-        """Of a RoI operator's forward call: whether any is padding or gives NaN."""
-        return bool(self.stray_roi() or (self.args[1][:, 0] < 0).any())
+        """Whether it pools RoIs of which any is padding or gives NaN."""
+        return "roi" in self.name and not self.is_backward and bool(self.stray_roi() or (self.args[1][:, 0] < 0).any())
 
     def stray_roi(self) -> str | None:
         """Names the first RoI that gives NaN, which the operators can't do without a sync."""

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import sysconfig
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def describe(device: torch.device) -> dict[str, Any]:
     }
 
 
-def summary(described: dict[str, Any]) -> str:
+def summary(described: Mapping[str, Any]) -> str:
     """One line of what `describe` returned."""
     versions = ", ".join(f"{name} {version}" for name, version in described["versions"].items() if version)
     tuning = f"; TRITONOPS_TUNING={described['tuning']}" if described.get("tuning") else ""

@@ -1,38 +1,23 @@
-"""Lays out rows of text, for a terminal and for Jupyter."""
+"""Lays out rows of text, for a terminal, for Markdown and for Jupyter. The first row is the header."""
 
 import html
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from tritonops.diagnostics.timing import Cost
 
 Rows = Sequence[Sequence[str]]
-GPU_COLUMNS = ("Host, µs", "Device, µs", "Peak MiB", "Launches", "Syncs")
 
 
-def figure(value: float | None, scale: float = 1) -> str:
-    if value is None:
-        return "-"
-    return f"{value * scale:,.0f}" if value * scale >= 100 else f"{value * scale:.3g}"
-
-
-def gpu_figures(cost: "Cost") -> list[str]:
-    times = figure(cost["host_seconds"], 1e6), figure(cost.get("device_seconds"), 1e6)
-    return [*times, figure(cost["peak_bytes"], 2**-20), figure(cost.get("launches")), figure(cost["syncs"])]
-
-
-def speed(cost: "Cost", ours: "Cost") -> str:
-    """A contender's latency in words. Within 5% it is taken for noise."""
-    ratio = cost["seconds"]["median"] / ours["seconds"]["median"]
-    factor = max(ratio, 1 / ratio)
-    words = f"{figure(factor)}\N{MULTIPLICATION SIGN} {'slower' if ratio > 1 else 'faster'}"
-    return words if factor > 1.05 else "about the same"
+def _aligned(rows: Rows) -> list[list[str]]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [list(map(str.ljust, row, widths)) for row in rows]
 
 
 def as_text(rows: Rows) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("   ".join(row).rstrip() for row in _aligned(rows))
+
+
+def as_markdown(rows: Rows) -> str:
+    header, *body = _aligned(rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["-" * len(cell) for cell in header], *body))
 
 
 def as_report(headline: str, rows: Rows, notes: Sequence[str]) -> str:
@@ -40,7 +25,7 @@ def as_report(headline: str, rows: Rows, notes: Sequence[str]) -> str:
 
 
 def as_html(headline: str, rows: Rows, notes: Sequence[str], alarm: str) -> str:
-    """The first row is the header. The word `alarm` stands out wherever it is."""
+    """The word `alarm` stands out wherever it is."""
 
     def marked(text: str) -> str:
         return html.escape(text).replace(alarm, f'<b style="color:#d33">{alarm}</b>')

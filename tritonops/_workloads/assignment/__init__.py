@@ -1,0 +1,1 @@
+"""Assigning predictions to targets."""

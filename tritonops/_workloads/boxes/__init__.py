@@ -1,0 +1,1 @@
+"""Upright and rotated boxes, and their overlaps."""

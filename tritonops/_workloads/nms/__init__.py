@@ -1,0 +1,1 @@
+"""Non-maximum suppression, and the proposal and detection layers built on it."""
