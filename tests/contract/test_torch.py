@@ -121,7 +121,9 @@ def host_reads():
         method = getattr(torch.Tensor, name)
 
         def call(self, *args, **kwargs):
-            if sys._getframe(1).f_globals["__name__"].startswith("tritonops."):
+            caller = sys._getframe(1)
+            only_off_gpus = caller.f_code.co_name == "check_values" and self.is_cpu
+            if caller.f_globals["__name__"].startswith("tritonops.") and not only_off_gpus:
                 reads.append(name)
             return method(self, *args, **kwargs)
 
