@@ -75,6 +75,21 @@ is_profiling = _question("torch._C._autograd:_profiler_enabled", _perhaps)
 _fx_traces = _question("torch.fx._symbolic_trace:is_fx_symbolic_tracing", _perhaps)
 
 
+_tracer = _private("torch._C:_get_tracing_state", lambda: None, callable)
+_set_tracer = _private("torch._C:_set_tracing_state", lambda _: None, callable)
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    """Hides what runs inside from `torch.jit.trace`. Where it can't, our operators refuse the trace."""
+    tracer = _tracer()
+    _set_tracer(None)
+    try:
+        yield
+    finally:
+        _set_tracer(tracer)
+
+
 def in_fx_trace(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether `torch.fx` is tracing a call with these arguments."""
     if _fx_traces is not _perhaps:
