@@ -12,7 +12,7 @@ pytestmark = mm_models.installed
 PROPOSALS = {"max_iou_assign", "nms"}
 RCNN = PROPOSALS | {"pyramid_roi_align", "roi_align_backward"}
 FOCAL = {"focal_loss", "focal_loss_backward"}
-DEFORMABLE = {"deform_conv2d", "deform_conv2d_backward"}
+DEFORMABLE = {"strict_deform_conv2d", "strict_deform_conv2d_backward"}
 DETR = {"ms_deform_attn", "ms_deform_attn_backward", "linear_sum_assignment"}
 ROTATED = {"rotated_overlap", "nms_rotated"}
 OPERATORS = {
@@ -47,7 +47,8 @@ def check(route, name):
         model.load_state_dict(start)
         with mm_models.unfused(patch), tritonops.backend("reference"), operators_run() as ran_unfused:
             expected = both_steps(model, name)
-    assert OPERATORS[name] <= ran.keys()
+    # On CUDA, MMCV's attention takes the branch that has its kernel's rules.
+    assert {name.replace("strict_ms", "ms") for name in ran} >= OPERATORS[name]
     assert not ran_unfused.keys() & {"max_iou_assign", "pyramid_roi_align", "linear_sum_assignment", "ms_deform_attn"}
     assert all(loss.isfinite() for loss in losses.values())
     assert len(detections[0]) > 0

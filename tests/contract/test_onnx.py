@@ -135,6 +135,20 @@ def test_ms_deform_attn():
     check(tritonops.ms_deform_attn, inputs(2, 5, (4, 6), (2, 3)), inputs(3, 11, (9, 7), (5, 4)))
 
 
+def test_mmcvs_deformable_operators_skip_what_isnt_finite():
+    weight, shapes, starts = normal(2, 2, 1, 1), torch.tensor([[3, 4]]), torch.tensor([0])
+
+    def function(input, offset):
+        value, locations = input.flatten(2).mT[:, :, None], offset.flatten(2).mT[:, :, None, None, None]
+        attend = tritonops.compat.mmcv.MultiScaleDeformableAttnFunction.apply
+        attended = attend(value, shapes, starts, locations, torch.ones_like(locations[..., 0]), 64)
+        return tritonops.compat.mmcv.deform_conv2d(input, offset, weight), attended
+
+    offset = normal(2, 2, 3, 4).abs() / 2
+    offset[0, 0, 0, :2] = torch.tensor([nan, torch.inf])
+    check(function, (normal(2, 2, 3, 4), offset))
+
+
 def test_any_other_operator_says_that_it_has_no_form():
     with pytest.raises(torch.onnx.OnnxExporterError, match="tritonops' masks_to_boxes has no ONNX form"):
         torch.onnx.export(Calling(tritonops.masks_to_boxes).eval(), ([torch.ones(2, 3, 3)],), verbose=False)

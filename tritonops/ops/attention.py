@@ -1,7 +1,8 @@
 """Multi-scale deformable attention, the core of Deformable DETR and its successors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,15 @@ def ms_deform_attn(
     Returns:
         [B, queries, heads * channels], in the type of `value`, and differentiable in the three float tensors.
     """
+    tensors = value, spatial_shapes, level_start_index, sampling_locations, attention_weights
+    return _ms_deform_attn(*checked_attention(*tensors, points_per_level))
+
+
+def checked_attention(
+    value: Tensor, spatial_shapes: Any, level_start_index: Any, sampling_locations: Tensor, attention_weights: Tensor,
+    points_per_level: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The operators' arguments."""
     check_tensor("value", value, "B", "cells", "heads", "channels", dtypes=FLOATS)
     images, cells, heads, _ = value.shape
     repeats = None
@@ -70,7 +80,7 @@ def ms_deform_attn(
     if host_shapes or host_starts:
         _check_levels(host_shapes or [(0, 0)] * len(host_starts), host_starts or [0] * len(host_shapes), cells)
     shapes, starts = _placed(shapes, repeats, value.device), _placed(starts, repeats, value.device)
-    return _ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
+    return value, shapes, starts, sampling_locations, attention_weights
 
 
 def _in_equal_groups(
@@ -132,7 +142,28 @@ def _ms_deform_attn_backward(
     grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
 ) -> AttentionGradients:  # fmt: skip
-    first, second, third = map(empty_gradient, (value, sampling_locations, attention_weights), wanted)
+    return _empty_gradients((value, sampling_locations, attention_weights), wanted)
+
+
+@operator("deformable.attention")
+def strict_ms_deform_attn(
+    value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor,
+) -> Tensor:  # fmt: skip
+    """MMCV's rule: a sample that isn't finite, or lies at exactly -1, reads 0 and has no slope."""
+    return empty_attention_output(value, attention_weights)
+
+
+@operator("deformable.attention")
+def strict_ms_deform_attn_backward(
+    grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
+) -> AttentionGradients:  # fmt: skip
+    return _empty_gradients((value, sampling_locations, attention_weights), wanted)
+
+
+def _empty_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> AttentionGradients:
+    first, second, third = map(empty_gradient, tensors, wanted)
     return first, second, third
 
 
@@ -140,11 +171,12 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(backward: Callable[..., AttentionGradients], ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (value, shapes, starts, locations, weights), needed = ctx.saved_tensors, ctx.needs_input_grad
     wanted = [needed[0], needed[3], needed[4]]
-    first, second, third = _ms_deform_attn_backward(grad, value, shapes, starts, locations, weights, wanted)
+    first, second, third = backward(grad, value, shapes, starts, locations, weights, wanted)
     return first if needed[0] else None, None, None, second if needed[3] else None, third if needed[4] else None
 
 
-_ms_deform_attn.register_autograd(_differentiate, _save_inputs)
+_ms_deform_attn.register_autograd(partial(_differentiate, _ms_deform_attn_backward), _save_inputs)
+strict_ms_deform_attn.register_autograd(partial(_differentiate, strict_ms_deform_attn_backward), _save_inputs)

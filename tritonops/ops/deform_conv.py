@@ -1,7 +1,8 @@
 """Deformable convolution, versions 1 and 2."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from tritonops.ops._rois import check_features
 MAX_SIDE = 2**30 - 1  # a position plus a clamped offset then fits in 32 bits
 
 Pair = int | Sequence[int]
+Convolution = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Sequence[int], Sequence[int], Sequence[int]]
 
 
 def deform_conv2d(
@@ -52,6 +54,14 @@ def deform_conv2d(
     Returns:
         [N, out_channels, out_height, out_width], in the type of `input`, and differentiable in all five tensors.
     """
+    return _deform_conv2d(*checked_convolution(input, offset, weight, bias, mask, stride, padding, dilation))
+
+
+def checked_convolution(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Pair, padding: Pair, dilation: Pair,
+) -> Convolution:  # fmt: skip
+    """The operators' arguments."""
     stride, padding = checked_pair("stride", stride, 1), checked_pair("padding", padding, 0)
     dilation = checked_pair("dilation", dilation, 1)
     check_features("input", input)
@@ -67,7 +77,7 @@ def deform_conv2d(
         check_tensor("mask", mask, images, offset.shape[1] // 2, rows, columns, dtypes=FLOATS)
     if bias is not None:
         check_tensor("bias", bias, weight.shape[0], dtypes=FLOATS)
-    return _deform_conv2d(input, offset, weight, bias, mask, stride, padding, dilation)
+    return input, offset, weight, bias, mask, stride, padding, dilation
 
 
 class DeformConv2d(nn.Module):
@@ -175,17 +185,35 @@ def _deform_conv2d_backward(
     return empty_deform_conv_gradients((input, offset, weight, bias, mask), wanted)
 
 
+@operator("deformable.deform_conv")
+def strict_deform_conv2d(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+) -> Tensor:  # fmt: skip
+    """MMCV's rule: a sample that isn't finite, or lies at exactly -1, reads 0 and has no slope."""
+    return empty_deform_conv_output(input, offset, weight)
+
+
+@operator("deformable.deform_conv")
+def strict_deform_conv2d_backward(
+    grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],
+) -> DeformConvGradients:  # fmt: skip
+    return empty_deform_conv_gradients((input, offset, weight, bias, mask), wanted)
+
+
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:5])
     ctx.options = inputs[5:]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+def _differentiate(backward: Callable[..., DeformConvGradients], ctx: Any, grad: Tensor) -> list[Tensor | None]:
     input, offset, weight, bias, mask = ctx.saved_tensors
     stride, padding, dilation = ctx.options
     wanted = list(ctx.needs_input_grad[:5])
-    gradients = _deform_conv2d_backward(grad, input, offset, weight, bias, mask, stride, padding, dilation, wanted)
+    gradients = backward(grad, input, offset, weight, bias, mask, stride, padding, dilation, wanted)
     return [gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True)]
 
 
-_deform_conv2d.register_autograd(_differentiate, _save_inputs)
+_deform_conv2d.register_autograd(partial(_differentiate, _deform_conv2d_backward), _save_inputs)
+strict_deform_conv2d.register_autograd(partial(_differentiate, strict_deform_conv2d_backward), _save_inputs)

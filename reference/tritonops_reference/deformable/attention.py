@@ -1,7 +1,11 @@
-"""Multi-scale deformable attention: read each point of each query bilinearly, weigh it, and add them up."""
+"""Multi-scale deformable attention: read each point of each query bilinearly, weigh it, and add them up.
+
+Under MMCV's `strict` rule a sample counts only if it is finite and lies past -1. Any other reads 0 and has no slope.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -21,7 +25,7 @@ class Samples:
     on_map: Array
     y_share: Array
     x_share: Array
-    valid: Array  # False if the location isn't finite, or the level isn't within `value`
+    valid: Array  # False gives NaN: the location isn't finite, or the level isn't within `value`
 
     @property
     def share(self) -> Array:
@@ -34,15 +38,16 @@ class Samples:
 
 @np.errstate(all="ignore")
 def ms_deform_attn(
-    value: Array, spatial_shapes: Array, level_start_index: Array, sampling_locations: Array, attention_weights: Array
-) -> Array:
+    value: Array, spatial_shapes: Array, level_start_index: Array, sampling_locations: Array, attention_weights: Array,
+    *, strict: bool = False,
+) -> Array:  # fmt: skip
     shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     dtype = compute_type(value, locations, weights)
     images, queries, heads = weights.shape[:3]
     out = np.zeros((images, queries, heads * value.shape[3]), dtype)
     for image in range(images if out.size and weights.size else 0):
         cells = _cells(value[image], dtype)
-        for samples in _chunks(value[image], shapes, starts, locations[image], dtype):
+        for samples in _chunks(value[image], shapes, starts, locations[image], dtype, strict):
             weight = np.where(samples.valid, weights[image, samples.queries], np.nan)
             factor = (samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1)
             factor = _for_summing(factor)
@@ -53,7 +58,7 @@ def ms_deform_attn(
 @np.errstate(all="ignore")
 def ms_deform_attn_backward(
     grad: Array, value: Array, spatial_shapes: Array, level_start_index: Array,
-    sampling_locations: Array, attention_weights: Array, wanted: Sequence[bool],
+    sampling_locations: Array, attention_weights: Array, wanted: Sequence[bool], *, strict: bool = False,
 ) -> tuple[Array, ...]:  # fmt: skip
     """The gradients of value, locations and weights. Those not `wanted` have no elements."""
     shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
@@ -65,7 +70,7 @@ def ms_deform_attn_backward(
     for image in range(len(value) if grad.size and weights.size else 0):
         cells = _cells(value[image], dtype)
         total = np.zeros(value[image].size if value_grad.size else 0)  # float64: a cell may sum thousands of samples
-        for samples in _chunks(value[image], shapes, starts, locations[image], dtype):
+        for samples in _chunks(value[image], shapes, starts, locations[image], dtype, strict):
             here = image, samples.queries
             upstream, weight = grad[here].astype(dtype).reshape(-1, *value.shape[2:]), weights[here].astype(dtype)
             if value_grad.size:
@@ -83,6 +88,10 @@ def ms_deform_attn_backward(
     return gradients
 
 
+strict_ms_deform_attn = partial(ms_deform_attn, strict=True)
+strict_ms_deform_attn_backward = partial(ms_deform_attn_backward, strict=True)
+
+
 def _for_summing(terms: Array) -> Array:
     """In a type that can add up the last axis."""
     return terms.astype(np.float64) if terms.shape[-1] > SHORT_SUM else terms
@@ -94,7 +103,9 @@ def _cells(maps: Array, dtype: np.dtype) -> Array:
     return np.concatenate([maps.reshape(-1, channels), np.zeros((1, channels), dtype)], dtype=dtype)
 
 
-def _chunks(maps: Array, shapes: Array, starts: Array, locations: Array, dtype: np.dtype) -> Iterator[Samples]:
+def _chunks(
+    maps: Array, shapes: Array, starts: Array, locations: Array, dtype: np.dtype, strict: bool
+) -> Iterator[Samples]:
     """The samples of one image, some queries at a time."""
     cells, heads, channels = maps.shape
     shapes, starts = shapes.astype(np.int64), starts.astype(np.int64)
@@ -106,18 +117,18 @@ def _chunks(maps: Array, shapes: Array, starts: Array, locations: Array, dtype: 
     for first in range(0, len(locations), step):
         queries = slice(first, first + step)
         x, y = np.moveaxis(locations[queries].astype(dtype), -1, 0)
-        row, y_on_map, y_share = _axis(y, height)
-        column, x_on_map, x_share = _axis(x, width)
+        row, y_on_map, y_share = _axis(y, height, strict)
+        column, x_on_map, x_share = _axis(x, width, strict)
         on_map = y_on_map[..., :, None] & x_on_map[..., None, :]
         cell = ((start[..., None] + row * width[..., None]) * heads + head)[..., :, None] + heads * column[..., None, :]
-        valid = fits[:, None] & np.isfinite(x) & np.isfinite(y)
+        valid = fits[:, None] & (strict | np.isfinite(x) & np.isfinite(y))
         yield Samples(queries, np.where(on_map, cell, cells * heads), on_map, y_share, x_share, valid)
 
 
-def _axis(location: Array, size: Array) -> tuple[Array, Array, Array]:
+def _axis(location: Array, size: Array, strict: bool) -> tuple[Array, Array, Array]:
     """The two cells around each location, whether they are on the map, and their shares."""
     position = location.astype(np.float64) * size - 0.5  # exact, so it never crosses a centre, where the slope jumps
-    position = np.where((position >= -1) & (position < size), position, -2)
+    position = np.where((position > -1 if strict else position >= -1) & (position < size), position, -2)
     below = np.floor(position)
     cell, fraction = np.stack([below, below + 1], -1).astype(np.int64), (position - below).astype(location.dtype)
     return cell, (cell >= 0) & (cell < size[..., None]), np.stack([1 - fraction, fraction], -1)

@@ -1,7 +1,11 @@
-"""Deformable convolution: read each tap of each output position bilinearly, then multiply by the weights."""
+"""Deformable convolution: read each tap of each output position bilinearly, then multiply by the weights.
+
+Under MMCV's `strict` rule a sample counts only if it is finite and lies past -1. Any other reads 0 and has no slope.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -25,7 +29,7 @@ class Samples:
     y_share: Array
     x_share: Array
     mask: Array
-    finite: Array
+    valid: Array  # False gives NaN
 
     @property
     def share(self) -> Array:
@@ -43,7 +47,7 @@ class Samples:
         """[groups, positions, taps * channels] from what `read` gave, in which it clears the cells without a share."""
         share = self.share
         values[share == 0] = 0
-        blended = (np.where(self.finite, share * self.mask, np.nan)[..., None, :] @ values)[..., 0, :]
+        blended = (np.where(self.valid, share * self.mask, np.nan)[..., None, :] @ values)[..., 0, :]
         positions, taps = blended.shape[:2]
         return blended.reshape(positions, taps, groups, -1).transpose(2, 0, 1, 3).reshape(groups, positions, -1)
 
@@ -51,7 +55,7 @@ class Samples:
 @np.errstate(all="ignore")
 def deform_conv2d(
     input: Array, offset: Array, weight: Array, bias: Array | None, mask: Array | None,
-    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], *, strict: bool = False,
 ) -> Array:  # fmt: skip
     dtype = compute_type(*(array for array in (input, offset, weight, bias, mask) if array is not None))
     out = np.zeros((len(input), len(weight), *offset.shape[2:]), dtype)
@@ -59,7 +63,7 @@ def deform_conv2d(
         matrices = _matrices(weight, input.shape[1], dtype)
         for image in range(len(input)):
             cells = _cells(input[image], offset, weight)
-            for samples in _chunks(image, input, offset, weight, mask, stride, padding, dilation, dtype):
+            for samples in _chunks(image, input, offset, weight, mask, stride, padding, dilation, dtype, strict):
                 products = _product(matrices, samples.blend(samples.read(cells), len(matrices)).swapaxes(1, 2))
                 out[image][:, samples.row, samples.column] = products.reshape(len(weight), -1)
     if bias is not None:
@@ -71,6 +75,7 @@ def deform_conv2d(
 def deform_conv2d_backward(
     grad: Array, input: Array, offset: Array, weight: Array, bias: Array | None, mask: Array | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],
+    *, strict: bool = False,
 ) -> tuple[Array, ...]:  # fmt: skip
     """The gradients of input, offset, weight, bias and mask. Those not `wanted` have no elements."""
     dtype = compute_type(*(array for array in (input, offset, weight, bias, mask) if array is not None))
@@ -88,7 +93,7 @@ def deform_conv2d_backward(
         for image in range(images):
             cells = _cells(input[image], offset, weight)
             map_grad = np.zeros(input_grad[image].size)  # float64: a cell may sum thousands of samples
-            for samples in _chunks(image, input, offset, weight, mask, stride, padding, dilation, dtype):
+            for samples in _chunks(image, input, offset, weight, mask, stride, padding, dilation, dtype, strict):
                 positions, taps, offset_groups, _ = samples.cell.shape
                 here = image, slice(None), samples.row, samples.column
                 upstream = grad[here].astype(dtype).reshape(positions, groups, -1).swapaxes(0, 1)
@@ -107,6 +112,10 @@ def deform_conv2d_backward(
     bias_grad = grad.sum((0, 2, 3), np.float64)
     gradients = input_grad.transpose(0, 3, 1, 2), offset_grad, weight_grad.transpose(0, 3, 1, 2), bias_grad, mask_grad
     return tuple(gradient if needed else np.empty(0) for gradient, needed in zip(gradients, wanted, strict=True))
+
+
+strict_deform_conv2d = partial(deform_conv2d, strict=True)
+strict_deform_conv2d_backward = partial(deform_conv2d_backward, strict=True)
 
 
 def _product(first: Array, second: Array) -> Array:
@@ -134,7 +143,7 @@ def _cells(image: Array, offset: Array, weight: Array) -> Array:
 
 def _chunks(
     image: int, input: Array, offset: Array, weight: Array, mask: Array | None,
-    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], dtype: np.dtype,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], dtype: np.dtype, strict: bool,
 ) -> Iterator[Samples]:  # fmt: skip
     """The samples of one image, some output positions at a time."""
     _, channels, height, width = input.shape
@@ -158,10 +167,12 @@ def _chunks(
         x = (column[:, None] * stride[1] - padding[1] + tap_column * dilation[1])[..., None, None]
         x = x + whole[..., 1:] + RIGHT
         on_map = finite & (y >= 0) & (y < height) & (x >= 0) & (x < width)
+        if strict:
+            on_map &= ((y[..., :1] >= 0) | (fraction[..., :1] > 0)) & ((x[..., :1] >= 0) | (fraction[..., 1:] > 0))
         cell = np.where(on_map, (y * width + x) * offset_groups + np.arange(offset_groups)[:, None], 0)
         y_share = np.where(DOWN, fraction[..., :1], 1 - fraction[..., :1])
         x_share = np.where(RIGHT, fraction[..., 1:], 1 - fraction[..., 1:])
-        yield Samples(row, column, cell, on_map, y_share, x_share, scale.astype(dtype), finite)
+        yield Samples(row, column, cell, on_map, y_share, x_share, scale.astype(dtype), finite | strict)
 
 
 def _spread(total: Array, samples: Samples, sample_grad: Array) -> None:

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from tritonops._core.onnx.boxes import box_loss, box_overlap, degenerate_boxes
-from tritonops._core.onnx.deformable import deform_conv2d, ms_deform_attn
+from tritonops._core.onnx.deformable import deform_conv2d, ms_deform_attn, strict_deform_conv2d, strict_ms_deform_attn
 from tritonops._core.onnx.nms import nms
 from tritonops._core.onnx.roi import pyramid_roi_align, roi_align, roi_pool
 
 _FORMS: tuple[Callable[..., Any], ...] = (
     *(box_loss, box_overlap, degenerate_boxes, deform_conv2d, ms_deform_attn),
-    *(nms, pyramid_roi_align, roi_align, roi_pool),
+    *(nms, pyramid_roi_align, roi_align, roi_pool, strict_deform_conv2d, strict_ms_deform_attn),
 )
 
 

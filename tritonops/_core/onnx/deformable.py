@@ -56,6 +56,25 @@ def ms_deform_attn(
     return total.flatten(2).to(value.dtype)
 
 
+def strict_deform_conv2d(
+    input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+) -> Tensor:  # fmt: skip
+    return deform_conv2d(input, _finite_or_far(offset), weight, bias, mask, stride, padding, dilation)
+
+
+def strict_ms_deform_attn(
+    value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    sampling_locations: Tensor, attention_weights: Tensor,
+) -> Tensor:  # fmt: skip
+    locations = _finite_or_far(sampling_locations)
+    return ms_deform_attn(value, spatial_shapes, level_start_index, locations, attention_weights)
+
+
+def _finite_or_far(places: Tensor) -> Tensor:
+    return places.to(compute_dtype(places)).where(places.abs() < math.inf, -(2.0**30))
+
+
 def _neighbours(location: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
     """The two cells around each location along an axis, with their shares and whether they are on the map."""
     position = location * size.to(location.dtype) - 0.5

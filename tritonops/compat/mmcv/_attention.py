@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tritonops.ops.attention import ms_deform_attn
+from tritonops.ops.attention import checked_attention, strict_ms_deform_attn
 
 
 class MultiScaleDeformableAttnFunction:
@@ -17,7 +17,9 @@ class MultiScaleDeformableAttnFunction:
         attention_weights: Tensor,
         im2col_step: int | Tensor,
     ) -> Tensor:
-        """`tritonops.ms_deform_attn`. `im2col_step` is ignored: in MMCV it only sets the images that a launch takes."""
-        return ms_deform_attn(
-            value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
-        )
+        """`tritonops.ms_deform_attn`, but as in MMCV a sample that isn't finite, or lies at exactly -1, is skipped.
+
+        `im2col_step` is ignored: in MMCV it only sets the images that a launch takes.
+        """
+        levels = value_spatial_shapes, value_level_start_index
+        return strict_ms_deform_attn(*checked_attention(value, *levels, sampling_locations, attention_weights))

@@ -46,6 +46,7 @@ class Samples(NamedTuple):
 class Levels(NamedTuple):
     shapes: Any
     starts: Any
+    strict: Any  # 1 if a sample counts only where it is finite and past -1, as in MMCV
     shape_stride: Any
     side_stride: Any
     start_stride: Any
@@ -87,8 +88,9 @@ def attend_kernel(
                 point = first_point + tl.arange(0, POINTS)
                 place, live = (image, query, head, level, point), real[:, None] & (point < sizes.points)[None, :]
                 x, y, weight = _load_samples(locations, weights, place, sizes, live, DTYPE)
-                weight = tl.where(all_finite((x, y)) & fits, weight, float("nan"))
-                cell, on_map, down, right = _locate(x, y, start, height, width)
+                weight = tl.where(all_finite((x, y)), weight, tl.where(levels.strict != 0, 0.0, float("nan")))
+                weight = tl.where(fits, weight, float("nan"))
+                cell, on_map, down, right = _locate(x, y, start, height, width, levels.strict)
                 shares = _shares(down, right)
                 for corner in tl.static_range(4):
                     found = read_rows(maps, value, cell[corner], on_map[corner], channel, present).to(DTYPE)
@@ -122,7 +124,7 @@ def attend_count_kernel(
                 place = image, query, head, level, point
                 live = (query < sizes.queries)[:, None] & (point < sizes.points)[None, :]
                 x, y, _weight = _load_samples(locations, weights, place, sizes, live, DTYPE)
-                cell, on_map, _down, _right = _locate(x, y, start, height, width)
+                cell, on_map, _down, _right = _locate(x, y, start, height, width, levels.strict)
                 used = _by_corner(on_map)
                 ticket = tl.atomic_add(counts + _by_corner(cell), 1, used, sem="relaxed")
                 tl.store(crowds.tickets + 4 * _flat_index(place, sizes)[:, :, None] + tl.arange(0, 4), ticket, used)
@@ -162,7 +164,7 @@ def attend_backward_kernel(
             point = first_point + tl.arange(0, POINTS)
             place, live = (image, query, head, level, point), real[:, None] & (point < sizes.points)[None, :]
             x, y, weight = _load_samples(locations, weights, place, sizes, live, DTYPE)
-            cell, on_map, down, right = _locate(x, y, start, height, width)
+            cell, on_map, down, right = _locate(x, y, start, height, width, levels.strict)
             shares = _shares(down, right)
             sample = _flat_index(place, sizes)
 
@@ -263,17 +265,17 @@ def _addresses(samples, place) -> tl.tensor:
 
 
 @triton.jit
-def _locate(x, y, start, height, width) -> tuple[tl.tensor, ...]:
+def _locate(x, y, start, height, width, strict) -> tuple[tl.tensor, ...]:
     """A sample's four cells in reading order, which are on the map, and how far down and right of the first it is."""
-    row, down, has_upper, has_lower = _axis(y, height)
-    column, right, has_left, has_right = _axis(x, width)
+    row, down, has_upper, has_lower = _axis(y, height, strict)
+    column, right, has_left, has_right = _axis(x, width, strict)
     first = start + row * width + column
     on_map = has_upper & has_left, has_upper & has_right, has_lower & has_left, has_lower & has_right
     return (first, first + 1, first + width, first + width + 1), on_map, down, right
 
 
 @triton.jit
-def _axis(location, size) -> tuple[tl.tensor, ...]:
+def _axis(location, size, strict) -> tuple[tl.tensor, ...]:
     """The cell before a location, the fraction of the way to the next, and whether each of the two exists.
 
     The position is `location * size - 0.5`. Rounded to float32 it could cross a cell's centre, where the slope jumps,
@@ -288,8 +290,8 @@ def _axis(location, size) -> tuple[tl.tensor, ...]:
         rest = tl.where(product < 0, product + 0.5, product - whole - 0.5) + product_error(location, side, product)
         whole = whole.to(tl.int32)
     carry = tl.floor(rest)
-    cell = whole + carry.to(tl.int32)
-    return cell, rest - carry, (cell >= 0) & (cell < size), (cell >= -1) & (cell < size - 1)
+    cell, least = whole + carry.to(tl.int32), tl.where(rest == carry, strict - 1, -1)
+    return cell, rest - carry, (cell >= 0) & (cell < size), (cell >= least) & (cell < size - 1)
 
 
 @triton.jit

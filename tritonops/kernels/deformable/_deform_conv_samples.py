@@ -23,6 +23,7 @@ class Window(NamedTuple):
 
     rows: Any
     columns: Any
+    strict: Any  # 1 if a sample counts only where it is finite and past -1, as in MMCV
     top: Any
     left: Any
     kernel_height: Any
@@ -67,11 +68,11 @@ def deform_sample_kernel(
     place, y, x = _unmoved(sample, offset_group, window)
     y, x, down, right, finite = _moved(y, x, place, live, offset, DTYPE)
     scale = _scale(place, live, mask, DTYPE)
-    scale = tl.where(finite, scale, float("nan"))
+    scale = tl.where(finite, scale, tl.where(window.strict != 0, 0.0, float("nan")))
     if headroom is not None:
         scale /= tl.load(headroom, again != 0, 1)
     shares = (1 - down) * (1 - right), (1 - down) * right, down * (1 - right), down * right
-    on_map = _corners_on_map(y, x, sizes.height, sizes.width, live & finite)
+    on_map = _corners_on_map(y, x, down, right, sizes, window.strict, live & finite)
     features += ((place[0] * sizes.height + y) * sizes.width + x) * sizes.channels
 
     peaks, first = tl.zeros((SAMPLES, CHANNELS), DTYPE), 0
@@ -119,7 +120,7 @@ def deform_slope_kernel(
     place, y, x = _unmoved(sample, offset_group, window)
     y, x, down, right, finite = _moved(y, x, place, live, offset, DTYPE)
     scale = _scale(place, live, mask, DTYPE)
-    on_map = _corners_on_map(y, x, sizes.height, sizes.width, live & finite)
+    on_map = _corners_on_map(y, x, down, right, sizes, window.strict, live & finite)
     features += ((place[0] * sizes.height + y) * sizes.width + x) * sizes.channels
 
     shares = (1 - down) * (1 - right), (1 - down) * right, down * (1 - right), down * right
@@ -202,10 +203,11 @@ def _scale(place, live, mask, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _corners_on_map(y, x, height, width, valid) -> tuple[tl.tensor, ...]:
+def _corners_on_map(y, x, y_fraction, x_fraction, sizes, strict, valid) -> tuple[tl.tensor, ...]:
     """Corners are numbered in reading order."""
-    upper, lower = valid & (y >= 0) & (y < height), valid & (y >= -1) & (y < height - 1)
-    left, right = (x >= 0) & (x < width), (x >= -1) & (x < width - 1)
+    least_y, least_x = tl.where(y_fraction == 0, strict - 1, -1), tl.where(x_fraction == 0, strict - 1, -1)
+    upper, lower = valid & (y >= 0) & (y < sizes.height), valid & (y >= least_y) & (y < sizes.height - 1)
+    left, right = (x >= 0) & (x < sizes.width), (x >= least_x) & (x < sizes.width - 1)
     return upper & left, upper & right, lower & left, lower & right
 
 

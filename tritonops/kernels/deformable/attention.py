@@ -5,6 +5,7 @@ Under `torch.use_deterministic_algorithms` that gradient instead sorts the sampl
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,12 +48,14 @@ def ms_deform_attn(
     level_start_index: Tensor,
     sampling_locations: Tensor,
     attention_weights: Tensor,
+    *,
+    strict: bool = False,
 ) -> Tensor:
     shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     out = empty_attention_output(value, weights)
     if not (out.numel() and weights.numel()):
         return out.zero_()
-    grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    grid, sampling = _sampling(value, shapes, starts, locations, weights, strict)
     sizes = sampling[4]
     attend_kernel.launch(grid, out, *sampling, sizes.levels * (sizes.points + MAX_POINTS) > SHORT_SUM)
     return out
@@ -60,7 +63,7 @@ def ms_deform_attn(
 
 def ms_deform_attn_backward(
     grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
-    sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
+    sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool], *, strict: bool = False,
 ) -> AttentionGradients:  # fmt: skip
     shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     if not (value.numel() and weights.numel()):
@@ -77,11 +80,12 @@ def ms_deform_attn_backward(
         for first in range(0, value.shape[0], step):
             batch = slice(first, first + step)
             gradients = value_grad[batch], location_grad[batch], weight_grad[batch]
-            _sort_and_gather(gradients, grad[batch], value[batch], shapes, starts, locations[batch], weights[batch])
+            samples = locations[batch], weights[batch]
+            _sort_and_gather(gradients, grad[batch], value[batch], shapes, starts, *samples, strict)
         return value_grad, location_grad, weight_grad
 
     dtype = compute_dtype(value, locations, weights)
-    grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    grid, sampling = _sampling(value, shapes, starts, locations, weights, strict)
     images, cells, heads, channels = value.shape
     # The sums come first, so that the device clears them while the host prepares the rest.
     if wanted[0] and weights.numel() > TERMS.value * images * heads:
@@ -99,6 +103,10 @@ def ms_deform_attn_backward(
             (crowds.spare_count,), sums, crowds, cells, heads, channels, _block(channels, MAX_CHANNELS)
         )
     return sums if dtype == value.dtype else sums.to(value.dtype), location_grad, weight_grad
+
+
+strict_ms_deform_attn = partial(ms_deform_attn, strict=True)
+strict_ms_deform_attn_backward = partial(ms_deform_attn_backward, strict=True)
 
 
 def _clear_and_count(sums: Tensor, samples: int, programs: int, sampling: tuple[Any, ...]) -> Crowds:
@@ -119,7 +127,7 @@ def _clear_and_count(sums: Tensor, samples: int, programs: int, sampling: tuple[
 
 def _sort_and_gather(
     gradients: AttentionGradients, grad: Tensor,
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor,
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, strict: bool,
 ) -> None:  # fmt: skip
     """Fills `gradients` without atomics."""
     images, cells, heads, channels = value.shape
@@ -127,7 +135,7 @@ def _sort_and_gather(
     key_count, pair_count = images * heads * (cells + 1), 2 * weights.numel()
     keys = value.new_empty(pair_count, dtype=torch.int32 if key_count < 2**30 else torch.int64)
     factors = value.new_empty(pair_count, 2, dtype=compute_dtype(value, locations, weights))
-    grid, sampling = _sampling(value, shapes, starts, locations, weights)
+    grid, sampling = _sampling(value, shapes, starts, locations, weights, strict)
     value_grad, *slopes = [gradient if gradient.numel() else None for gradient in gradients]
     upstream, crowd = _by_head(grad, channels), tuning().ms_deform_attn_backward_crowd
     attend_backward_kernel.launch(grid, None, None, *slopes, keys, factors, upstream, *sampling)
@@ -141,7 +149,7 @@ def _sort_and_gather(
 
 
 def _sampling(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, strict: bool
 ) -> tuple[tuple[int], tuple[Any, ...]]:
     """The grid of a kernel that visits every sample, and the arguments that locate them."""
     images, cells, heads, channels = value.shape
@@ -149,7 +157,7 @@ def _sampling(
     point_block = _block(points, MAX_POINTS)
     query_block = tuning().ms_deform_attn_samples // point_block
     return list_grid(images * heads, queries, query_block), (
-        Rows(value, *value.stride()), Levels(shapes, starts, *shapes.stride(), *starts.stride()),
+        Rows(value, *value.stride()), Levels(shapes, starts, int(strict), *shapes.stride(), *starts.stride()),
         locations if locations.is_contiguous() else Samples(locations, *locations.stride()),
         weights if weights.is_contiguous() else Samples(weights, *weights.stride()),
         Sizes(cells, queries, heads, levels, points),

@@ -8,6 +8,7 @@ enters as two parts, each of which meets the same weight: the result is that of 
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,10 +40,10 @@ class _Convolution:
 
     def __init__(
         self, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
-        stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+        stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], strict: bool,
     ) -> None:  # fmt: skip
         self.input, self.offset, self.mask = input, offset, mask
-        self.stride, self.padding, self.dilation = stride, padding, dilation
+        self.stride, self.padding, self.dilation, self.strict = stride, padding, dilation, strict
         self.dtype = compute_dtype(*[tensor for tensor in (input, offset, weight, bias, mask) if tensor is not None])
         self.outputs, self.group_channels, *self.kernel_size = weight.shape
         self.channels, self.taps = input.shape[1], weight.shape[2] * weight.shape[3]
@@ -106,7 +107,7 @@ class _Convolution:
         offset, mask = self.offset[tile], None if self.mask is None else self.mask[tile]
         images, _, rows, columns = offset.shape
         top, left = tile[2].start * self.stride[0] - self.padding[0], tile[3].start * self.stride[1] - self.padding[1]
-        window = Window(rows, columns, top, left, *self.kernel_size, *self.stride, *self.dilation)
+        window = Window(rows, columns, int(self.strict), top, left, *self.kernel_size, *self.stride, *self.dilation)
         sizes = Sizes(images * rows * columns * self.taps, self.group_channels, self.offset_channels, *features.shape)
         block = self.settings.deform_conv2d_samples
         return list_grid(self.offset_groups, sizes.samples, block), window, sizes, (
@@ -126,12 +127,12 @@ def _even_step(length: int, limit: int) -> int:
 
 def deform_conv2d(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
-    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+    stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], *, strict: bool = False,
 ) -> Tensor:  # fmt: skip
     out = empty_deform_conv_output(input, offset, weight)
     if not (out.numel() and weight.numel()):
         return out.zero_() if bias is None else out.copy_(bias[:, None, None])
-    convolution = _Convolution(input, offset, weight, bias, mask, stride, padding, dilation)
+    convolution = _Convolution(input, offset, weight, bias, mask, stride, padding, dilation, strict)
     matrices = convolution.matrices(convolution.parts)
     with torch.autocast(input.device.type, enabled=False):
         for _, features, tiles in convolution.batches():
@@ -150,6 +151,7 @@ def deform_conv2d(
 def deform_conv2d_backward(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],
+    *, strict: bool = False,
 ) -> DeformConvGradients:  # fmt: skip
     gradients = empty_deform_conv_gradients((input, offset, weight, bias, mask), wanted)
     input_grad, offset_grad, weight_grad, bias_grad, mask_grad = gradients
@@ -161,7 +163,7 @@ def deform_conv2d_backward(
             gradient.zero_()
         return gradients
 
-    convolution = _Convolution(input, offset, weight, bias, mask, stride, padding, dilation)
+    convolution = _Convolution(input, offset, weight, bias, mask, stride, padding, dilation, strict)
     matrices = convolution.matrices(1) if wants_input or wants_offset or wants_mask else None
     matrix_grad = None
     with torch.autocast(input.device.type, enabled=False):
@@ -188,3 +190,7 @@ def deform_conv2d_backward(
         parts = matrix_grad.view(convolution.outputs, *convolution.kernel_size, convolution.parts, -1)
         weight_grad.copy_((parts.sum(3) if convolution.parts > 1 else parts.squeeze(3)).permute(0, 3, 1, 2))
     return gradients
+
+
+strict_deform_conv2d = partial(deform_conv2d, strict=True)
+strict_deform_conv2d_backward = partial(deform_conv2d_backward, strict=True)
