@@ -42,8 +42,21 @@ def test_indices_outside_the_cloud(route, dtype):
 def test_stacked_by_hand(route):
     features, indices = torch.tensor([[1.0], [2], [3], [4], [5]]), torch.tensor([[1, 2], [0, -1], [2, 2], [0, 0]]).int()
     call = with_gradient(mmcv.grouping_operation, torch.ones_like)
-    expected = torch.tensor([[[2, nan]], [[3, 0]], [[5, 5]], [[nan, nan]]]), torch.tensor([[0.0], [1], [1], [0], [2]])
+    expected = torch.tensor([[[2.0, 0]], [[3, 0]], [[5, 5]], [[0, 0]]]), torch.tensor([[0.0], [1], [1], [0], [2]])
     assert_same(route(call, features, indices, counts(2, 0, 3), counts(1, 0, 2)), expected)
+
+
+def test_an_index_past_a_stacked_cloud_reads_zero(route):
+    features, ones = torch.tensor([[5.0], [7]]), counts(1, 1)
+    assert not route(mmcv.grouping_operation, features, torch.tensor([[1], [1]]).int(), ones, ones).any()
+
+
+def test_the_ball_of_an_empty_cloud_groups_to_zeros(route):
+    def call(points, centres, *stack):
+        return mmcv.grouping_operation(points, mmcv.ball_query(0, 1, 2, points, centres, *stack), *stack)
+
+    grouped = route(call, torch.ones(1, 3), torch.ones(2, 3), counts(0, 1), counts(1, 1))
+    assert_same(grouped, torch.stack([torch.zeros(3, 2), torch.ones(3, 2)]))
 
 
 @pytest.mark.parametrize(("shape", "results"), [((2, 9, 17), (27, 10)), ((1, 33, 3), (11, 9))])

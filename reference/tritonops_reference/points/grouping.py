@@ -1,4 +1,4 @@
-"""Reads the features of points by index. A negative index reads 0, and one past its cloud NaN."""
+"""Reads the features of points by index. A negative index reads 0, and one past its cloud NaN, or in a stack 0."""
 
 import numpy as np
 
@@ -56,9 +56,9 @@ def _columns(indices: Array, points: int) -> Array:
 
 
 def _joined(indices: Array, point_counts: Array, row_counts: Array, points: int) -> Array:
-    """Indices into each cloud as [1, M * S, 1] indices into the whole stack."""
+    """Indices into each cloud as [1, M * S, 1] indices into the whole stack, with -1 for those outside their cloud."""
     first, count = np.zeros((2, len(indices), 1), np.int64)
     for cloud, rows in zip(slices_of(point_counts), slices_of(row_counts), strict=True):
         members = range(points)[cloud]
         first[rows], count[rows] = members.start, len(members)
-    return np.where(indices < 0, -1, np.where(indices < count, first + indices, points)).reshape(1, indices.size, 1)
+    return np.where((indices >= 0) & (indices < count), first + indices, -1).reshape(1, indices.size, 1)

@@ -66,7 +66,8 @@ def gather_kernel(out, features, indices, weights, stack, sizes, DTYPE: tl.const
         index = _load_tap(indices, batch, place, tap, live).to(tl.int64)
         source = features.data + batch * features.batch_stride + (first + index) * features.column_stride
         weight = 1 if weights is None else tl.where(index < 0, 0, _load_tap(weights, batch, place, tap, live).to(DTYPE))
-        taps += ((source, live & (index >= 0) & (index < count), tl.where(index < 0, 0, float("nan")), weight),)  # type: ignore[assignment]
+        otherwise = tl.where(index < 0, 0, float("nan")) if stack is None else 0.0
+        taps += ((source, live & (index >= 0) & (index < count), otherwise, weight),)  # type: ignore[assignment]
 
     target = out + batch * sizes.channels * sizes.results + place
     channel = block * READ_CHANNELS
