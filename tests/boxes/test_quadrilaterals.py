@@ -92,3 +92,15 @@ def test_batched_nms_is_greedy_by_shapelys_overlaps(shapely):
     assert indices.tolist() == kept[:90]
     assert_same(result, torch.cat([dets, scores[:, None]], 1)[indices])
     assert mmcv.batched_nms(dets, scores, classes, None)[0].shape == (300, 9)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [(torch.float32, (1e-36, 1e-24, 1e30, 8e37)), (torch.float64, (1e-300, 1e-170, 1e170, 4e307))]
+)
+def test_points_in_polygons_of_any_size(route, dtype, sizes):
+    diamond = torch.tensor([[-4.0, 0], [0, -4], [4, 0], [0, 4]], dtype=dtype)
+    points = torch.tensor([[0.0, 0], [1, 2], [-3, 0.5], [3, 3], [-2, 2]], dtype=dtype)  # the last is on an edge
+    for stretch in *((size, size) for size in sizes), (sizes[0], sizes[-1]):
+        scale = torch.tensor(stretch, dtype=dtype)
+        inside = route(mmcv.points_in_polygons, points * scale, (diamond * scale).view(1, 8))
+        assert inside.flatten().tolist() == [1, 1, 1, 0, 0], stretch

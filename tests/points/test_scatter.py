@@ -104,3 +104,15 @@ def test_the_module_takes_a_batch_in_one_call(route, average):
     assert ran == {"scatter_points": 1}
     clouds = [by_loop(feats[coors[:, 0] == cloud], coors[coors[:, 0] == cloud], reduce_type) for cloud in range(3)]
     assert_same((voxels, cells), tuple(torch.cat([cloud[part] for cloud in clouds]) for part in (0, 1)))
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.float32, 3e38), (torch.float64, 1.7e308)])
+def test_sums_that_overflow_only_on_the_way(route, dtype, large):
+    tiny = torch.finfo(dtype).tiny
+    feats = torch.tensor([[large, tiny, torch.inf]], dtype=dtype).repeat(66, 1)
+    coors = torch.tensor([[0]] * 2 + [[1]] * 64).int()  # the second voxel spans three chunks
+    means = route(mmcv.dynamic_scatter, feats, coors, "mean")[0]
+    torch.testing.assert_close(means, feats[:2], rtol=1e-5, atol=0)
+    feats[2:4] *= -1
+    sums = route(mmcv.dynamic_scatter, feats[2:5, :1].repeat(1, 2), coors[2:5], "sum")[0]
+    torch.testing.assert_close(sums, feats[2:3, :1].repeat(1, 2), rtol=1e-5, atol=0)

@@ -79,11 +79,14 @@ def points_in_polygons(points: Array, polygons: Array) -> Array:
     points, polygons = points.astype(dtype), polygons.astype(dtype)
     for rows, columns in meeting_hulls(np.tile(points, 4), polygons):
         point, polygon = points[rows], polygons[columns]
-        x1, y1 = spokes = (polygon.reshape(-1, 4, 2) - point[:, None]).T
+        low, high = _hulls(polygon)
+        # Each axis is stretched by a power of two, so that the products below neither overflow nor vanish.
+        most = np.finfo(dtype).maxexp
+        powers = np.minimum(most // 2 - 5 - np.frexp(np.maximum(abs(low), abs(high)))[1], most - 1).T[:, None]
+        x1, y1 = spokes = (np.ldexp(polygon.reshape(-1, 4, 2), powers) - np.ldexp(point[:, None], powers)).T
         x2, y2 = np.roll(spokes, -1, 1)
         turn = x1 * y2 - y1 * x2
         odd = np.logical_xor.reduce(((y1 < 0) != (y2 < 0)) & ((turn > 0) == (y1 < 0)))
         clear = ((turn != 0) | (x1 * x2 + y1 * y2 > 0)).all(0)
-        low, high = _hulls(polygon)
         out[rows, columns] = odd & clear & ((low < point.T) & (high > point.T)).all(0)
     return out

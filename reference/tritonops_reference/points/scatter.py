@@ -34,9 +34,17 @@ def scatter_points(feats: Array, coors: Array, reduce_type: str) -> tuple[Array,
             reduced[:, block], winners[:, block] = maxima.T, np.where(earliest < len(feats), earliest, -1).T
         else:
             with np.errstate(all="ignore"):
-                sums = np.add.reduceat(values, starts, 1, np.float64)
-                reduced[:, block] = (sums / sizes if reduce_type == "mean" else sums).T
+                reduced[:, block] = _sums(values, starts, sizes if reduce_type == "mean" else 1).T
     return reduced, coors[members[starts]], owners, spans.astype(np.int32), winners
+
+
+def _sums(values: Array, starts: Array, divisors: Array | int) -> Array:
+    """Of the runs in each row, divided. A sum that overflows on the way is taken again from smaller terms."""
+    sums = np.add.reduceat(values, starts, 1, np.float64) / divisors
+    if np.isfinite(sums).all():
+        return sums
+    smaller = np.add.reduceat(np.ldexp(values.astype(np.float64), -32), starts, 1) / divisors
+    return np.where(np.isfinite(sums), sums, np.ldexp(smaller, 32))
 
 
 def scatter_points_backward(grad: Array, owners: Array, spans: Array | None, winners: Array | None) -> Array:

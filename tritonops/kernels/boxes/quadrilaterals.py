@@ -89,9 +89,14 @@ def points_in_polygons_kernel(out, points, polygons, rows, columns, DTYPE: tl.co
         pending |= tl.where((x > left) & (x < right) & (y > top) & (y < bottom), 1 << bit, 0).to(tl.uint32)
 
     inside = tl.zeros_like(pending)
+    x_scale, y_scale = _safe_scale(left, right), _safe_scale(top, bottom)
+    scaled = ()
+    for i in tl.static_range(4):
+        scaled += (q[2 * i] * x_scale, q[2 * i + 1] * y_scale)  # type: ignore[assignment]
     while tl.max(pending) != 0:
         row, rest = lowest_bit(pending), pending & (pending - 1)
-        inside |= tl.where(_encloses(q, tl.gather(own_x, row, 0), tl.gather(own_y, row, 0)), pending ^ rest, 0)
+        holds = _encloses(scaled, tl.gather(own_x, row, 0) * x_scale, tl.gather(own_y, row, 0) * y_scale)
+        inside |= tl.where(holds, pending ^ rest, 0)
         pending = rest
     out += first_row * columns + column
     stored = tl.where(column < columns, tl.minimum(rows - first_row, POINTS), 0).to(tl.int32)
@@ -104,6 +109,16 @@ def points_in_polygons_kernel(out, points, polygons, rows, columns, DTYPE: tl.co
 def _load_points(points, row, rows, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     at = points.data + row * points.row_stride
     return tl.load(at, row < rows, 0).to(DTYPE), tl.load(at + points.column_stride, row < rows, 0).to(DTYPE)
+
+
+@triton.jit
+def _safe_scale(low, high) -> tl.tensor:
+    """The power of two that takes an axis of a hull to just under the size at which products of sides overflow."""
+    WIDE: tl.constexpr = low.dtype == tl.float64
+    FRACTION: tl.constexpr = 52 if WIDE else 23
+    BIAS: tl.constexpr = 1023 if WIDE else 127
+    exponent = tl.maximum(tl.abs(low), tl.abs(high)).to(tl.int64 if WIDE else tl.int32, bitcast=True) >> FRACTION
+    return (tl.minimum(-exponent + (2 * BIAS + BIAS // 2 - 5), 2 * BIAS) << FRACTION).to(low.dtype, bitcast=True)
 
 
 @triton.jit

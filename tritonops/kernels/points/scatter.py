@@ -4,6 +4,8 @@ The sorted points are cut into chunks of equal length, whatever voxels they are 
 one chunk. A voxel strictly inside a chunk is finished there. The chunk's first and last may go on in its neighbours, so
 it passes those two on, as entries of a list that is 16 times shorter. The same kernel reduces that list, until one
 chunk is left. So every thread has the same work however the points crowd, and sums are trees of a fixed shape.
+
+Beside each sum runs a `SHRUNK` one that can't overflow. It gives the result where the plain one did.
 """
 
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from tritonops.kernels.points._voxel_runs import voxel_runs
 
 CHUNK = 32
 THREADS = 128
+SHRUNK = tl.constexpr(2.0**-32)
 
 
 class Partial(NamedTuple):
@@ -46,21 +49,21 @@ def scatter_points(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Tens
 def _reduce(
     values: Tensor, order: Tensor | None, ranks: Tensor, out: Tensor, winners: Tensor | None, spans: Tensor | None
 ) -> None:
-    dtype, channels, holders = compute_dtype(values), values.shape[1], None
+    dtype, channels, notes = compute_dtype(values), values.shape[1], None
     width = _width(channels)
     while True:
         count = values.shape[0]
         chunks = cdiv(count, CHUNK)
         rest = Partial(ranks.new_empty(2 * chunks), values.new_empty(2 * chunks, channels, dtype=dtype))
-        rest_holders = None if winners is None else ranks.new_empty(2 * chunks, channels)
+        rest_notes = (rest.totals if winners is None else ranks).new_empty(2 * chunks, channels)
         grid = (cdiv(chunks, THREADS // width) * cdiv(channels, width),)
-        inputs, outputs = (Matrix(values, *values.stride()), order, ranks, holders), (out, winners, spans)
+        inputs, outputs = (Matrix(values, *values.stride()), order, ranks, notes), (out, winners, spans)
         _reduce_kernel.launch(
-            grid, *inputs, *outputs, rest, rest_holders, count, channels, CHUNK, THREADS // width, width
+            grid, *inputs, *outputs, rest, rest_notes, count, channels, CHUNK, THREADS // width, width
         )
         if chunks == 1:
             return
-        (ranks, values), order, holders = rest, None, rest_holders
+        (ranks, values), order, notes = rest, None, rest_notes
 
 
 def scatter_points_backward(grad: Tensor, owners: Tensor, spans: Tensor | None, winners: Tensor | None) -> Tensor:
@@ -86,12 +89,12 @@ def _reduce_kernel(
     values,
     order,  # the row of `values` at each entry; None if that is the entry itself
     ranks,
-    holders,  # the point that each of `values` came from; None if that is its row
+    notes,  # for each of `values`, its shrunk sum or the point that it came from; None if they are the features
     out,
     winners,  # None unless it is a maximum
     spans,  # None unless it is a mean
     rest,
-    rest_holders,
+    rest_notes,
     count,
     channels,
     CHUNK: tl.constexpr,
@@ -110,41 +113,48 @@ def _reduce_kernel(
     first, last = tl.load(ranks + entry, active, -1), tl.load(ranks + end - 1, active, -1)
     passed_on, column = 2 * chunk.to(tl.int64) * channels + channel, values.data + channel * values.column_stride
 
-    rank, total, winner = first, tl.full(lane.shape, NOTHING, DTYPE), tl.full(lane.shape, -1, tl.int32)
+    blank = tl.full(lane.shape, 0 if winners is None else -1, rest_notes.dtype.element_ty)
+    rank, total, note = first, tl.full(lane.shape, NOTHING, DTYPE), blank
     row = entry.to(tl.int64) if order is None else tl.load(order + entry, active, 0)
     steps = tl.minimum(count, CHUNK)
     while steps > 0:
         # The next entry's indices are asked for beside this one's value, so that a step waits for memory once.
         value = tl.load(column + row * values.row_stride, rank > 0, 0).to(DTYPE)
-        holder = row.to(tl.int32) if holders is None else tl.load(holders + row * channels + channel, rank > 0, -1)
+        if notes is None:
+            noted = value * SHRUNK if winners is None else row.to(tl.int32)
+        else:
+            noted = tl.load(notes + row * channels + channel, rank > 0, blank)
         entry += 1
         next_rank = tl.load(ranks + entry, entry < end, -1)
         row = entry.to(tl.int64) if order is None else tl.load(order + entry, entry < end, 0)
         if winners is None:
-            total += value
+            total, note = total + value, note + noted
         else:
-            wins = (value > total) | ((value == total) & (winner < 0))
-            total, winner = tl.where(wins, value, total), tl.where(wins, holder, winner)
+            wins = (value > total) | ((value == total) & (note < 0))
+            total, note = tl.where(wins, value, total), tl.where(wins, noted, note)
 
         closes, voxel = (rank > 0) & (rank != next_rank), rank.to(tl.int64) - 1
         whole = ((rank != first) & (rank != last)) | (count <= CHUNK)
         result, aside = total, passed_on + tl.where(rank == first, 0, channels)
-        if spans is not None:
-            size = tl.load(spans + 2 * voxel + 1, closes & whole, 1) - tl.load(spans + 2 * voxel, closes & whole, 0)
-            result = divide(total, size.to(DTYPE))
+        if winners is None:
+            fits = tl.abs(total) < INFINITY
+            result = tl.where(fits, total, note)
+            if spans is not None:
+                size = tl.load(spans + 2 * voxel + 1, closes & whole, 1) - tl.load(spans + 2 * voxel, closes & whole, 0)
+                result = divide(result, size.to(DTYPE))
+            result = tl.where(fits, result, result * (1 / SHRUNK))
         tl.store(out + voxel * channels + channel, result, closes & whole)
         tl.store(rest.totals + aside, total, closes & ~whole)
+        tl.store(rest_notes + aside, note, closes & ~whole)
         if winners is not None:
-            tl.store(winners + voxel * channels + channel, winner, closes & whole)
-            tl.store(rest_holders + aside, winner, closes & ~whole)
+            tl.store(winners + voxel * channels + channel, note, closes & whole)
         restarts = rank != next_rank
-        rank, total, winner = next_rank, tl.where(restarts, NOTHING, total), tl.where(restarts, -1, winner)
+        rank, total, note = next_rank, tl.where(restarts, NOTHING, total), tl.where(restarts, blank, note)
         steps -= 1
 
     # A chunk inside one voxel has nothing for its second entry.
     tl.store(rest.totals + passed_on + channels, tl.full(lane.shape, NOTHING, DTYPE), active & (first == last))
-    if winners is not None:
-        tl.store(rest_holders + passed_on + channels, -1, active & (first == last))
+    tl.store(rest_notes + passed_on + channels, blank, active & (first == last))
     tl.store(rest.ranks + 2 * chunk, first, active & (channel == 0))
     tl.store(rest.ranks + 2 * chunk + 1, last, active & (channel == 0))
 
