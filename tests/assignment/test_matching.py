@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torchvision.models.detection._utils import Matcher
 
 from tests.support.routes import compiled_only
-from tritonops import match_boxes
+from tritonops import match_boxes, max_iou_assign
 from tritonops._cases.assignment.matching import scene
 from tritonops._cases.inputs import clustered_boxes
 
@@ -47,3 +47,10 @@ def test_non_finite_boxes_take_no_part(route, odd):
     truths, anchors = (torch.cat([torch.tensor([odd]), boxes]) for boxes in (TRUTHS, ANCHORS))
     assert route(match_boxes, truths, anchors, 0.5, 0.25, True).tolist() == [-1, 1, 1, -2, 2, -1]
     assert route(match_boxes, truths[:1], anchors, 0, 0, True).tolist() == [-1] * 6
+
+
+def test_max_iou_assign_takes_a_range_for_background_and_no_truth_of_any_shape(route):
+    truth = torch.tensor([[0.0, 0, 8, 1]])
+    anchors = torch.tensor([[0.0, 0, width, 1] for width in (1, 2, 3, 4, 6)])  # IoUs in eighths
+    assert route(max_iou_assign, truth, anchors, 0.7, (0.25, 0.5)).gt_inds.tolist() == [-1, 0, 0, -1, 1]
+    assert route(max_iou_assign, torch.tensor([]), anchors, 0.7, (0.25, 0.5)).gt_inds.tolist() == [0] * 5

@@ -1,11 +1,12 @@
 """Assigning anchors to ground truth."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import check_tensor, checked_flag, checked_float, detached
+from tritonops._core.checks import check_tensor, checked_flag, checked_float, detached, no_boxes_as
 from tritonops._core.dtypes import compute_dtype
 from tritonops._core.wrapper import operator
 
@@ -49,7 +50,7 @@ def max_iou_assign(
     gt_boxes: Tensor,
     anchors: Tensor,
     pos_iou_thr: float,
-    neg_iou_thr: float,
+    neg_iou_thr: float | Sequence[float],
     min_pos_iou: float = 0.0,
     match_low_quality: bool = True,
 ) -> MaxIoUAssignment:
@@ -62,7 +63,8 @@ def max_iou_assign(
         gt_boxes: `[G, 4]` as `(x1, y1, x2, y2)`.
         anchors: `[N, 4]` likewise.
         pos_iou_thr: an anchor whose highest IoU is at least this goes to that ground truth, the first of equals.
-        neg_iou_thr: any other whose highest IoU is below this is background.
+        neg_iou_thr: any other whose highest IoU is below this is background. Given a pair, that IoU must also be at
+            least the first number.
         min_pos_iou: the least IoU of a low-quality match.
         match_low_quality: each ground truth in turn takes the anchors that it overlaps most, whoever had them.
 
@@ -70,11 +72,23 @@ def max_iou_assign(
         `gt_inds`, int64 `[N]`: one more than the ground truth's index, 0 for background, or -1 to ignore. And
         `max_overlaps`, `[N]`: each anchor's highest IoU, float64 if either input is and float32 otherwise.
     """
+    gt_boxes, anchors = no_boxes_as(gt_boxes, 4), no_boxes_as(anchors, 4)
     check_tensor("gt_boxes", gt_boxes, "G", 4)
     check_tensor("anchors", anchors, "N", 4)
-    high, low = checked_float("pos_iou_thr", pos_iou_thr), checked_float("neg_iou_thr", neg_iou_thr)
+    high, (floor, low) = checked_float("pos_iou_thr", pos_iou_thr), _background_range(neg_iou_thr)
     claims = checked_float("min_pos_iou", min_pos_iou), checked_flag("match_low_quality", match_low_quality)
-    return MaxIoUAssignment(*_max_iou_assign(detached(gt_boxes), detached(anchors), high, low, *claims))
+    gt_inds, overlaps = _max_iou_assign(detached(gt_boxes), detached(anchors), high, low, *claims)
+    if floor > 0 and gt_boxes.shape[0]:
+        gt_inds = gt_inds.masked_fill((gt_inds == 0) & (overlaps < floor), -1)
+    return MaxIoUAssignment(gt_inds, overlaps)
+
+
+def _background_range(neg_iou_thr: float | Sequence[float]) -> tuple[float, float]:
+    if not isinstance(neg_iou_thr, tuple | list):
+        return 0.0, checked_float("neg_iou_thr", neg_iou_thr)
+    if len(neg_iou_thr) != 2:
+        raise ValueError(f"neg_iou_thr must be a number or a pair, got {len(neg_iou_thr)} values")
+    return checked_float("neg_iou_thr", neg_iou_thr[0]), checked_float("neg_iou_thr", neg_iou_thr[1])
 
 
 @operator("assignment.matching")
