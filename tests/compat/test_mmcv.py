@@ -4,6 +4,7 @@ import pytest
 import torch
 import torchvision
 
+import tritonops
 from tritonops._cases.deformable.deform_conv import convolution
 from tritonops._cases.roi.inputs import feature_map, seeded_rois
 from tritonops.compat import mmcv
@@ -90,3 +91,70 @@ def test_deformable_convolutions(route):
     expected = torchvision.ops.deform_conv2d(input, offset, weight, bias, *steps, mask)
     assert_same(route(mmcv.modulated_deform_conv2d, input, offset, mask, weight, bias, *steps, 2, 4), expected)
     assert route(mmcv.deform_conv2d, input, offset.half(), weight, *steps, 2, 4).dtype == torch.float16
+
+
+@pytest.mark.parametrize("label", [-2, 4])
+def test_focal_loss_refuses_a_label_that_is_no_class(route, label):
+    logits, labels = feature_map(2, 3), torch.tensor([0, label])
+    if route.device != "cpu":
+        pytest.skip("a failed assertion ends the GPU's context")
+    with pytest.raises(ValueError, match="target must hold classes"):
+        route(mmcv.sigmoid_focal_loss, logits, labels)
+
+
+def with_slope(function):
+    def call(place, *others):
+        place = place.clone().requires_grad_()
+        result = function(place, *others)
+        return result.item(), torch.autograd.grad(result, place)[0].flatten().tolist()
+
+    return call
+
+
+# A sample at (y, x) of the map [[3]]: MMCV's value and slopes, and torchvision's where it is finite.
+SAMPLES = [
+    ((-1, 0), (0, [0, 0]), (0, [3, 0])),
+    ((-0.5, -1), (0, [0, 0]), (0, [0, 1.5])),
+    ((-0.75, 0), (0.75, [3, -0.75]), (0.75, [3, -0.75])),
+    ((0, 0), (3, [-3, -3]), (3, [-3, -3])),
+    ((torch.inf, 0), (0, [0, 0]), None),
+    ((0, torch.nan), (0, [0, 0]), None),
+]
+
+
+@pytest.mark.parametrize(("place", "by_mmcv", "by_torchvision"), SAMPLES, ids=str)
+def test_each_convolution_keeps_its_librarys_rule_at_the_rim(route, place, by_mmcv, by_torchvision):
+    tensors = torch.tensor(place).float().view(1, 2, 1, 1), torch.full((1, 1, 1, 1), 3.0), torch.ones(1, 1, 1, 1)
+    for function, expected in (
+        (lambda offset, image, one: mmcv.deform_conv2d(image, offset, one), by_mmcv),
+        (lambda offset, image, one: mmcv.modulated_deform_conv2d(image, offset, one, one), by_mmcv),
+        (lambda offset, image, one: tritonops.deform_conv2d(image, offset, one), by_torchvision),
+    ):
+        assert expected is None or route(with_slope(function), *tensors) == expected
+
+
+@pytest.mark.parametrize(("place", "by_mmcv", "by_grid_sample"), SAMPLES, ids=str)
+def test_each_attention_keeps_its_librarys_rule_at_the_rim(route, place, by_mmcv, by_grid_sample):
+    def attending(function, *step):
+        def call(place, value, shapes, starts, weights):
+            return function(value, shapes, starts, (place.flip(0) + 0.5).view(1, 1, 1, 1, 1, 2), weights, *step)
+
+        levels, value = (torch.tensor([[1, 1]]), torch.tensor([0])), torch.full((1, 1, 1, 1), 3.0)
+        return route(with_slope(call), torch.tensor(place).float(), value, *levels, torch.ones(1, 1, 1, 1, 1))
+
+    assert attending(mmcv.MultiScaleDeformableAttnFunction.apply, 64) == by_mmcv
+    assert by_grid_sample is None or attending(tritonops.ms_deform_attn) == by_grid_sample
+
+
+def test_batched_nms_needs_no_categories_where_it_ignores_them(route):
+    scores, settings = torch.tensor([1.0, 2]), {"iou_threshold": 0.2}
+    assert route(mmcv.batched_nms, BOXES, scores, None, settings, class_agnostic=True)[1].tolist() == [1]
+    assert route(mmcv.batched_nms, BOXES, scores, None, settings | {"class_agnostic": True})[1].tolist() == [1]
+    assert mmcv.batched_nms(BOXES, scores, None, None)[1].tolist() == [1, 0]
+    with pytest.raises(TypeError, match="idxs"):
+        mmcv.batched_nms(BOXES, scores, None, settings)
+
+
+def test_boxes_in_space_may_carry_a_velocity(route):
+    first, second = torch.tensor([[[[0.0, 0, 0, 4, 2, 2, 0, 5, 6]]], [[[1, 0, 0, 4, 2, 2, 0, 7, 8]]]])
+    assert_same(route(mmcv.diff_iou_rotated_3d, first, second), torch.tensor([[0.6]]))

@@ -145,14 +145,14 @@ def _checked_dets(dets: Tensor, scores: Tensor, labels: Tensor | None, numbers: 
 
 
 def batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:
     """`mmcv.ops.batched_nms`: one of the other kinds of NMS, in which only boxes of one category act on each other.
 
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`, or as `nms_rotated` or `nms_quadri` takes them.
         scores: `[N]`.
-        idxs: `[N]` categories.
+        idxs: `[N]` categories. It may be `None` where they play no part.
         nms_cfg: `type` (`"nms"`, the default, `"soft_nms"`, `"nms_rotated"` or `"nms_quadri"`), that function's
             arguments, and optionally `max_num`, `class_agnostic` and `split_thr`. The last is not needed, since memory
             is bounded without it. `None` only sorts the boxes, of any kind.
@@ -163,7 +163,8 @@ def batched_nms(
     """
     check_tensor("boxes", boxes, "N", "K")
     check_tensor("scores", scores, boxes.shape[0])
-    check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
+    if idxs is not None:
+        check_tensor("idxs", idxs, *scores.shape, dtypes=LABEL_TYPES)
     check_one_device(("boxes", "scores", "idxs"), (boxes, scores, idxs))
     if nms_cfg is None:
         return _detections(
@@ -173,7 +174,9 @@ def batched_nms(
         raise TypeError(f"nms_cfg must be a dict or None, got {type(nms_cfg).__name__}")
     options = {"iou_threshold" if key == "iou_thr" else key: value for key, value in nms_cfg.items()}
     kind, max_num = options.pop("type", "nms"), options.pop("max_num", -1)
-    labels = None if checked_flag("class_agnostic", options.pop("class_agnostic", class_agnostic)) else idxs
+    agnostic = checked_flag("class_agnostic", options.pop("class_agnostic", class_agnostic))
+    if idxs is None and not agnostic:
+        raise TypeError("idxs must be a torch.Tensor unless class_agnostic is set, got None")
     options.pop("split_thr", None)
     kind = kind.__name__ if kind in (nms, soft_nms, nms_rotated, nms_quadri) else kind
     if callable(kind) or kind == "nms_match":
@@ -184,7 +187,7 @@ def batched_nms(
         check_choice(f"a key of nms_cfg with type {kind!r}", key, names)
     if kind != "soft_nms" and "iou_threshold" not in options:
         raise ValueError("nms_cfg must have the key 'iou_threshold'")
-    return _detections(select, boxes, scores, labels, max_num, numbers=numbers, **options)
+    return _detections(select, boxes, scores, None if agnostic else idxs, max_num, numbers=numbers, **options)
 
 
 def _detections(

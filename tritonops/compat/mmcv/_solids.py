@@ -39,12 +39,13 @@ def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
     """`mmcv.ops.diff_iou_rotated_3d`: the IoU of each box with its partner, for a loss.
 
     Args:
-        box3d1: `[B, N, 7]`, whose z is their centre.
-        box3d2: `[B, N, 7]`.
+        box3d1: `[B, N, 7]`, whose z is their centre. Further numbers, such as a velocity, are passed over.
+        box3d2: `[B, N, 7]` likewise.
 
     Returns:
         `[B, N]`, with the values and type of `boxes_iou3d`. Differentiable in both.
     """
+    box3d1, box3d2 = _first_seven(box3d1), _first_seven(box3d2)
     check_tensor("box3d1", box3d1, "B", "N", 7)
     check_tensor("box3d2", box3d2, *box3d1.shape)
     check_one_device(("box3d1", "box3d2"), (box3d1, box3d2))
@@ -98,6 +99,10 @@ def points_in_boxes_all(points: Tensor, boxes: Tensor) -> Tensor:
 def points_in_boxes_cpu(points: Tensor, boxes: Tensor) -> Tensor:
     """`mmcv.ops.points_in_boxes_cpu`: `points_in_boxes_all`, on any device."""
     return points_in_boxes_all(points, boxes)
+
+
+def _first_seven(boxes: Tensor) -> Tensor:
+    return boxes[..., :7] if isinstance(boxes, Tensor) and boxes.dim() == 3 and boxes.shape[2] > 7 else boxes
 
 
 def _matrix(boxes_a: Tensor, boxes_b: Tensor, footprints: bool) -> Tensor:
