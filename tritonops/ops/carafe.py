@@ -15,7 +15,7 @@ def carafe(features: Tensor, masks: Tensor, side: int, groups: int, scale: int) 
 
 
 @operator("deformable.carafe")
-def _carafe_backward(
+def carafe_backward(
     grad: Tensor, features: Tensor, masks: Tensor, side: int, groups: int, scale: int, wanted: Sequence[bool]
 ) -> tuple[Tensor, Tensor]:
     return empty_map_gradient(features, wanted[0]), empty_gradient(masks, wanted[1])
@@ -28,7 +28,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (features, masks), (side, groups, scale), wanted = ctx.saved_tensors, ctx.options, list(ctx.needs_input_grad[:2])
-    gradients = _carafe_backward(grad, features, masks, side, groups, scale, wanted)
+    gradients = carafe_backward(grad, features, masks, side, groups, scale, wanted)
     return tuple(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True))
 
 

@@ -18,7 +18,7 @@ def deform_roi_pool(
 
 
 @operator("roi.deform_roi_pool")
-def _deform_roi_pool_backward(
+def deform_roi_pool_backward(
     grad: Tensor, input: Tensor, rois: Tensor, offset: Tensor, scale: float, sampling_ratio: int, gamma: float,
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
@@ -33,7 +33,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (input, rois, offset), wanted = ctx.saved_tensors, [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
     scale, sampling_ratio, gamma = ctx.options
-    input_grad, offset_grad = _deform_roi_pool_backward(grad, input, rois, offset, scale, sampling_ratio, gamma, wanted)
+    input_grad, offset_grad = deform_roi_pool_backward(grad, input, rois, offset, scale, sampling_ratio, gamma, wanted)
     return input_grad if wanted[0] else None, None, offset_grad if wanted[1] else None
 
 

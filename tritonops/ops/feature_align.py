@@ -14,7 +14,7 @@ def rotated_feature_align(features: Tensor, boxes: Tensor, scale: float, points:
 
 
 @operator("deformable.feature_align")
-def _rotated_feature_align_backward(
+def rotated_feature_align_backward(
     grad: Tensor, boxes: Tensor, channels_last: bool, scale: float, points: int
 ) -> Tensor:
     return empty_features(grad, grad.shape, channels_last)
@@ -26,7 +26,7 @@ def _save_boxes(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (_rotated_feature_align_backward(grad, ctx.saved_tensors[0], *ctx.options),)
+    return (rotated_feature_align_backward(grad, ctx.saved_tensors[0], *ctx.options),)
 
 
 rotated_feature_align.register_autograd(_differentiate, _save_boxes)

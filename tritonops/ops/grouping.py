@@ -14,7 +14,7 @@ def gather_points(features: Tensor, indices: Tensor, weights: Tensor | None) -> 
 
 
 @operator("points.grouping")
-def _gather_points_backward(grad: Tensor, indices: Tensor, weights: Tensor | None, points: int) -> Tensor:
+def gather_points_backward(grad: Tensor, indices: Tensor, weights: Tensor | None, points: int) -> Tensor:
     return grad.new_empty(*grad.shape[:2], points)
 
 
@@ -25,7 +25,7 @@ def gather_stacked(features: Tensor, indices: Tensor, point_counts: Tensor, row_
 
 
 @operator("points.grouping")
-def _gather_stacked_backward(
+def gather_stacked_backward(
     grad: Tensor, indices: Tensor, point_counts: Tensor, row_counts: Tensor, points: int
 ) -> Tensor:
     return grad.new_empty(points, grad.shape[1])
@@ -39,5 +39,5 @@ def _differentiate_features(forward: Any, backward: Any, point_axis: int) -> Non
     forward.register_autograd(lambda ctx, grad: (backward(grad, *ctx.saved_tensors, ctx.points),), save)
 
 
-_differentiate_features(gather_points, _gather_points_backward, 2)
-_differentiate_features(gather_stacked, _gather_stacked_backward, 0)
+_differentiate_features(gather_points, gather_points_backward, 2)
+_differentiate_features(gather_stacked, gather_stacked_backward, 0)

@@ -85,7 +85,7 @@ def _focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, sum
 
 
 @operator("losses.losses")
-def _focal_loss_backward(
+def focal_loss_backward(
     grad: Tensor, inputs: Tensor, targets: Tensor, alpha: float, gamma: float, of_targets: bool
 ) -> Tensor:
     """`grad` is a scalar or has the inputs' shape."""
@@ -111,8 +111,8 @@ def _save_inputs(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 def _differentiate_focal(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     (inputs, targets), (alpha, gamma), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
     return (
-        _focal_loss_backward(grad, inputs, targets, alpha, gamma, False) if needed[0] else None,
-        _focal_loss_backward(grad, inputs, targets, alpha, gamma, True) if needed[1] else None,
+        focal_loss_backward(grad, inputs, targets, alpha, gamma, False) if needed[0] else None,
+        focal_loss_backward(grad, inputs, targets, alpha, gamma, True) if needed[1] else None,
     )
 
 

@@ -100,7 +100,7 @@ def pyramid_roi_align(
 
 
 @operator("roi.roi_align")
-def _roi_align_backward(
+def roi_align_backward(
     grad: Tensor, rois: Tensor, templates: list[Tensor], channels_last: list[bool],
     scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,
 ) -> list[Tensor]:  # fmt: skip
@@ -130,7 +130,7 @@ def _save_map(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 
 def _gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
     rois, *templates = ctx.saved_tensors
-    return _roi_align_backward(grad, rois, templates, *ctx.options)
+    return roi_align_backward(grad, rois, templates, *ctx.options)
 
 
 _roi_align.register_autograd(_gradients, _save_map)

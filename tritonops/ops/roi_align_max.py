@@ -17,7 +17,7 @@ def roi_align_max(
 
 
 @operator("roi.roi_align_max")
-def _roi_align_max_backward(
+def roi_align_max_backward(
     grad: Tensor, rois: Tensor, winners: Tensor, shape: Sequence[int], channels_last: bool, scale: float,
     sampling_ratio: int, aligned: bool,
 ) -> Tensor:  # fmt: skip
@@ -33,7 +33,7 @@ def _save_winners(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tenso
 
 def _differentiate(ctx: Any, grad: Tensor | None, _winners_grad: None) -> tuple[Tensor | None]:
     rois, winners = ctx.saved_tensors
-    return (None if grad is None else _roi_align_max_backward(grad, rois, winners, *ctx.options),)
+    return (None if grad is None else roi_align_max_backward(grad, rois, winners, *ctx.options),)
 
 
 roi_align_max.register_autograd(_differentiate, _save_winners)

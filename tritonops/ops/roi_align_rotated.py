@@ -18,7 +18,7 @@ def roi_align_rotated(
 
 
 @operator("roi.roi_align_rotated")
-def _roi_align_rotated_backward(
+def roi_align_rotated_backward(
     grad: Tensor, rois: Tensor, shape: Sequence[int], channels_last: bool,
     scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
 ) -> Tensor:  # fmt: skip
@@ -33,7 +33,7 @@ def _save_rois(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     (rois,) = ctx.saved_tensors
-    return (_roi_align_rotated_backward(grad, rois, *ctx.options),)
+    return (roi_align_rotated_backward(grad, rois, *ctx.options),)
 
 
 roi_align_rotated.register_autograd(_differentiate, _save_rois)

@@ -73,7 +73,7 @@ def unrounded_roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, s
 
 
 @operator("roi.roi_pool")
-def _unrounded_roi_pool_backward(
+def unrounded_roi_pool_backward(
     grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
 ) -> Tensor:
     return empty_features(grad, shape, channels_last)
@@ -94,4 +94,4 @@ def _differentiate(
 
 
 _roi_pool.register_autograd(partial(_differentiate, _roi_pool_backward), _save_argmax)
-unrounded_roi_pool.register_autograd(partial(_differentiate, _unrounded_roi_pool_backward), _save_argmax)
+unrounded_roi_pool.register_autograd(partial(_differentiate, unrounded_roi_pool_backward), _save_argmax)

@@ -12,12 +12,12 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
 
 
 @operator("deformable.rotated_filter")
-def _active_rotated_filter_backward(grad: Tensor, indices: Tensor) -> Tensor:
+def active_rotated_filter_backward(grad: Tensor, indices: Tensor) -> Tensor:
     orientations, height, width, rotations = indices.shape
     return grad.new_empty(grad.shape[0] // rotations, grad.shape[1] // orientations, orientations, height, width)
 
 
 active_rotated_filter.register_autograd(
-    lambda ctx, grad: (_active_rotated_filter_backward(grad, *ctx.saved_tensors),),
+    lambda ctx, grad: (active_rotated_filter_backward(grad, *ctx.saved_tensors),),
     lambda ctx, inputs, _output: ctx.save_for_backward(inputs[1]),
 )

@@ -13,6 +13,10 @@ from tritonops._core.wrapper import operator, unknown_size
 
 def scatter_points(feats: Tensor, coors: Tensor, reduce_type: str = "max") -> tuple[Tensor, Tensor, Tensor]:
     """The two results of `dynamic_scatter`, and as int32 `[N]` each point's row in them, or -1."""
+    return scatter_with_spans(feats, coors, reduce_type)[:3]
+
+
+def scatter_with_spans(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     check_tensor("feats", feats, "N", "C", dtypes=FLOATS)
     check_tensor("coors", coors, feats.shape[0], "D", dtypes=INTEGERS)
     check_one_device(("feats", "coors"), (feats, coors))
@@ -21,7 +25,7 @@ def scatter_points(feats: Tensor, coors: Tensor, reduce_type: str = "max") -> tu
         raise ValueError(f"coors must have at least one column, got shape {list(coors.shape)}")
     if unusual(feats.shape[0] > 2**30, "more than 2**30 points"):
         raise ValueError(f"feats must hold at most 2**30 points, got shape {list(feats.shape)}")
-    return _scatter_points(feats, coors, reduce_type)[:3]
+    return _scatter_points(feats, coors, reduce_type)[:4]
 
 
 @operator("points.scatter", syncs=True)
@@ -40,7 +44,7 @@ def _scatter_points(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Ten
 
 
 @operator("points.scatter")
-def _scatter_points_backward(grad: Tensor, owners: Tensor, spans: Tensor | None, winners: Tensor | None) -> Tensor:
+def scatter_points_backward(grad: Tensor, owners: Tensor, spans: Tensor | None, winners: Tensor | None) -> Tensor:
     """Of a mean if there are `spans`, of a maximum if there are `winners`, and otherwise of a sum."""
     return grad.new_empty(owners.shape[0], grad.shape[1])
 
@@ -52,7 +56,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_index_grads: None) -> tuple[Tensor | None]:
-    return (None if grad is None else _scatter_points_backward(grad, *ctx.saved_tensors),)
+    return (None if grad is None else scatter_points_backward(grad, *ctx.saved_tensors),)
 
 
 _scatter_points.register_autograd(_differentiate, _save)

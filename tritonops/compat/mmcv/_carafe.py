@@ -25,13 +25,19 @@ def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, s
     Returns:
         `[N, C, H * scale_factor, W * scale_factor]` with the type of `features`. Differentiable in both tensors.
     """
+    return upsampling.carafe(*checked_arguments(features, masks, kernel_size, group_size, scale_factor))
+
+
+def checked_arguments(
+    features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
+) -> tuple[Tensor, Tensor, int, int, int]:
     side, groups, scale = _checked_options(kernel_size, group_size, scale_factor)
     check_pooled_features("features", features)
     images, channels, height, width = features.shape
     if differ(channels % groups, 0):
         raise ValueError(f"group_size must divide the {channels} channels of features, got {groups}")
     check_tensor("masks", masks, images, groups * side * side, height * scale, width * scale, dtypes=FLOATS)
-    return upsampling.carafe(features, masks, side, groups, scale)
+    return features, masks, side, groups, scale
 
 
 carafe_naive = carafe  # MMCV has two implementations of it

@@ -128,7 +128,7 @@ def gather_points(features: Tensor, indices: Tensor) -> Tensor:
     Returns:
         `[B, C, M]`. Differentiable in `features`.
     """
-    _check_lookup(features, indices, "M")
+    check_lookup(features, indices, "M")
     return grouping.gather_points(features, indices.unsqueeze(2), None)
 
 
@@ -139,7 +139,8 @@ def grouping_operation(
 
     Args:
         features: `[B, C, N]`, or stacked clouds `[N, C]`.
-        indices: integers `[B, M, S]`, or stacked `[M, S]`, which count from their cloud's start.
+        indices: integers `[B, M, S]`, or stacked `[M, S]`, which count from their cloud's start. As in MMCV, a stacked
+            one past its cloud gives 0.
         features_batch_cnt: for stacked clouds, the integers `[B]` of points in each.
         indices_batch_cnt: likewise, of centres.
 
@@ -147,9 +148,16 @@ def grouping_operation(
         `[B, C, M, S]`, or stacked `[M, C, S]`. Differentiable in `features`.
     """
     if features_batch_cnt is None and indices_batch_cnt is None:
-        _check_lookup(features, indices, "M", "S")
+        check_lookup(features, indices, "M", "S")
         grouped = grouping.gather_points(features, indices.flatten(1).unsqueeze(2), None)
         return grouped.view(*features.shape[:2], *indices.shape[1:])
+    counts = checked_stack(features, indices, features_batch_cnt, indices_batch_cnt)
+    return grouping.gather_stacked(features, indices, *counts)
+
+
+def checked_stack(
+    features: Tensor, indices: Tensor, features_batch_cnt: Tensor | None, indices_batch_cnt: Tensor | None
+) -> tuple[Tensor, Tensor]:
     names = "features", "indices", "features_batch_cnt", "indices_batch_cnt"
     counts = _checked_counts(names[2:], features_batch_cnt, indices_batch_cnt)
     check_tensor("features", features, "N", "C", dtypes=FLOATS)
@@ -157,7 +165,7 @@ def grouping_operation(
     _check_count("features", features.shape[0], "points")
     _check_count("indices", indices.numel(), "elements")
     check_one_device(names, (features, indices, *counts))
-    return grouping.gather_stacked(features, indices, *counts)
+    return counts
 
 
 def three_interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
@@ -171,7 +179,7 @@ def three_interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tens
     Returns:
         `[B, C, M]` with the type of `features`. Differentiable in `features`.
     """
-    _check_lookup(features, indices, "M", 3)
+    check_lookup(features, indices, "M", 3)
     check_tensor("weight", weight, *indices.shape, dtypes=FLOATS)
     check_one_device(("features", "weight"), (features, weight))
     return grouping.gather_points(features, indices, detached(weight))
@@ -194,7 +202,7 @@ def _check_clouds(name1: str, first: Tensor, name2: str, second: Tensor) -> None
         check_one_device((name1, name2), (first, second))
 
 
-def _check_lookup(features: Tensor, indices: Tensor, *trailing: Any) -> None:
+def check_lookup(features: Tensor, indices: Tensor, *trailing: Any) -> None:
     check_tensor("features", features, "B", "C", "N", dtypes=FLOATS)
     check_tensor("indices", indices, features.shape[0], *trailing, dtypes=INTEGERS)
     _check_count("indices", indices.numel(), "elements")

@@ -27,6 +27,13 @@ def rotated_feature_align(
         `[N, C, H, W]` with the type of `features`. Differentiable in `features`.
     """
     check_features("features", features)
+    options = checked_alignment(features, best_rbboxes, spatial_scale, points)
+    return feature_align.rotated_feature_align(features, *options)
+
+
+def checked_alignment(
+    features: Tensor, best_rbboxes: Tensor, spatial_scale: float, points: int
+) -> tuple[Tensor, float, int]:
     check_tensor("best_rbboxes", best_rbboxes, ..., 5)
     check_one_device(("features", "best_rbboxes"), (features, best_rbboxes))
     (images, _, height, width), points = features.shape, checked_int("points", points)
@@ -39,7 +46,7 @@ def rotated_feature_align(
             f"best_rbboxes must have shape [{images}, {height}, {width}, 5], got {list(best_rbboxes.shape)}"
         )
     boxes = detached(best_rbboxes).reshape(images, height, width, 5)
-    return feature_align.rotated_feature_align(features, boxes, checked_scale("spatial_scale", spatial_scale), points)
+    return boxes, checked_scale("spatial_scale", spatial_scale), points
 
 
 def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
@@ -54,10 +61,14 @@ def active_rotated_filter(input: Tensor, indices: Tensor) -> Tensor:
     Returns:
         `[outputs * rotations, inputs * orientations, kh, kw]`. Differentiable in `input`.
     """
-    check_tensor("input", input, "outputs", "inputs", "orientations", "kh", "kw", dtypes=FLOATS)
+    check_filters("input", input, indices)
+    return rotated_filter.active_rotated_filter(input, indices)
+
+
+def check_filters(name: str, input: Tensor, indices: Tensor) -> None:
+    check_tensor(name, input, "outputs", "inputs", "orientations", "kh", "kw", dtypes=FLOATS)
     check_tensor("indices", indices, *input.shape[2:], "rotations", dtypes=INTEGERS)
     if unusual(indices.numel() == 0, "no indices"):
         raise ValueError(f"indices must not be empty, got shape {list(indices.shape)}")
     if unusual(input.shape[0] * input.shape[1] > 2**30, "more than 2**30 filters"):
-        raise ValueError(f"input must hold at most 2**30 filters, got shape {list(input.shape)}")
-    return rotated_filter.active_rotated_filter(input, indices)
+        raise ValueError(f"{name} must hold at most 2**30 filters, got shape {list(input.shape)}")

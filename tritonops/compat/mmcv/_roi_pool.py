@@ -19,8 +19,14 @@ def roi_pool(input: Tensor, rois: Tensor, output_size: int | Sequence[int], spat
     A RoI reaches from `x1 * spatial_scale` to `(x2 + 1) * spatial_scale`, unrounded, and each bin takes every cell that
     it touches. A RoI without a positive width and height gives zeros.
     """
+    return maxima_and_cells(input, rois, output_size, spatial_scale)[0]
+
+
+def maxima_and_cells(
+    input: Tensor, rois: Tensor, output_size: int | Sequence[int], spatial_scale: float
+) -> tuple[Tensor, Tensor]:
     rois, (rows, columns) = checked_map_and_rois(input, rois, 5), checked_output_size(output_size)
-    return unrounded_roi_pool(input, rois, rows, columns, checked_scale("spatial_scale", spatial_scale))[0]
+    return unrounded_roi_pool(input, rois, rows, columns, checked_scale("spatial_scale", spatial_scale))
 
 
 def deform_roi_pool(
@@ -47,13 +53,29 @@ def deform_roi_pool(
     Returns:
         `[K, C, height, width]` with the type of `input`. Differentiable in `input` and `offset`.
     """
-    gamma = checked_float("gamma", gamma, -sys.float_info.max, sys.float_info.max)
-    if offset is None or (isinstance(offset, Tensor) and offset.dim() == 1 and not len(offset)):
+    if offset is None or moves_nothing(offset):
+        _checked_gamma(gamma)
         return roi_align(input, rois, output_size, spatial_scale, sampling_ratio)
+    options = output_size, spatial_scale, sampling_ratio, gamma
+    return deformable.deform_roi_pool(*checked_deformation(input, rois, offset, *options))
+
+
+def moves_nothing(offset: Tensor) -> bool:
+    return isinstance(offset, Tensor) and offset.dim() == 1 and not len(offset)
+
+
+def checked_deformation(
+    input: Tensor, rois: Tensor, offset: Tensor,
+    output_size: int | Sequence[int], spatial_scale: float, sampling_ratio: int, gamma: float,
+) -> tuple[Tensor, Tensor, Tensor, float, int, float]:  # fmt: skip
     rois = checked_map_and_rois(input, rois, 5)
     check_tensor("offset", offset, rois.shape[0], 2, *checked_bins(output_size), dtypes=FLOATS)
     scale = checked_scale("spatial_scale", spatial_scale)
-    return deformable.deform_roi_pool(input, rois, offset, scale, checked_sampling_ratio(sampling_ratio), gamma)
+    return input, rois, offset, scale, checked_sampling_ratio(sampling_ratio), _checked_gamma(gamma)
+
+
+def _checked_gamma(gamma: float) -> float:
+    return checked_float("gamma", gamma, -sys.float_info.max, sys.float_info.max)
 
 
 class RoIPool(nn.Module):
