@@ -2,11 +2,13 @@
 
 import importlib
 import inspect
+import io
 import os
 import pickle
 import re
 import sys
 import types
+import zipfile
 from unittest import mock
 
 import numpy as np
@@ -14,8 +16,9 @@ import pytest
 import torch
 
 import tritonops
-from tests.support import mm_models
+from tests.support import mm_models, torchscript
 from tests.support.fresh_process import ROOT
+from tests.support.gradients import with_gradient
 from tests.support.routes import operators_run
 from tritonops._cases.inputs import grid_boxes
 from tritonops._cases.roi.inputs import feature_map
@@ -76,22 +79,72 @@ def test_registered_convolutions(ops, kind):
     layer, images = build_conv_layer({"type": kind}, 2, 3, 3, padding=1, bias=False), feature_map(1, 2, 5, 6)
     with operators_run() as ran:
         result = layer(images)
-    assert ran == {"deform_conv2d": 1}
+    assert ran == {"strict_deform_conv2d": 1}
     plain = torch.nn.functional.conv2d(images, layer.weight, padding=1)  # offsets start at 0, and masks at a half
     torch.testing.assert_close(result, plain / (2 if kind == "DCNv2" else 1))
     settings = {"optimizer": {"type": "SGD", "lr": 1.0}, "paramwise_cfg": {"dcn_offset_lr_mult": 0.25}}
     assert [group["lr"] for group in build_optim_wrapper(layer, settings).param_groups][:2] == [1, 0.25]
 
 
-def test_offsets_of_a_finer_level_are_read_as_mmcv_reads_them(ops):
-    """As DyHead and GLIP pass them."""
-    layer, images = ops.ModulatedDeformConv2d(2, 3, 3, padding=1), feature_map(2, 2, 3, 4)
-    predicted = feature_map(2, 27, 5, 7).requires_grad_()
-    read = [part.as_strided((2, part.shape[1], 3, 4), (27 * 35, 12, 4, 1)) for part in predicted.split(18, 1)]
-    results = layer(images, *predicted.split(18, 1)), layer(images, *read)
-    torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), predicted)) for result in results])
-    with pytest.raises(ValueError, match="offset must have shape"):
-        layer(images, *predicted[..., :2, :2].split(18, 1))
+def test_points_with_an_intensity_are_refused(ops):
+    points = torch.tensor([[[x, 0.0, 0, 5] for x in (0, 1, 10, 11)]])
+    assert ops.knn(2, points[..., :3]).mT.tolist() == [[[0, 1], [1, 0], [2, 3], [3, 2]]]
+    with pytest.raises(ValueError, match="xyz must have shape"):
+        ops.knn(2, points)
+    with pytest.raises(ValueError, match="target must have shape"):
+        ops.three_nn(points, points)
+
+
+def test_an_inverted_roi_is_refused_on_a_cpu_as_mmcv_refuses_it(ops):
+    for layer, roi in (ops.RoIAlign, [0, 5.0, 1, 2, 7]), (ops.RoIAlignRotated, [0, 4.0, 4, 2, -2, 0]):
+        assert layer(2, 1.0, aligned=False)(torch.ones(1, 1, 8, 8), torch.tensor([roi])).all()
+        with pytest.raises(ValueError, match="rois must have no negative width"):
+            layer(2, 1.0)(torch.ones(1, 1, 8, 8), torch.tensor([roi]))
+
+
+@pytest.mark.parametrize("name", ["DeformRoIPoolPack", "ModulatedDeformRoIPoolPack"])
+def test_deformable_poolers_take_no_rois(ops, name):
+    layer = getattr(ops, name)(2, 3, 4)
+    pooled = layer(feature_map(1, 3, 8, 8), ROIS[:0])
+    assert pooled.shape == (0, 3, 2, 2)
+    assert not any(gradient.any() for gradient in torch.autograd.grad(pooled.sum(), list(layer.parameters())))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_flops_are_counted(ops):
+    analysis = pytest.importorskip("mmengine.analysis", reason="it needs torch's tracer", exc_type=ImportError)
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.pool, self.head = torch.nn.Conv2d(3, 2, 1), ops.RoIAlign(2), torch.nn.Linear(8, 5)
+
+        def forward(self, image, rois):
+            return self.head(self.pool(self.conv(image), rois).flatten(1))
+
+    inputs = feature_map(1, 3, 8, 8), ROIS.repeat(3, 1)
+    assert analysis.get_model_complexity_info(Detector(), inputs=inputs)["flops"] == 504
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_a_trace_freezes_nothing(ops):
+    def detect(features, boxes, scores):
+        kept = ops.nms(boxes, scores, 0.25)[0][:, :4]
+        overlaps = scores.new_zeros(kept.shape[0])
+        sys.modules["mmcv._ext"].bbox_overlaps(kept, kept + 1, overlaps, 0, True, 0)
+        return ops.roi_align(features, torch.nn.functional.pad(kept, (1, 0)), 2) * overlaps[:, None, None, None]
+
+    traced = torchscript.trace(detect, (feature_map(1, 2, 8, 8), grid_boxes(3), torch.ones(3)), check_trace=False)
+    inputs = feature_map(1, 3, 9, 7), grid_boxes(20, 1), torch.linspace(0, 1, 20)
+    expected = with_gradient(detect, *inputs)
+    assert expected[1].any()
+    torch.testing.assert_close(with_gradient(traced, *inputs), expected)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_older_onnx_exporter_is_refused(ops):
+    with pytest.raises(NotImplementedError, match="tritonops' roi_align"):
+        torch.onnx.export(ops.RoIAlign(2), (feature_map(1, 2, 8, 8), ROIS), io.BytesIO(), dynamo=False)
 
 
 def attention_call(ops):
@@ -114,7 +167,7 @@ def test_attention_reaches_us_by_either_branch(as_on_cuda):
         operators_run() as ran,
     ):
         torch.testing.assert_close(layer(query, **others), expected)
-    assert ran == {"ms_deform_attn": 1}
+    assert ran == {"strict_ms_deform_attn" if as_on_cuda else "ms_deform_attn": 1}
 
 
 def test_measurements_have_no_gradient_and_the_boxes_type(ops):
@@ -124,6 +177,16 @@ def test_measurements_have_no_gradient_and_the_boxes_type(ops):
     turned = torch.tensor([[0, 0, 4, 2, 0.5]], requires_grad=True)
     assert not ops.box_iou_rotated(turned, turned + 0.1).requires_grad
     assert ops.diff_iou_rotated_2d(turned[None], turned[None] + 0.1).requires_grad
+
+
+def test_the_derivatives_that_mmcv_has_in_torch_code_are_kept(ops):
+    """A box of height h inside one of height 4, on the same footprint, has an IoU of h / 4."""
+    box, other = torch.tensor([[0.0, 0, 0, 2, 2, 2, 0]], requires_grad=True), torch.tensor([[0.0, 0, 0, 2, 2, 4, 0]])
+    assert torch.autograd.grad(ops.boxes_iou3d(box, other), box)[0][0, 5].item() == pytest.approx(1 / 4)
+    outer = torch.tensor([[[0.0, 0, 4, 2, 0]]], requires_grad=True)  # the IoU with a unit square is 1 / (w * h)
+    overlap = ops.diff_iou_rotated_2d(outer, torch.tensor([[[0.0, 0, 1, 1, 0]]]))
+    (slopes,) = torch.autograd.grad(overlap, outer, create_graph=True)
+    assert torch.autograd.grad(slopes[0, 0, 2], outer)[0][0, 0, 2].item() == pytest.approx(2 / (4**3 * 2))
 
 
 @pytest.mark.parametrize(("kind", "box"), [("rbox", [9, 9, 4, 2, 0.5]), ("qbox", [0, 0, 4, 0, 5, 2, 0, 3])])
@@ -226,13 +289,56 @@ def test_checkpoints_with_logs_open(patch, tmp_path, core):
 
     path = tmp_path / "epoch.pth"
     content = {"loss": HistoryBuffer([1.0, 3.0], [1, 1]), "best": np.float32(0.5)}
-    torch.save(content, path, _use_new_zipfile_serialization=False)
-    path.write_bytes(re.sub(rb"numpy\._?core", b"numpy." + core, path.read_bytes()))
+    torch.save(content, tmp_path / "saved.pth")
+    with zipfile.ZipFile(tmp_path / "saved.pth") as saved, zipfile.ZipFile(path, "w") as rewritten:
+        for name in saved.namelist():
+            rewritten.writestr(name, re.sub(rb"numpy\._?core", b"numpy." + core, saved.read(name)))
     with torch.serialization.safe_globals([np.dtype]):
         allowed = set(torch.serialization.get_safe_globals())
         loaded = CheckpointLoader.load_checkpoint(str(path))
         assert set(torch.serialization.get_safe_globals()) == allowed
     assert (loaded["loss"].mean(), loaded["best"]) == (2, 0.5)
+
+
+SCHEDULES = {
+    "OneCycleLR": {"eta_max": 0.1, "total_steps": 4},
+    "OneCycleParamScheduler": {"param_name": "lr", "eta_max": 0.1, "total_steps": 4, "anneal_strategy": "linear"},
+    "MultiStepLR": {"milestones": [1]},
+    "CosineRestartMomentum": {"periods": [4], "restart_weights": [1], "eta_min": 0.5},
+    "ReduceOnPlateauLR": {},
+}
+
+
+def test_a_run_resumes_from_its_own_checkpoint(patch, tmp_path):
+    from mmengine.config import ConfigDict
+    from mmengine.model import BaseModel
+    from mmengine.runner import Runner
+
+    class Model(BaseModel):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, inputs, mode):
+            return {"loss": (self.weight * inputs).sum()}
+
+    class Samples(list):
+        metainfo = ConfigDict(classes=np.array(["cat"]), colours={"cat": {"red": 255}})
+
+    def runner(**options):
+        return Runner(
+            Model(), str(tmp_path), torch.utils.data.DataLoader(Samples([{"inputs": 1.0}] * 2)),
+            train_cfg={"by_epoch": True, "max_epochs": 1}, default_scope="mmengine", log_level="ERROR",
+            optim_wrapper={"optimizer": {"type": "SGD", "lr": 0.1, "momentum": 0.9}},
+            param_scheduler=[{"type": kind, "end": 4, **settings} for kind, settings in SCHEDULES.items()], **options,
+        )  # fmt: skip
+
+    first, second = runner(experiment_name="first"), runner(experiment_name="second", resume=True)
+    first.train()
+    second.train()
+    assert (second.iter, second.model.weight) == (2, first.model.weight)
+    assert [s.anneal_func for s in second.param_schedulers[:2]] == [s.anneal_func for s in first.param_schedulers[:2]]
+    assert second.message_hub.get_info("dataset_meta")["colours"] == {"cat": {"red": 255}}
 
 
 class Asks:
@@ -249,6 +355,15 @@ def test_checkpoints_with_anything_else_are_still_refused(patch, tmp_path, conte
 
     torch.save(content, tmp_path / "other.pth")
     with pytest.raises(pickle.UnpicklingError):
+        CheckpointLoader.load_checkpoint(str(tmp_path / "other.pth"))
+
+
+def test_a_schedule_gives_a_checkpoint_only_its_annealing(patch, tmp_path):
+    from mmengine.optim.scheduler import OneCycleParamScheduler
+    from mmengine.runner import CheckpointLoader
+
+    torch.save(Asks(getattr, OneCycleParamScheduler, "__init__"), tmp_path / "other.pth")
+    with pytest.raises(pickle.UnpicklingError, match="__init__"):
         CheckpointLoader.load_checkpoint(str(tmp_path / "other.pth"))
 
 

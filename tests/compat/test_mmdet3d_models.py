@@ -1,5 +1,7 @@
 """MMDetection3D's own configs take a training step and predict on mmcv-lite, on synthetic clouds."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -88,3 +90,28 @@ def test_dgcnn_finds_neighbours_among_features():
         backbone = DGCNNBackbone(4, num_samples=(3, 3, 3), knn_modes=("D-KNN", "F-KNN", "F-KNN"), fa_channels=(8,))
         features = backbone(torch.rand(2, 9, 4, generator=generator(0)))["fa_points"]
     assert (features.shape, ran["knn"]) == ((2, 9, 200), 3)
+
+
+def test_sassd_has_its_points_read_as_mmcv_reads_them():
+    """Its rows are (cloud, x, y, z), and MMCV takes the first numbers three at a time."""
+    source = SimpleNamespace(indices=torch.arange(16).view(4, 4), features=torch.eye(4))
+    rows = torch.tensor([[0.0, 3, 2, 1], [4, 7, 6, 5], [8, 11, 10, 9], [12, 15, 14, 13]])
+    with tritonops.patch_mmcv():
+        from mmdet3d.models.middle_encoders import SparseEncoderSASSD
+
+        features = SparseEncoderSASSD.make_auxiliary_points(None, source, rows[:2], (-0.5,) * 3, (1.0,) * 3)
+    torch.testing.assert_close(features, torch.eye(4)[:2])
+
+
+def test_the_indoor_heads_background_label_is_taken_on_a_cpu():
+    with tritonops.patch_mmcv(), operators_run() as ran:
+        from mmdet3d.models.dense_heads import ImVoxelHead
+        from mmdet3d.structures import DepthInstance3DBoxes
+
+        priors = {"type": "mmdet3d.AlignedAnchor3DRangeGenerator", "ranges": [[0, 0, 0, 4, 4, 4]], "rotations": [0.0]}
+        head = ImVoxelHead(2, 1, 2, 7, 1, 2, priors, bbox_loss={"type": "mmdet3d.RotatedIoU3DLoss"})
+        predictions = [[level[0] for level in part] for part in head([torch.ones(1, 2, 4, 4, 4)])]
+        truth = DepthInstance3DBoxes(torch.tensor([[2, 2, 1, 1.5, 1.5, 1.5, 0]])), torch.tensor([1])
+        losses = head._loss_by_feat_single(*predictions, [torch.ones(1, 4, 4, 4).bool()], {}, *truth)
+    assert ran["focal_loss"] == 1
+    assert all(loss.isfinite() for loss in losses)

@@ -62,9 +62,19 @@ def test_max_iou_assigner(patch, truths, anchors, seed, least, low_quality):
     assert ran == {"max_iou_assign"}
 
 
+@given(st.integers(0, 12), st.integers(0, 60), st.integers(0, 99))
+def test_max_iou_assigner_with_a_range_for_background(patch, truths, anchors, seed):
+    assert by_iou(patch, truths, anchors, seed, neg_iou_thr=(0.125, 0.3)) == {"max_iou_assign"}
+
+
 @pytest.mark.parametrize(
     "options",
-    [{"gt_max_assign_all": False}, {"neg_iou_thr": (0.1, 0.3)}, {"neg_iou_thr": 1}, {"ignore_iof_thr": 0.5}],
+    [
+        {"gt_max_assign_all": False},
+        {"neg_iou_thr": (0.1, 0.3), "gt_max_assign_all": False},
+        {"neg_iou_thr": 1},
+        {"ignore_iof_thr": 0.5},
+    ],
     ids=str,
 )
 @settings(max_examples=15)
@@ -84,10 +94,22 @@ def test_hungarian_assigner(patch, queries, truths):
         instances(labels=torch.arange(truths), bboxes=grid_boxes(truths, 1)),
     )
     assert both(patch, lambda: assignment(assigner, *sets))[1] == ({"linear_sum_assignment"} if truths else set())
-    if truths:
-        scores[:, 1] = math.nan  # SciPy would raise
-        assert sorted(assigner.assign(*sets).labels.tolist())[-3:] != [-1] * 3
-        assert 1 not in assigner.assign(*sets).labels
+
+
+@pytest.mark.parametrize("column", [[1, math.nan], [1, -math.inf], [math.inf, math.inf], [math.inf, 1]], ids=str)
+def test_hungarian_assigner_refuses_the_costs_that_scipy_does(patch, column):
+    from mmdet.models.task_modules import HungarianAssigner
+
+    assigner = HungarianAssigner([{"type": "mmdet.IoUCost"}])
+    assigner.match_costs = [lambda **_: torch.tensor([column, [0, 0.0]]).T]
+    sets = instances(scores=torch.ones(2, 1)), instances(labels=torch.arange(2))
+    if column == [math.inf, 1]:
+        assert both(patch, lambda: assignment(assigner, *sets))[0][1].tolist() == [2, 1]
+        return
+    with pytest.raises(ValueError, match="the matching costs"):
+        assigner.assign(*sets)
+    with mm_models.unfused(patch), pytest.raises(ValueError, match="matrix"):
+        assigner.assign(*sets)
 
 
 def extractor(strides=(4, 8, 16), finest_scale=8, **layer):
@@ -119,6 +141,59 @@ def test_roi_extractor_steps_aside(patch):
         lambda: extraction(extractor(), roi_scale_factor=1.3),
     ):
         assert "pyramid_roi_align" not in both(patch, function)[1]
+
+
+def test_roi_extractor_spreads_one_channel_over_its_out_channels(patch):
+    levels, rois = [feature_map(1, 1, 8, 8), feature_map(1, 1, 4, 4)], torch.tensor([[0, 1.0, 1, 9, 9]])
+    assert both(patch, lambda: extractor(strides=(4, 8))(levels, rois))[0].shape == (1, 2, 2, 2)
+
+
+def test_roi_extractor_refuses_an_inverted_roi_on_a_cpu(patch):
+    with pytest.raises(ValueError, match="rois must have no negative width"):
+        extractor(strides=(4, 8))([feature_map(1, 2, 8, 8)] * 2, torch.tensor([[0, 9.0, 9, 1, 1]]))
+
+
+def test_roi_extractor_is_exported(patch):
+    levels = [torch.ones(1, 2, 40, 40), torch.full((1, 2, 20, 20), 2.0)]
+    rois = torch.tensor([[0, 0.0, 0, 142, 142], [0, 0, 0, 32, 32]])
+    program = torch.export.export(extractor(strides=(4, 8), finest_scale=56), (levels, rois)).module()
+    assert_same(program(levels, rois).mean((1, 2, 3)), torch.tensor([2.0, 1]))
+    assert_same(program(levels, rois.flip(0)).mean((1, 2, 3)), torch.tensor([1.0, 2]))
+
+
+def test_a_carafe_mask_head_takes_no_rois(patch):
+    from mmdet.models.roi_heads import FCNMaskHead
+
+    upsampling = {"type": "carafe", "scale_factor": 2, "compressed_channels": 2}
+    loss = {"type": "mmdet.CrossEntropyLoss", "use_mask": True}
+    head = FCNMaskHead(1, 14, 4, 3, 4, num_classes=3, upsample_cfg=upsampling, loss_mask=loss)
+    masks = head(torch.zeros(0, 4, 14, 14))
+    assert masks.shape == (0, 3, 28, 28)
+    assert not any(gradient.any() for gradient in torch.autograd.grad(masks.sum(), list(head.parameters())))
+
+
+def test_only_dyhead_and_glip_have_a_finer_levels_offsets_read_as_mmcv_reads_them(patch):
+    from mmdet.models.dense_heads.atss_vlfusion_head import Conv3x3Norm
+    from mmdet.models.necks.dyhead import DyDCNv2
+
+    images, predicted = feature_map(2, 2, 3, 4), feature_map(2, 27, 5, 7).requires_grad_()
+    read = [part.as_strided((2, part.shape[1], 3, 4), (27 * 35, 12, 4, 1)) for part in predicted.split(18, 1)]
+    offset, mask = predicted.split(18, 1)
+    for layer in DyDCNv2(2, 3, norm_cfg=None), Conv3x3Norm(2, 3, 1, use_dcn=True):
+        results = layer(images, offset=offset, mask=mask), layer.conv(images, *read)
+        torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), predicted)) for result in results])
+        with pytest.raises(ValueError, match="offset must have shape"):
+            layer(images, offset=offset[..., :2, :2], mask=mask[..., :2, :2])
+        with pytest.raises(ValueError, match="offset must have shape"):
+            layer.conv(images, offset, mask)
+
+
+@pytest.mark.parametrize("label", [-1, 7])
+def test_focal_loss_refuses_a_label_that_is_no_class(patch, label):
+    from mmdet.models.losses import FocalLoss
+
+    with pytest.raises(RuntimeError, match="Class values must be"):  # MMDetection's own error
+        FocalLoss()(torch.zeros(2, 2), torch.tensor([0, label]))
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

@@ -1,6 +1,6 @@
-"""MMEngine's checkpoints hold its logs beside the weights, which `torch.load` has refused since torch 2.6.
+"""MMEngine's checkpoints hold its own objects beside the weights, which `torch.load` has refused since torch 2.6.
 
-Loading stays restricted to weights: only what those logs are made of is allowed too, and only within MMEngine's loader.
+Loading stays restricted. Only its logs, schedules and settings are allowed too, and only within MMEngine's loader.
 """
 
 from pickle import UnpicklingError
@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
+from mmengine.optim.scheduler import OneCycleParamScheduler
 
 from tritonops.compat._engine.parts import Function
 
@@ -19,19 +21,28 @@ def load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
-def _statistic(owner: Any, name: str) -> Any:
-    """A log names its statistics through `getattr`, which unrestricted would reach any code."""
-    if owner is not HistoryBuffer or name not in ("current", "max", "mean", "min"):
-        raise UnpicklingError(f"the checkpoint asks for the attribute {name!r} of {owner!r}, which isn't part of a log")
+_METHODS: dict[type, tuple[str, ...]] = {
+    HistoryBuffer: ("current", "max", "mean", "min"),
+    OneCycleParamScheduler: ("_annealing_cos", "_annealing_linear"),
+}
+
+
+def _method(owner: Any, name: str) -> Any:
+    """A pickle names a method through `getattr`, which unrestricted would reach any code."""
+    if not any(owner is kind and name in names for kind, names in _METHODS.items()):
+        raise UnpicklingError(
+            f"the checkpoint asks for the attribute {name!r} of {owner!r}, which MMEngine never saves"
+        )
     return getattr(owner, name)
 
 
 _ALLOWED: list[Any] = [
-    HistoryBuffer,
-    (_statistic, "builtins.getattr"),
+    *_METHODS,
+    ConfigDict,
+    (_method, "builtins.getattr"),
     np.ndarray,
     np.dtype,
-    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"},
+    *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"},
     *(
         (rebuild, f"numpy.{core}.multiarray.{rebuild.__name__}")  # type: ignore[union-attr]
         for rebuild in (np.zeros(0).__reduce__()[0], np.float64().__reduce__()[0])

@@ -12,11 +12,15 @@ from mmdet.structures.bbox import get_box_tensor
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tritonops._core.checks import check_values
 from tritonops._core.torch_private import has_hooks
 from tritonops.compat._engine import is_stock
+from tritonops.compat.mmcv._patch._habits import caller
+from tritonops.compat.mmcv._patch._inverted import are_refused
+from tritonops.compat.mmcv._patch._tracing import is_tracing
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.matching import max_iou_assign
-from tritonops.ops.multiscale import multiscale_roi_align
+from tritonops.ops.multiscale import MAX_LEVELS, multiscale_roi_align
 
 
 def extract(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: None = None) -> Tensor:
@@ -29,10 +33,20 @@ def extract(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: 
 
 def is_pyramid(self: Any, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None) -> bool:
     layers = list(self.roi_layers)[: len(feats)]
-    if roi_scale_factor is not None or len(feats) < 2 or not all(map(_is_plain_average, layers)):
+    if roi_scale_factor is not None or is_tracing() or not 2 <= len(feats) == len(layers) <= MAX_LEVELS:
+        return False
+    if not all(map(_is_plain_average, layers)) or not _has_usual_shapes(feats, rois, self.out_channels):
         return False
     settings = [(at.output_size, at.sampling_ratio, at.aligned, at.spatial_scale * 2**k) for k, at in enumerate(layers)]
-    return all(setting == settings[0] for setting in settings)
+    return all(setting == settings[0] for setting in settings) and not are_refused(rois)
+
+
+def _has_usual_shapes(feats: Sequence[Tensor], rois: Tensor, channels: int) -> bool:
+    """The original also spreads one channel over all, and takes maps of different batches."""
+    if not isinstance(feats, list | tuple) or rois.shape[1:] != (5,):
+        return False
+    wanted = feats[0].shape[0], channels
+    return all(level.shape[:-2] == wanted for level in feats) and rois.device == feats[0].device
 
 
 def _is_plain_average(layer: Any) -> bool:
@@ -55,7 +69,7 @@ def needs_no_matrix(
     return (
         is_stock(self.iou_calculator, BboxOverlaps2D, "__call__")
         and self.iou_calculator.dtype != "fp16"
-        and isinstance(self.neg_iou_thr, float)
+        and isinstance(self.neg_iou_thr, float | tuple)
         and (self.gt_max_assign_all or not self.match_low_quality)
         and self.perm_repeat_gt_cfg is None
         and not ignores
@@ -87,8 +101,11 @@ def assign_by_cost(self: Any, pred_instances: Any, gt_instances: Any, img_meta: 
     terms = [
         term(pred_instances=pred_instances, gt_instances=gt_instances, img_meta=img_meta) for term in self.match_costs
     ]
-    queries, truths = linear_sum_assignment(torch.stack(terms).sum(0))
-    # A ground truth that has no finite cost is paired as (-1, -1), and lands in a spare first place.
+    costs = torch.stack(terms).sum(0).detach()
+    queries, truths = linear_sum_assignment(costs)
+    solved = (costs.min() > -math.inf) & (queries.min() >= 0)  # SciPy's conditions
+    check_values(solved, ValueError, "the matching costs must hold no NaN or -inf, and allow a matching of finite cost")
+    # Until that assertion is met, a pair (-1, -1) lands in a spare first place.
     gt_inds = queries.new_zeros(len(pred_instances) + 1).scatter_(0, queries + 1, truths + 1)[1:]
     return _result(gt_inds.to(gt_instances.labels.device), None, gt_instances.labels)
 
@@ -105,6 +122,8 @@ def _result(gt_inds: Tensor, overlaps: Tensor | None, gt_labels: Tensor, truths:
 def focal(
     self: Any, pred: Tensor, target: Tensor, weight: Any = None, avg_factor: Any = None, reduction_override: Any = None
 ) -> Tensor:
+    if not caller.is_known:  # off CUDA the original refuses -1, which only MMDetection3D's indoor heads rely on
+        check_values(target >= 0, ValueError, "target must hold classes of pred, or for background their number")
     reduction = reduction_override or self.reduction
     loss = focal_loss.sigmoid_focal_loss(pred, target, weight, self.gamma, self.alpha, reduction, avg_factor)
     return self.loss_weight * loss

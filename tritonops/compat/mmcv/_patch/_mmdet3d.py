@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from tritonops.compat.mmcv import _neighbourhoods
+from tritonops.compat.mmcv._patch._habits import points_as_read
 from tritonops.ops.scatter import scatter_points
 
 
@@ -15,18 +16,10 @@ def dynamic_scatter(
 def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool = False) -> Tensor:
     """DGCNN passes features in place of positions, and its checkpoints have learned MMCV's reading."""
     if not transposed:
-        xyz, center_xyz = _as_mmcv_reads(xyz), None if center_xyz is None else _as_mmcv_reads(center_xyz)
+        xyz, center_xyz = points_as_read(xyz), None if center_xyz is None else points_as_read(center_xyz)
     return _neighbourhoods.knn(k, xyz, center_xyz, transposed)
 
 
 def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     """SA-SSD passes each point's cloud as a first column."""
-    return _neighbourhoods.three_nn(_as_mmcv_reads(target), _as_mmcv_reads(source))
-
-
-def _as_mmcv_reads(points: Tensor) -> Tensor:
-    """It never looks at the number of columns, and takes the batch's first numbers three at a time."""
-    if not isinstance(points, Tensor) or points.dim() != 3 or points.shape[2] <= 3:
-        return points
-    clouds, count, _ = points.shape
-    return points.flatten()[: clouds * count * 3].view(clouds, count, 3)
+    return _neighbourhoods.three_nn(points_as_read(target), points_as_read(source))

@@ -4,11 +4,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tritonops._core.checks import detached
 from tritonops.compat import mmcv as ours
 from tritonops.compat._engine.parts import Function
+from tritonops.compat.mmcv._patch._habits import caller, maps_as_read
+from tritonops.compat.mmcv._patch._inverted import check_sides
 from tritonops.ops._rois import check_features
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.deform_conv import Pair, checked_pair, output_side
@@ -26,6 +29,11 @@ def as_measurement(overlap: Function) -> Function:
     return measure
 
 
+def needs_no_gradient(boxes_a: Tensor, boxes_b: Tensor) -> bool:
+    """MMCV's `boxes_iou3d` has one, through the heights and volumes."""
+    return not (torch.is_grad_enabled() and any(getattr(boxes, "requires_grad", False) for boxes in (boxes_a, boxes_b)))
+
+
 def ignoring_scores(overlap: Function, numbers: int) -> Function:
     """MMRotate's evaluation leaves a score after each detection's `numbers`, which MMCV's CPU code steps over."""
 
@@ -38,7 +46,7 @@ def ignoring_scores(overlap: Function, numbers: int) -> Function:
 
 
 def batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:
     nms_cfg = None if nms_cfg is None else {**nms_cfg, "type": _nms_type(nms_cfg)}
     if isinstance(idxs, Tensor) and isinstance(boxes, Tensor):
@@ -61,24 +69,47 @@ def modulated_deform_conv2d(
     stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1, groups: int = 1, deform_groups: int = 1,
 ) -> Tensor:  # fmt: skip
     """DyHead and GLIP pass a finer level's offsets and masks, and their checkpoints have learned MMCV's reading."""
-    for name, tensor in ("input", input), ("offset", offset), ("mask", mask), ("weight", weight):
-        check_features(name, tensor)
-    steps = (
-        checked_pair("stride", stride, 1),
-        checked_pair("padding", padding, 0),
-        checked_pair("dilation", dilation, 1),
-    )
-    rows, columns = map(output_side, input.shape[2:], weight.shape[2:], *steps)
-    offset, mask = _as_mmcv_reads(offset, rows, columns), _as_mmcv_reads(mask, rows, columns)
-    return ours.modulated_deform_conv2d(input, offset, mask, weight, bias, *steps, groups, deform_groups)
+    if caller.is_known:
+        for name, tensor in ("input", input), ("offset", offset), ("mask", mask), ("weight", weight):
+            check_features(name, tensor)
+        steps = map(checked_pair, ("stride", "padding", "dilation"), (stride, padding, dilation), (1, 0, 1))
+        rows, columns = map(output_side, input.shape[2:], weight.shape[2:], *steps)
+        offset, mask = maps_as_read(offset, rows, columns), maps_as_read(mask, rows, columns)
+    options = stride, padding, dilation, groups, deform_groups
+    return ours.modulated_deform_conv2d(input, offset, mask, weight, bias, *options)
 
 
-def _as_mmcv_reads(maps: Tensor, rows: int, columns: int) -> Tensor:
-    """It never looks at their size, and takes as many of an image's first numbers as it needs."""
-    _, channels, height, width = maps.shape
-    if height * width <= rows * columns:
-        return maps
-    return maps.flatten(1)[:, : channels * rows * columns].unflatten(1, (channels, rows, columns))
+def roi_align(
+    input: Tensor, rois: Tensor, output_size: Pair,
+    spatial_scale: float = 1.0, sampling_ratio: int = 0, pool_mode: str = "avg", aligned: bool = True,
+) -> Tensor:  # fmt: skip
+    pooled = ours.roi_align(input, rois, output_size, spatial_scale, sampling_ratio, pool_mode, aligned)
+    check_sides(rois, aligned)
+    return pooled
+
+
+def roi_align_rotated(
+    input: Tensor, rois: Tensor, output_size: Pair,
+    spatial_scale: float, sampling_ratio: int = 0, aligned: bool = True, clockwise: bool = False,
+) -> Tensor:  # fmt: skip
+    pooled = ours.roi_align_rotated(input, rois, output_size, spatial_scale, sampling_ratio, aligned, clockwise)
+    check_sides(rois, aligned)
+    return pooled
+
+
+def has_no_masks(self: Any, mask: Tensor) -> bool:
+    """MMCV's own `CARAFEPack` can't reshape an empty batch."""
+    return mask.shape[0] == 0
+
+
+def pool_nothing(self: Any, input: Tensor, rois: Tensor) -> Tensor:
+    """Nor can its deformable poolers. Their parameters still get a gradient, which distributed training waits for."""
+    pooled = ours.roi_align(input, rois, self.output_size)
+    return pooled + sum(parameter.sum() for parameter in self.parameters())
+
+
+def has_no_rois(self: Any, input: Tensor, rois: Tensor) -> bool:
+    return rois.shape[0] == 0
 
 
 def attention(
