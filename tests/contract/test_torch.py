@@ -41,7 +41,9 @@ def test_opcheck(route, entry):
         for overload, args in seen.calls:
             tracks = "_backward" not in overload.name()
             args = map_tensors(lambda t, tracks=tracks: t.detach().requires_grad_(t.requires_grad and tracks), args)
-            torch.library.opcheck(overload, args)
+            # torch checks a registration only on its own devices. The reference's run has the same one.
+            known = {"test_utils": ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")}
+            torch.library.opcheck(overload, args, **known if route.device == "sim" else {})
 
 
 @entries(lambda entry: entry.differentiable and entry.gradcheck is not None)

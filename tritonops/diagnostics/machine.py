@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 
+from tritonops._core.routing import GPU_TYPES
+
 PACKAGES = ("tritonops", "torch", "triton", "torchvision", "numpy")
 _NVIDIA_DRIVER = Path("/sys/module/nvidia/version")
 
 
 def best_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "xpu" if torch.xpu.is_available() else "cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return torch.device(accelerator.type if accelerator and accelerator.type in GPU_TYPES else "cpu")
 
 
 def unusable_gpu() -> str | None:

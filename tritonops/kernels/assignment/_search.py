@@ -124,6 +124,7 @@ def _relax(problem, state, agent, through, change, BLOCK: tl.constexpr) -> tuple
         offer = _flipped(((cost.to(tl.float64) - price) + change).to(tl.int64, bitcast=True))
         closer = ((link & 1) == 0) & (offer < distance)
         distance, link = tl.where(closer, offer, distance), tl.where(closer, 2 * through, link)
+        tl.debug_barrier()  # these stores overwrite what other threads have loaded
         tl.store(state.distances + task, distance, present)
         tl.store(state.links + task, link, present)
 

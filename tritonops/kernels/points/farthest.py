@@ -79,6 +79,7 @@ def farthest_kernel(out, workspace, source, count, samples, MATRIX: tl.constexpr
             held_gap = tl.minimum(held_gap, bits_of(squared_distance(held, sample)))
         held_gap = tl.where(lane == chosen, TAKEN, held_gap)
         if chosen >= BLOCK:
+            tl.debug_barrier()  # another thread has stored this gap
             tl.store(gaps + chosen, TAKEN)
             tl.debug_barrier()
 

@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 VECTOR = 8  # channels that are loaded at once, if they are adjacent and aligned
+# It lays threads along a scattered block's first axis. No other release may get a false hint: 3.9 computes addresses
+# from it, and gives wrong results.
+TRITON_3_6 = tl.constexpr(triton.__version__.startswith("3.6."))
 
 
 def vector_of(channels: int, strides: tuple[int, ...]) -> int:
@@ -31,18 +34,23 @@ def add_neighbours(sums) -> tl.tensor:
 
 @triton.jit
 def last_axis_first(pointers, offsets) -> tl.tensor:
-    """Their sum, a 3-D block, marked so that an access lays threads along its last axis and then its middle one.
+    """Their sum, a 3-D block, such that an access lays threads along its last axis and then its middle one.
 
-    For scattered pointers Triton 3.8 does so anyway, but 3.6 starts at the first axis. The offsets must have no known
-    alignment: that is what keeps the mark from widening the access.
+    Triton does so by itself from 3.7 on. For 3.6 we claim a contiguity that isn't there. The offsets must have no known
+    alignment: that is what keeps the claim from widening the access.
     """
-    return tl.max_contiguous(pointers + offsets, [1, 2, 4])
+    pointers += offsets
+    return tl.max_contiguous(pointers, [1, 2, 4]) if TRITON_3_6 else pointers
 
 
 @triton.jit
 def load_cells(planes, cell, wanted, DTYPE: tl.constexpr, CHANNELS_LAST: tl.constexpr) -> tl.tensor:
     """With threads along whatever is adjacent in memory."""
-    if CHANNELS_LAST:
-        return tl.load(tl.max_contiguous(planes + cell, [4, 2, 1]), wanted, 0).to(DTYPE)
-    else:
+    if not CHANNELS_LAST:
         return tl.load(last_axis_first(planes, cell), wanted, 0).to(DTYPE)
+    elif TRITON_3_6:
+        return tl.load(planes + cell, wanted, 0).to(DTYPE)
+    else:
+        pointers, wanted = tl.broadcast(planes + cell, wanted)
+        values = tl.load(tl.permute(pointers, (2, 1, 0)), tl.permute(wanted, (2, 1, 0)), 0)
+        return tl.permute(values, (2, 1, 0)).to(DTYPE)
