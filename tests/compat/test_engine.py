@@ -6,13 +6,16 @@ import functools
 import importlib
 import pickle
 import sys
+import threading
+import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from tritonops.__main__ import main
-from tritonops.compat._engine import Library, Part, parts, patch_library
+from tritonops.compat._engine import Library, Part, installation, parts, patch_library
 from tritonops.compat._engine.fingerprint import fingerprint
 from tritonops.compat._engine.places import locate
 
@@ -204,3 +207,71 @@ def test_the_report_on_missing_and_broken_libraries(tmp_path, monkeypatch, capsy
     with pytest.raises(SystemExit):
         main(["patches", "other"])
     assert "LIBRARY must be one of" in capsys.readouterr().err
+
+
+def test_patches_from_two_threads_are_undone(toy, monkeypatch):
+    original, barrier, stand_in = toy.loss, threading.Barrier(2), installation.stand_in
+    declare(known("code.loss"), known("code.core"))
+    monkeypatch.setattr(installation, "stand_in", lambda *args: time.sleep(0.05) or stand_in(*args))
+
+    def together(action):
+        barrier.wait(10)
+        return action()
+
+    with ThreadPoolExecutor(2) as pool:
+        patches = list(pool.map(together, [lambda: patch_library("toy")] * 2))
+        assert [each.replaced for each in patches] == [("toy.code.loss", "toy.code.core")] * 2
+        assert toy.loss.__wrapped__ is original
+        list(pool.map(together, [each.undo for each in patches]))
+    assert toy.loss is original
+
+
+def test_a_patch_waits_for_an_import_that_patches(toy, tmp_path):
+    """Under `run`, a thread asks for a patch in the middle of an import that another thread's patch needs."""
+    (tmp_path / "toy/late.py").write_text("import toy\ntoy.on_import()\n")
+    importing, patches = threading.Event(), []
+
+    def on_import():
+        importing.set()
+        time.sleep(0.1)
+        patches.append(patch_library("toy"))
+
+    sys.modules["toy"].on_import = on_import
+    declare(known("code.loss"), Part("late.loss", ours, optional=True))
+    threads = [
+        threading.Thread(target=lambda: importlib.import_module("toy.late"), daemon=True),
+        threading.Thread(target=lambda: importing.wait(10) and patches.append(patch_library("toy")), daemon=True),
+    ]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(10)
+    assert [each.replaced for each in patches] == [("toy.code.loss",)] * 2
+    patches[0].undo()
+    del sys.modules["toy.late"]
+    assert toy.loss(0) == "theirs"
+
+
+def test_parts_that_are_broken_or_something_else_are_skipped(toy, tmp_path):
+    (tmp_path / "toy/broken.py").write_text("raise RuntimeError('built for another torch')")
+    odd = Part("broken.loss", ours), Part("code.TABLE", ours, like=ours), Part("code.core", ours, covers=("broken.a",))
+    with pytest.warns(UserWarning, match="left these parts"), patch(known("code.loss"), *odd) as made:
+        assert (made.replaced, len(made.skipped), toy.loss(0)) == (("toy.code.loss",), 3, "ours")
+
+
+@pytest.mark.parametrize("source", ["import absent", "raise OSError('undefined symbol')", ""])
+def test_a_broken_or_old_library_is_left_alone(tmp_path, monkeypatch, capsys, source):
+    (tmp_path / "aged.py").write_text(source)
+    (tmp_path / "aged_parts.py").write_text("from aged import newer")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(parts.DECLARED_IN, "aged", "aged_parts")
+    with pytest.warns(UserWarning, match="left all of aged alone"), patch_library("aged") as made:
+        assert (made.replaced, list(made.skipped)) == ((), ["aged.*"])
+    assert main(["patches", "aged"]) == 0
+    assert "can't" in capsys.readouterr().out
+    sys.modules.pop("aged", None)
+
+
+def test_a_library_that_is_not_installed_is_an_error():
+    with pytest.raises(ImportError, match="patch_absent needs absent to be installed"):
+        patch_library("absent")

@@ -73,6 +73,43 @@ def test_a_script_and_its_children_are_patched_on_import(tmp_path):
     assert done.stdout.splitlines() == ["(['--lr', '1'], True, 'xx')", *["(False, True, False)"] * 2]
 
 
+OLD_LIBRARIES = {
+    "transformers/__init__.py": "__version__ = '4.57.1'\nclass BertConfig: pass",
+    "transformers/loss/__init__.py": "",
+    "transformers/utils.py": "def is_accelerate_available(): return False",
+    "torchvision/__init__.py": "raise RuntimeError('operator torchvision::nms does not exist')",
+    "ultralytics/__init__.py": "__version__ = '8.0.0'",
+    "mmcv/__init__.py": "__version__ = '0.2.0'",
+    "script.py": """
+from transformers import BertConfig
+import mmcv, ultralytics
+try:
+    import torchvision
+except RuntimeError as error:
+    print(error)
+import tritonops
+for name in "mmcv", "torchvision", "transformers", "ultralytics":
+    patch = getattr(tritonops, f"patch_{name}")()
+    print(name, len(patch.replaced), f"{name}.*" in patch.skipped)
+""",
+}
+
+
+def test_old_and_broken_libraries_stop_no_script(tmp_path):
+    for name, text in OLD_LIBRARIES.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    done = run_python("-m", "tritonops", "run", tmp_path / "script.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.splitlines() == [
+        "operator torchvision::nms does not exist",
+        "mmcv 0 True",
+        "torchvision 0 True",
+        "transformers 0 False",  # each part is judged by itself
+        "ultralytics 0 True",
+    ]
+
+
 def tiny_coco(folder, settings):
     Image.effect_noise((mm_models.WIDTH, mm_models.HEIGHT), 64).convert("RGB").save(folder / "a.png")
     images = [{"id": k, "file_name": "a.png", "width": mm_models.WIDTH, "height": mm_models.HEIGHT} for k in range(4)]

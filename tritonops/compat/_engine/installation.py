@@ -1,6 +1,7 @@
 """Putting a library's replacements in place, and taking them out."""
 
 import inspect
+from collections.abc import Mapping
 
 from tritonops.compat._engine import places
 from tritonops.compat._engine.aside import Guard, Portable, stand_in
@@ -9,15 +10,15 @@ from tritonops.compat._engine.recognition import objection
 
 
 class Installation:
-    def __init__(self, library: Library) -> None:
-        self.library = library
+    def __init__(self, library: Library, found: Mapping[str, places.Place]) -> None:
+        self.library, self._found = library, found
         self._undo: list[places.Undo] = []
         # Everything is judged before anything is replaced, and guarded after, since one part may cover another.
-        self.objections = {part.name: objection(library, part) for part in library.parts} | {**library.unsupported}
+        self.objections = {part.name: objection(library, part, found) for part in library.parts}
         try:
             guards = [(part, self._install(part)) for part in library.parts if not self.objections[part.name]]
             for part, guard in guards:
-                guard.arm(map(self._locate, part.covers))
+                guard.arm(found[name] for name in part.covers)
         except BaseException:
             self.remove()
             raise
@@ -26,11 +27,8 @@ class Installation:
         while self._undo:
             self._undo.pop()()
 
-    def _locate(self, name: str) -> places.Place:
-        return places.locate(self.library.full(name))
-
     def _install(self, part: Part) -> Guard:
-        library, place = self.library, self._locate(part.name)
+        library, place = self.library, self._found[part.name]
         guard, original, binding = Guard(place.owner), place.get(), None
         kind = places.autograd_function_of(original)
         if inspect.isclass(place.owner) and not kind:
@@ -46,7 +44,7 @@ class Installation:
                 self._undo.append(places.put_in_modules(place, either, library.importers, ()))
         elif part.held_as:
             for name in part.held_as:
-                self._undo.append(places.put_over_attribute(self._locate(name), original, Portable(either)))
+                self._undo.append(places.put_over_attribute(self._found[name], original, Portable(either)))
         elif isinstance(place.owner, dict):
             self._undo.append(places.put_entry(place, Portable(either)))
         elif inspect.isclass(place.owner):

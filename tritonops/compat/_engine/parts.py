@@ -73,6 +73,11 @@ class Library:
         return name if name.partition(".")[0] in self.companions else f"{self.name}.{name}"
 
 
+def is_absent(name: str, error: Exception) -> bool:
+    """Whether `error`, from importing the library, means that it isn't installed rather than broken."""
+    return isinstance(error, ModuleNotFoundError) and error.name == name
+
+
 def declared(name: str) -> Library:
     return importlib.import_module(DECLARED_IN[name]).LIBRARY
 

@@ -1,5 +1,6 @@
 """Finding what a dotted name stands for, and putting something else there."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritonops.compat._engine.parts import Function
+from tritonops.compat._engine.parts import Function, Library
 
 Undo = Callable[[], None]
 
@@ -36,6 +37,19 @@ def locate(name: str) -> Place:
         else:
             owner = getattr(owner, step)
     return Place(owner, key)
+
+
+def places_of(library: Library) -> dict[str, Place]:
+    """Where each name in the library's parts leads, if it exists. This makes all the imports that a patch needs."""
+    found = {}
+    for part in library.parts:
+        for name in part.name, *part.covers, *part.held_as:
+            with contextlib.suppress(Exception):  # a module of another version may raise anything on import
+                place = locate(library.full(name))
+                if name not in part.held_as:  # those are attributes of objects, which their class lacks
+                    place.get()
+                found[name] = place
+    return found
 
 
 def autograd_function_of(function: Any) -> Any:

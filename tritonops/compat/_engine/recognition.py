@@ -1,34 +1,32 @@
 """Whether the installed library's code is what a replacement was written for."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from tritonops.compat._engine.fingerprint import fingerprint
 from tritonops.compat._engine.parts import Function, Library, Part
-from tritonops.compat._engine.places import autograd_function_of, locate
+from tritonops.compat._engine.places import Place, autograd_function_of
 
 LACKING = "this version lacks it"
 
 
-def objection(library: Library, part: Part) -> str | None:
-    """Why the part must be left alone, if it must."""
-    try:
-        original = locate(library.full(part.name)).get()
-        for name in part.held_as:
-            locate(library.full(name))
-    except (AttributeError, ImportError, KeyError):
+def objection(library: Library, part: Part, found: Mapping[str, Place]) -> str | None:
+    """Why the part must be left alone, if it must. `found` is the result of `places_of`."""
+    if any(name not in found for name in (part.name, *part.held_as)):
         return LACKING
-    if part.like:
-        theirs = _parameters(original)
-        return None if theirs == _parameters(part.like)[: len(theirs)] else "its arguments differ"
     try:
-        code = [original, *(locate(library.full(name)).get() for name in part.covers)]
-        found = fingerprint(*code)
-    except (AttributeError, ImportError, KeyError, OSError, SyntaxError, TypeError):
+        original = found[part.name].get()
+        if part.like:
+            theirs = _parameters(original)
+            return None if theirs == _parameters(part.like)[: len(theirs)] else "its arguments differ"
+        code = [original, *(found[name].get() for name in part.covers)]
+        digest = fingerprint(*code)
+    except Exception:  # in another version, the name may stand for anything
         return "its source code can't be found"
     if any(_is_wrapped_by_another(library, function) for function in code):
         return "other code has wrapped it"
-    return None if found in part.known else f"its code, {found}, is of no version that tritonops knows"
+    return None if digest in part.known else f"its code, {digest}, is of no version that tritonops knows"
 
 
 def _parameters(function: Function) -> list[tuple[str, Any]]:

@@ -1,6 +1,7 @@
 """What `python -m tritonops patches` prints. It replaces nothing."""
 
-from tritonops.compat._engine.parts import declared, installed_version
+from tritonops.compat._engine.parts import declared, installed_version, is_absent
+from tritonops.compat._engine.places import places_of
 from tritonops.compat._engine.recognition import objection
 
 
@@ -8,10 +9,14 @@ def describe(name: str) -> str:
     try:
         version = installed_version(name)
     except Exception as error:  # a build for another torch raises almost anything
-        absent = isinstance(error, ModuleNotFoundError) and error.name == name
+        absent = is_absent(name, error)
         return f"{name}: not installed" if absent else f"{name}: installed, but can't be imported ({error})"
-    library = declared(name)
-    objections = {part.name: objection(library, part) for part in library.parts}
+    try:
+        library = declared(name)
+    except Exception as error:
+        return f"{name} {version}: patch_{name}() can't work with it ({error})"
+    found = places_of(library)
+    objections = {part.name: objection(library, part, found) for part in library.parts}
     known = sum(not why for why in objections.values())
     lines = [f"  left alone  {part}: {why}" if why else f"  known       {part}" for part, why in objections.items()]
     lines += [f"  left alone  {part}: {why}" for part, why in library.unsupported.items()]

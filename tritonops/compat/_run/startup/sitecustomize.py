@@ -3,6 +3,7 @@
 Until then it imports neither torch nor tritonops, so a script can still set their environment variables.
 """
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -16,10 +17,11 @@ from typing import Any
 class PatchOnImport(Loader):
     def __init__(self, patches: dict[str, str]) -> None:
         self.patches = patches  # by the package whose import calls for it
+        self.begun: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Libraries also ask this only to learn what is installed, so nothing is patched yet."""
-        if name not in self.patches:
+        if name not in self.patches or self.patches[name] in self.begun:
             return None
         others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, others), None)
@@ -28,12 +30,16 @@ class PatchOnImport(Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        """The patch imports the real package, and `import` returns what is then in `sys.modules`."""
-        name = self.patches[module.__name__]
-        self.patches = {package: other for package, other in self.patches.items() if other != name}
-        del sys.modules[module.__name__]
-        getattr(importlib.import_module("tritonops"), f"patch_{name}")()
-        importlib.import_module(module.__name__)
+        """Imports the real package, and `import` returns what is then in `sys.modules`."""
+        package, name = module.__name__, self.patches[module.__name__]
+        sys.modules.pop(package, None)
+        self.begun.add(name)
+        if package == name:
+            importlib.import_module(package)  # a broken library gives the script the error that it would get alone
+        patch = getattr(importlib.import_module("tritonops"), f"patch_{name}")
+        with contextlib.suppress(ImportError):  # a package may be installed without the library that it is built on
+            patch()
+        importlib.import_module(package)
 
 
 def run_the_one_that_this_hides() -> None:
