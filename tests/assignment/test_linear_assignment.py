@@ -115,3 +115,27 @@ def test_counts_in_a_tensor_are_clamped(route):
 
 def test_one_matrix_takes_one_count(route):
     assert pairs(route, torch.tensor([[2.0, 3, 1], [2, 4, 1]]), column_counts=2) == [(0, 1), (1, 0)]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [lambda cost: cost, np.array, lambda cost: np.array(cost[::-1], ">f4")[::-1], lambda cost: np.array(cost) > 2],
+    ids=["list", "array", "reversed and big-endian", "bool"],
+)
+def test_scipys_spellings(route, spell):
+    cost = spell([[4, 1, 3], [2, 3, 5]])
+    expected = scipy.optimize.linear_sum_assignment(cost)
+    with route.active() if route.device == "cpu" else reference.active():  # an array is on the host
+        results = linear_sum_assignment(cost), linear_sum_assignment(cost_matrix=cost, maximize=False)
+    for result in results:
+        assert [type(side) for side in result] == [np.ndarray] * 2
+        np.testing.assert_array_equal(result, expected)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"cost": [[1]], "cost_matrix": [[1]]}, {"cost": [[1], [1, 2]]}, {"cost": [[1j]]}, {"cost": [["1"]]}],
+)
+def test_what_is_no_cost_matrix_is_refused(arguments):
+    with pytest.raises(TypeError, match="cost"):
+        linear_sum_assignment(**arguments)

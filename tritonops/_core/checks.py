@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tritonops._core.dtypes import FLOATS, INTEGERS
+from tritonops._core.dtypes import NUMBERS
 from tritonops._core.routing import GPU_TYPES
 from tritonops._core.sizes import differ, unusual
+from tritonops._core.torch_private import assert_later
 from tritonops._core.transforms import refuse_tracing
 
 _SEQUENCES = (list, tuple)
 
 
-def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dtype] = FLOATS + INTEGERS) -> None:
+def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dtype] = NUMBERS) -> None:
     """In `shape`, a string stands for any size and a leading `...` for any number of dimensions."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
@@ -79,6 +80,18 @@ def check_one_device(names: Sequence[str], values: Sequence[Any]) -> None:
                 first_name, first_device = name, item.device
             elif item.device != first_device:
                 raise ValueError(f"{name} must be on {first_device} like {first_name}, got {item.device}")
+
+
+def check_values(holds: Tensor, error: type[Exception], message: str) -> None:
+    """All of `holds` must be true. A GPU isn't waited for: it fails an assertion, as at an index out of range."""
+    holds = holds.all()
+    if holds.device.type in GPU_TYPES or holds.is_meta:
+        return assert_later(holds, message)
+    holds = holds.cpu()  # other devices may lack the assertion
+    try:
+        assert_later(holds, message)
+    except RuntimeError:
+        raise error(message) from None
 
 
 def check_choice(name: str, value: Any, options: Sequence[str]) -> None:

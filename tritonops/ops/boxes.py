@@ -15,7 +15,7 @@ from tritonops._core.checks import (
     checked_int,
     checked_items,
 )
-from tritonops._core.dtypes import compute_dtype
+from tritonops._core.dtypes import WIDE_UNSIGNED, compute_dtype
 from tritonops._core.wrapper import operator
 
 UPRIGHT_FORMATS = ("xyxy", "xywh", "cxcywh")
@@ -107,6 +107,9 @@ def clip_boxes_to_image(boxes: Tensor, size: tuple[int, int]) -> Tensor:
     if len(checked_items("size", size)) != 2:
         raise ValueError(f"size must be a pair (height, width), got {len(size)} values")
     height, width = (checked_int("size", side, 0, 2**63 - 1) for side in size)
+    if boxes.dtype in WIDE_UNSIGNED:  # torch can't clamp these
+        signed = boxes.long()  # in which the upper half of uint64 is negative
+        return clip_boxes_to_image(signed.where(signed >= 0, 2**63 - 1), size).to(boxes.dtype)
     if boxes.is_floating_point():
         boxes = _widened(boxes)
     else:
@@ -193,7 +196,7 @@ def _boxes_of(name: str, target: Any) -> Tensor:
 def _joined(images: list[Tensor]) -> Tensor:
     dtypes = {boxes.dtype for boxes in images}
     if len(dtypes) > 1:  # torch's own promotion would round integers to a half type
-        exact = torch.float64 if dtypes & {torch.float64, torch.int32, torch.int64} else torch.float32
+        exact = torch.float64 if dtypes & {torch.float64, torch.int32, torch.int64, *WIDE_UNSIGNED} else torch.float32
         images = [boxes.to(exact) for boxes in images]
     return torch.cat(images) if len(images) > 1 else images[0]
 

@@ -3,36 +3,49 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from tritonops._core.checks import check_tensor, checked_flag, checked_host_values, detached
-from tritonops._core.dtypes import FLOATS, INTEGERS
+from tritonops._core.dtypes import INTEGERS, NUMBERS
 from tritonops._core.sizes import unusual
 from tritonops._core.wrapper import operator
 
 Counts = Tensor | Sequence[int]
-_COST_TYPES = (*FLOATS, *INTEGERS, torch.bool)
+_COST_TYPES = (*NUMBERS, torch.bool)
 
 
 def linear_sum_assignment(
-    cost: Tensor, maximize: bool = False, *, row_counts: Counts | None = None, column_counts: Counts | None = None
-) -> tuple[Tensor, Tensor]:
+    cost: Any = None,
+    maximize: bool = False,
+    *,
+    row_counts: Counts | None = None,
+    column_counts: Counts | None = None,
+    cost_matrix: Any = None,
+) -> tuple[Any, Any]:
     """SciPy's function for a batch of matrices, on their device and with no host sync.
 
     An entry that isn't finite is a forbidden pair. The result has as many pairs as possible, and among such
     assignments the least total, reckoned in float64.
 
     Args:
-        cost: `[..., R, C]`.
+        cost: `[..., R, C]`. If it is an array or a nested list, the results are arrays, as SciPy's are.
         maximize: find the greatest total instead.
         row_counts: for each matrix, how many of its first rows take part: integers that broadcast to `[...]`.
         column_counts: likewise for the columns.
+        cost_matrix: SciPy's name for `cost`.
 
     Returns:
         int64 rows and columns, each `[..., min(R, C)]`: the pairs by rising row, and then -1.
     """
+    if (cost is None) == (cost_matrix is None):
+        raise TypeError("linear_sum_assignment takes either cost or cost_matrix")
+    cost = cost_matrix if cost is None else cost
+    if not isinstance(cost, Tensor):
+        pairs = linear_sum_assignment(_as_tensor(cost), maximize, row_counts=row_counts, column_counts=column_counts)
+        return pairs[0].numpy(), pairs[1].numpy()
     check_tensor("cost", cost, ..., "R", "C", dtypes=_COST_TYPES)
     *batch, rows, columns = cost.shape
     check_sides("cost", rows, columns)
@@ -41,6 +54,13 @@ def linear_sum_assignment(
     if column_counts is not None:
         column_counts = checked_counts("column_counts", column_counts, batch, columns, cost.device)
     return _linear_sum_assignment(detached(cost), row_counts, column_counts, checked_flag("maximize", maximize))
+
+
+def _as_tensor(cost: Any) -> Tensor:
+    try:
+        return torch.from_numpy(np.asarray(cost).astype(np.float64, order="C", casting="same_kind"))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"cost must be a tensor, an array or a nested list of real numbers ({error})") from None
 
 
 def check_sides(name: str, rows: int, columns: int) -> None:
