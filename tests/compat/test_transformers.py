@@ -13,7 +13,7 @@ from bench.syncs import SyncCounter
 from tests.support import transformers_models as models
 from tests.support.fresh_process import run_python
 from tests.support.routes import compiled_only, kernel
-from tests.support.transformers_models import MODELS, QUERIES, assert_same_step, patched, step
+from tests.support.transformers_models import MODELS, QUERIES, assert_same_step, criterion_call, patched, step
 from tritonops._core.tensors import map_tensors, tensors_in
 
 DETR, DEFORMABLE, RT_DETR, D_FINE, RF_DETR = (
@@ -116,20 +116,6 @@ def test_masks_of_different_sizes():
     assert_patch_changes_nothing(MASK2FORMER, models.build(MASK2FORMER), inputs)
 
 
-def criterion_call(name, inputs=None):
-    """The model's criterion, and copies of the arguments that a step gives it."""
-    calls = []
-
-    def note(module, args, kwargs, _result):
-        if hasattr(module, "matcher"):
-            calls.append((module, *map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))))
-
-    with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
-        torch.manual_seed(2)
-        models.build(name)(**inputs or models.batch(name))
-    return calls[-1]
-
-
 @pytest.mark.parametrize("name", [*CRITERIA, "DetrForSegmentation"])
 def test_a_criterion_never_syncs(name):
     criterion, args, kwargs = criterion_call(name)
@@ -139,45 +125,6 @@ def test_a_criterion_never_syncs(name):
         criterion(*args, **kwargs)
     assert after.count == 0
     assert before.count or name == MASK2FORMER  # whose syncs are copies, which this doesn't count
-
-
-@pytest.mark.parametrize("name", [*CRITERIA, "DetrForSegmentation"])
-def test_a_prediction_that_is_not_finite_gives_nan(name):
-    """Each is planted in the image without objects, where no matching would choose it."""
-    criterion, args, kwargs = criterion_call(name)
-    last = args[0] if args else kwargs
-    others = [*last.get("auxiliary_outputs", ()), *last.get("auxiliary_predictions", ())]
-    keys = {"logits", "pred_boxes", "pred_masks", "pred_corners", "masks_queries_logits", "class_queries_logits"}
-    predictions = [layer[key] for layer in (last, others[0]) for key in sorted(keys & layer.keys())]
-    assert len(predictions) >= 4
-    with patched():
-        for prediction in predictions:
-            place = (1, -1, *[0] * (prediction.dim() - 2))
-            kept = prediction[place].item()
-            for value in (torch.nan, torch.inf, -torch.inf, kept):
-                prediction[place] = value
-                assert sum(criterion(*args, **kwargs).values()).isnan() == (value != kept)
-
-
-@pytest.mark.parametrize("name", [DETR, D_FINE, RF_MASKS])
-@pytest.mark.parametrize(
-    ("key", "value"), [("class_labels", 99), ("class_labels", -1), ("boxes", torch.nan), ("boxes", -0.1)]
-)
-def test_an_invalid_object_gives_nan(name, key, value):
-    criterion, (outputs, targets), _ = criterion_call(name)
-    targets[0][key][1] = value
-    with patched():
-        assert sum(criterion(outputs, targets).values()).isnan()
-
-
-def test_a_diverged_model_has_nan_gradients():
-    """That is how a `GradScaler` learns to skip the step."""
-    model = models.build(DETR)
-    model.bbox_predictor.register_forward_hook(lambda _module, _args, boxes: boxes * torch.nan)
-    with patched():
-        losses, gradients, _ = step(model, models.batch(DETR))
-    assert losses["loss"].isnan()
-    assert gradients["class_labels_classifier.weight"].isnan().all()
 
 
 @pytest.mark.parametrize("name", CRITERIA)

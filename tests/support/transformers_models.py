@@ -9,6 +9,7 @@ import transformers as hf
 
 import tritonops
 from tests.support.routes import operators_run
+from tritonops._core.tensors import map_tensors
 
 CLASSES, QUERIES, SIDE = 5, 6, 64
 
@@ -128,6 +129,20 @@ def step(model, inputs):
     losses = {"loss": outputs.loss, **outputs.get("loss_dict", {})}
     gradients = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
     return {name: loss.detach() for name, loss in losses.items()}, gradients, torch.rand(1, device=outputs.loss.device)
+
+
+def criterion_call(name):
+    """The model's criterion, and copies of the arguments that a step gives it."""
+    calls = []
+
+    def note(module, args, kwargs, _result):
+        if hasattr(module, "matcher"):
+            calls.append((module, *map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))))
+
+    with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
+        torch.manual_seed(2)
+        build(name)(**batch(name))
+    return calls[-1]
 
 
 def assert_same_step(actual, expected):

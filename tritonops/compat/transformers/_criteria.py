@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonops.compat.transformers import _matching
-from tritonops.compat.transformers._layers import Losses, Matched, Outputs, by_layer, one_or_nan, stacks
+from tritonops.compat.transformers._layers import Losses, Matched, Outputs, by_layer, stacks, widened
 from tritonops.compat.transformers._targets import Annotations, Targets, count_under_accelerate, count_under_torch
 
 Term = Callable[[Any, Matched], Losses]
@@ -32,10 +32,11 @@ class Criterion:
         matcher, stacked = criterion.matcher, stacks(layers)
         options = self.class_cost(matcher)
         owned = [
-            _matching.by_boxes(matcher, stack.logits, stack.boxes, targets, groups, **options) for stack in stacked
+            _matching.by_boxes(matcher, stack.logits, widened(stack.boxes), targets, groups, **options)
+            for stack in stacked
         ]
         objects = count()  # only now: if a refusal above sends the call to Transformers, it counts with the others
-        return [Matched(stack, targets, slots, objects) for stack, slots in zip(stacked, owned, strict=True)]
+        return [Matched(stack, targets, slots, objects, groups) for stack, slots in zip(stacked, owned, strict=True)]
 
 
 # None is compiled, since its shapes change with every batch.
@@ -58,7 +59,7 @@ def rt_detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations
     for stack in stacks(denoising):
         meta = outputs["denoising_meta_values"]
         owned = _matching.by_denoising(meta, stack.logits.shape[2], padded)
-        batches.append(Matched(stack, padded, owned, count * meta["dn_num_group"]))
+        batches.append(Matched(stack, padded, owned, count * meta["dn_num_group"], None))
     weights = self.weight_dict
     losses = [
         {name: loss * weights[name] for name, loss in family.losses(self, batch).items() if name in weights}
@@ -101,5 +102,4 @@ def _last_layers_masks(criterion: Any, batch: Matched, annotations: Annotations)
     queries, slots = _matching.pairs_by_image(batch.owned[0], batch.targets)
     pairs = [(queries[image, :size], slots[image, :size]) for image, size in enumerate(batch.targets.sizes)]
     losses = criterion.loss_masks(batch.layers[0], annotations, pairs, batch.count)
-    health = one_or_nan(batch.targets.sound, batch.layers[0]["pred_masks"][None])
-    return {name: loss * health for name, loss in losses.items()}
+    return {name: loss[None] for name, loss in losses.items()}

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tritonops.compat.transformers._layers import Losses, Matched, corners, one_or_nan, stacked
+from tritonops.compat.transformers._layers import Losses, Matched, stacked
+from tritonops.compat.transformers._targets import corners
 
 TEMPERATURE = 5
 
@@ -18,16 +19,16 @@ def local(criterion: Any, batch: Matched) -> Losses:
     count = len(layers)
     matched, iou = batch.matched[:count], batch.overlaps[0][:count]
     logits = stacked(layers, "pred_corners").unflatten(-1, (4, -1))
-    health = one_or_nan(batch.targets.sound, logits)
     with torch.no_grad():
-        bins, beyond = _true_bins(criterion, stacked(layers, "ref_points"), batch.true_boxes[:count])
+        references = stacked(layers, "ref_points").where(matched[..., None], 1)
+        bins, beyond = _true_bins(criterion, references, batch.true_boxes[:count])
         teacher = stacked(layers, "teacher_corners").view_as(logits)
         trust = torch.where(matched, iou, stacked(layers, "teacher_logits").amax(-1).sigmoid())
     below, above = logits.log_softmax(-1).gather(-1, bins).unbind(-1)
     likelihood = (below * (1 - beyond) + above * beyond).sum(-1)
     return {
-        "loss_fgl": -batch.per_object(likelihood * (iou * matched)) * health,
-        "loss_ddf": _distillation(logits, teacher, trust, matched) * health,
+        "loss_fgl": -batch.per_object((likelihood * iou).where(matched, 0)),
+        "loss_ddf": _distillation(logits, teacher, trust, matched),
     }
 
 

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tritonops._core.checks import check_values
 from tritonops._core.dtypes import compute_dtype
-from tritonops.compat.transformers._targets import Targets
+from tritonops.compat.transformers._targets import Targets, check_corners, corners
 
 Outputs = Mapping[str, Any]
 Losses = dict[str, Tensor]
@@ -23,15 +24,17 @@ def stacked(layers: Iterable[Outputs], key: str) -> Tensor:
     return widened(torch.stack([layer[key] for layer in layers]))
 
 
-def one_or_nan(sound: Tensor, *predicted: Tensor) -> Tensor:
-    """`[L]`, a factor for each layer's losses. A matcher passes over what isn't finite, which would hide it."""
-    for tensor in predicted:
-        sound = sound & tensor.detach().flatten(1).sum(1, dtype=compute_dtype(tensor)).isfinite()
-    return torch.where(sound, 1.0, torch.nan)
+def one_or_nan(owned: Tensor, targets: Targets, groups: int) -> Tensor:
+    """`[L]`, a factor for each layer's losses: NaN if an object went without a query since no cost of its is finite.
+
+    Transformers pairs such an object all the same, and so gets a loss that isn't finite.
+    """
+    pairs = sum(targets.pair_counts(owned.shape[-1], groups))
+    return torch.where((owned != targets.none).sum((1, 2)) == pairs, 1.0, torch.nan)
 
 
 class Stack(NamedTuple):
-    """Layers of one shape. `suffixes` end the names of their losses."""
+    """Layers of one shape. `suffixes` end the names of their losses. `boxes` keep their type."""
 
     suffixes: tuple[str, ...]
     layers: tuple[Outputs, ...]
@@ -45,31 +48,40 @@ def stacks(layers: Mapping[str, Outputs]) -> list[Stack]:
     for suffix, layer in sorted(layers.items(), key=lambda item: "pred_corners" not in item[1]):
         by_shape[layer["logits"].shape].append((suffix, layer))
     unzipped = (zip(*members, strict=True) for members in by_shape.values())
-    return [Stack(names, same, stacked(same, "logits"), stacked(same, "pred_boxes")) for names, same in unzipped]
+    return [
+        Stack(names, same, stacked(same, "logits"), torch.stack([layer["pred_boxes"] for layer in same]))
+        for names, same in unzipped
+    ]
 
 
 class Matched:
-    """Every query beside its object, all `[L, B, Q, ...]`. One without an object is beside padding.
+    """Every query beside its object, all `[L, B, Q, ...]`, so that no shape depends on the matching.
 
-    Losses are computed for all queries and then masked, so that no shape depends on the matching.
+    A query without an object is beside padding, and has the padding's box for its own: whatever it predicts, its box
+    losses are 0. `groups` is the matcher's number of groups, or None if no matcher made the pairs.
     """
 
-    def __init__(self, stack: Stack, targets: Targets, owned: Tensor, count: Tensor | int) -> None:
-        self.suffixes, self.layers, self.logits, self.boxes = stack
+    def __init__(self, stack: Stack, targets: Targets, owned: Tensor, count: Tensor | int, groups: int | None) -> None:
+        self.suffixes, self.layers, self.logits, boxes = stack
         self.targets, self.owned, self.count = targets, owned.expand(self.logits.shape[:3]), count
         self.matched = self.owned != targets.none
-        self.health = one_or_nan(targets.sound, self.logits, self.boxes)
         self.true_boxes = targets.boxes.expand(len(self.layers), -1, -1, -1).gather(
-            2, self.owned[..., None].expand_as(self.boxes)
+            2, self.owned[..., None].expand_as(boxes)
         )
+        paired = boxes.where(self.matched[..., None], 1)
+        check_corners("pred_boxes", boxes if groups else paired)  # Transformers checks the boxes that it measures
+        self.boxes = widened(paired)
+        self._health = one_or_nan(self.owned, targets, groups) if groups else self.logits.new_ones(len(self.layers))
 
     def per_object(self, losses: Tensor) -> Tensor:
         """The sum for each of the first layers, over the number of objects."""
         return losses.flatten(1).sum(1) * self._share[: len(losses)]
 
-    def one_hot(self, background: int) -> Tensor:
-        classes = classes_of(self.owned, self.targets, background)
-        return classes[..., None] == torch.arange(self.logits.shape[-1], device=classes.device)
+    def one_hot(self, background: int, from_the_end: bool = False) -> Tensor:
+        classes, count = classes_of(self.owned, self.targets, background, from_the_end), self.logits.shape[-1]
+        if not from_the_end:
+            check_values(classes >= 0, IndexError, f"class_labels must be from 0 to {count - 1}")
+        return classes[..., None] == torch.arange(count, device=classes.device)
 
     @cached_property
     def overlaps(self) -> tuple[Tensor, Tensor]:
@@ -78,22 +90,18 @@ class Matched:
         common = _area((high.minimum(true_high) - low.maximum(true_low)).clamp(min=0))
         hull = _area(high.maximum(true_high) - low.minimum(true_low))
         union = _area(high - low) + _area(true_high - true_low) - common
-        iou = common / union
-        return iou.detach(), iou - (hull - union) / hull
+        iou = common / union.where(union != 0, 1)
+        return iou.detach(), iou - (hull - union) / hull.where(hull != 0, 1)
 
     @cached_property
     def _share(self) -> Tensor:
-        return self.health.to(self.logits.dtype) / self.count
+        return self._health.to(self.logits.dtype) / self.count
 
 
-def classes_of(owned: Tensor, targets: Targets, background: int) -> Tensor:
-    labels = targets.labels.expand(len(owned), -1, -1).gather(2, owned)
+def classes_of(owned: Tensor, targets: Targets, background: int, from_the_end: bool = False) -> Tensor:
+    """A negative label stays negative, unless it is to count `from_the_end`."""
+    labels = (targets.labels if from_the_end else targets.given_labels).expand(len(owned), -1, -1).gather(2, owned)
     return labels.masked_fill_(owned == targets.none, background)
-
-
-def corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    centre, size = boxes.chunk(2, -1)
-    return centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)
 
 
 def _area(size: Tensor) -> Tensor:

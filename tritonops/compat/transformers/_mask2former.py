@@ -32,7 +32,7 @@ def forward(
         return self.sample_points_using_uncertainty(masks, self.calculate_uncertainty, self.num_points, *ratios)
 
     # Masks go a layer at a time: that is the order of the random numbers, and a stack of them would take gigabytes.
-    owned, sums, totals = [], [], []
+    owned, sums = [], []
     for layer, cost in zip(layers.values(), class_costs, strict=True):
         masks = layer["masks_queries_logits"]
         points = torch.cat([torch.rand(1, matcher.num_points, 2, device=masks.device) for _ in range(images)])
@@ -40,11 +40,11 @@ def forward(
         cost = cost.add(entropy, alpha=matcher.cost_mask).add(dice, alpha=matcher.cost_dice)
         owned.append(_matching.by_cost(cost, targets))
         sums.append(truth.losses(masks, owned[-1], choose_points))
-        totals.append(masks.detach().sum(dtype=logits.dtype))
 
-    health = one_or_nan(targets.sound, logits, torch.stack(totals)[:, None])
+    slots = torch.stack(owned)
+    health = one_or_nan(slots, targets, 1)
     entropy, dice = torch.stack(sums, 1) * (health / count_under_accelerate(targets.total, targets.device))
-    wanted = classes_of(torch.stack(owned), targets, self.num_labels)
-    by_class = weighted_cross_entropy(logits, wanted, self.empty_weight) * health
+    wanted = classes_of(slots, targets, self.num_labels)
+    by_class = weighted_cross_entropy(logits, wanted, self.empty_weight)
     losses = by_layer(list(layers), {"loss_mask": entropy, "loss_dice": dice, "loss_cross_entropy": by_class})
     return {name: loss for layer in losses.values() for name, loss in layer.items()}

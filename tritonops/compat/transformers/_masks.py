@@ -16,6 +16,8 @@ class TrueMasks:
     """The objects' masks, padded once for all layers. They are read with `grid_sample`'s `mode`."""
 
     def __init__(self, masks: Sequence[Tensor], targets: Targets, queries: int, groups: int, mode: str) -> None:
+        if [len(image) for image in masks] != targets.sizes:
+            raise ValueError("each image must have as many masks as class_labels")
         self.targets, self.mode = targets, mode
         masks = [image[:, None, None] if image.shape == (0,) else image for image in masks]  # as `torch.cat` allows
         height, width = (max(image.shape[axis] for image in masks) for axis in (1, 2))
@@ -25,7 +27,7 @@ class TrueMasks:
             self.images.append(padded[None, :, : image.shape[1], : image.shape[2]])
             self.images[-1][0, :size] = image
         # How many pairs each image gets is known beforehand, so listing them takes no sync.
-        pairs = [groups * min(size, queries // groups) for size in targets.sizes]
+        pairs = targets.pair_counts(queries, groups)
         self.pairs = targets.uploaded(np.hstack([[np.full(n, image), np.arange(n)] for image, n in enumerate(pairs)]))
 
     def costs(self, logits: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
@@ -33,7 +35,7 @@ class TrueMasks:
         with torch.autocast(logits.device.type, enabled=False):
             logits = _read(widened(logits.detach()), points)
             truth = self._read_each(points).to(logits.dtype).mT
-            entropy = (functional.softplus(logits).sum(-1, keepdim=True) - logits @ truth) / points.shape[1]
+            entropy = functional.softplus(logits).mean(-1, keepdim=True) - logits @ (truth / points.shape[1])
             scores = logits.sigmoid()
             return entropy, _dice(scores @ truth, scores.sum(-1, keepdim=True) + truth.sum(1, keepdim=True))
 

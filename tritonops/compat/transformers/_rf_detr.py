@@ -4,13 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.loss import loss_rf_detr
 
 from tritonops.compat.transformers import _matching
 from tritonops.compat.transformers._criteria import Criterion, layers_and_groups, loss_dict
-from tritonops.compat.transformers._layers import Losses, Matched, Outputs, corners, one_or_nan, stacks, widened
+from tritonops.compat.transformers._layers import Losses, Matched, Outputs, stacks, widened
 from tritonops.compat.transformers._masks import TrueMasks
-from tritonops.compat.transformers._targets import Annotations, Targets, count_under_torch
+from tritonops.compat.transformers._targets import Annotations, Targets, corners, count_under_torch
 from tritonops.ops.overlap import generalized_box_iou
 
 ALPHA, FLOOR = 0.25, 1e-8  # of the focal cost
@@ -19,6 +18,8 @@ OVERSAMPLING, UNCERTAIN_SHARE = 3, 0.75  # of the loss's points
 
 @torch.compiler.disable  # its shapes change with every batch
 def forward(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -> Losses:
+    from transformers.loss import loss_rf_detr  # only here, since older releases lack it
+
     (layers, groups), matcher = layers_and_groups(self, outputs), self.matcher
     images, queries, classes = outputs["logits"].shape
     (stack,), padded = stacks(layers), Targets.of(targets, classes)
@@ -31,7 +32,7 @@ def forward(family: Criterion, self: Any, outputs: Outputs, targets: Annotations
 
     # Transformers takes this number from the shape of the boxes, not of the masks.
     count = images * queries * 4 // matcher.mask_point_sample_ratio
-    owned, sums, totals = [], [], []
+    owned, sums = [], []
     for layer in stack.layers:  # in the order of the random numbers
         masks = layer["pred_masks"]
         entropy, dice = truth.costs(masks, torch.rand(1, count, 2, device=masks.device).expand(images, -1, -1))
@@ -39,10 +40,9 @@ def forward(family: Criterion, self: Any, outputs: Outputs, targets: Annotations
         cost = cost.add(entropy, alpha=matcher.cost_mask_class).add(dice, alpha=matcher.cost_mask_dice)
         owned.append(_matching.by_cost(cost, padded, groups))
         sums.append(truth.losses(masks, owned[-1], choose_points))
-        totals.append(masks.detach().sum(dtype=stack.logits.dtype))
 
-    batch = Matched(stack, padded, torch.stack(owned), count_under_torch(groups * padded.total, padded.device))
-    entropy, dice = torch.stack(sums, 1) * (one_or_nan(padded.sound, torch.stack(totals)[:, None]) / batch.count)
+    batch = Matched(stack, padded, torch.stack(owned), count_under_torch(groups * padded.total, padded.device), groups)
+    entropy, dice = torch.stack(sums, 1) / batch.count
     return loss_dict(layers, [batch], [family.losses(self, batch) | {"loss_mask_ce": entropy, "loss_mask_dice": dice}])
 
 

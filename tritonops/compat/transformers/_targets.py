@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.utils import is_accelerate_available
 
-from tritonops._core.checks import checked_host_values
+from tritonops._core.checks import check_values, checked_host_values
 
 Annotations = Sequence[Mapping[str, Tensor]]
 
@@ -17,9 +17,9 @@ class Targets:
 
     Attributes:
         sizes: each image's number of objects; `counts` has them on the device.
-        labels: `[B, slots]`, each one of the `classes`.
+        given_labels: `[B, slots]`. Transformers' matchers index by them, so a negative one counts from the end.
+        labels: the same, each as one of the `classes`.
         boxes: `[B, slots, 4]`, if they were given.
-        sound: whether all were valid. Transformers raises an error if not, which takes a sync.
     """
 
     def __init__(self, labels: Sequence[Tensor], classes: int, boxes: Sequence[Tensor] = ()) -> None:
@@ -30,25 +30,40 @@ class Targets:
         table = self.uploaded(np.hstack([sizes, sources]))
         self.counts, self._sources = table[:, 0], table[:, 1:]
 
-        given = self._padded(labels, labels[0].new_zeros(1)).long()
-        self.labels = given.clamp(0, classes - 1)
-        valid = self.labels == given
+        given = self._padded(labels, labels[0].new_zeros(1))
+        self.given_labels = given.long().clamp(-classes, classes - 1)
+        check_values(self.given_labels == given, IndexError, f"class_labels must be from 0 to {classes - 1}")
+        self.labels = self.given_labels % classes
         if boxes:
             if [len(image) for image in boxes] != self.sizes:
                 raise ValueError("each image must have as many boxes as class_labels")
             self.boxes = self._padded(boxes, boxes[0].new_ones(1, 4))  # an area, so that no IoU is 0 / 0
-            valid &= self.boxes.sum(-1).isfinite() & (self.boxes[..., 2:].amin(-1) >= 0)
-        self.sound = valid.all()
+            check_corners("a target's boxes", self.boxes)
 
     @classmethod
     def of(cls, annotations: Annotations, classes: int) -> "Targets":
         return cls([image["class_labels"] for image in annotations], classes, [image["boxes"] for image in annotations])
+
+    def pair_counts(self, queries: int, groups: int) -> list[int]:
+        """For each image, how many of the `queries` get an object."""
+        return [groups * min(size, queries // groups) for size in self.sizes]
 
     def uploaded(self, integers: np.ndarray) -> Tensor:
         return checked_host_values("indices", torch.from_numpy(integers.astype(np.int64)), torch.int64, self.device)
 
     def _padded(self, images: Sequence[Tensor], padding: Tensor) -> Tensor:
         return torch.cat([*images, padding])[self._sources]
+
+
+def corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    centre, size = boxes.chunk(2, -1)
+    return centre.sub(size, alpha=0.5), centre.add(size, alpha=0.5)
+
+
+def check_corners(name: str, boxes: Tensor) -> None:
+    """As in Transformers, a negative side passes if rounding in the boxes' own type hides it."""
+    low, high = corners(boxes.detach())
+    check_values(high >= low, ValueError, f"{name} must be (cx, cy, w, h) with no NaN and no negative side")
 
 
 def count_under_accelerate(objects: int, device: torch.device) -> Tensor | int:

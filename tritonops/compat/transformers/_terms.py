@@ -12,21 +12,21 @@ from tritonops.compat.transformers._layers import Losses, Matched, classes_of
 def boxes(_criterion: Any, batch: Matched) -> Losses:
     distance = (batch.boxes - batch.true_boxes).abs().sum(-1)
     return {
-        "loss_bbox": batch.per_object(distance * batch.matched),
-        "loss_giou": batch.per_object((1 - batch.overlaps[1]) * batch.matched),
+        "loss_bbox": batch.per_object(distance),
+        "loss_giou": batch.per_object(1 - batch.overlaps[1]),
     }
 
 
 def weighted_cross_entropy(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
-    """Each layer's weighted mean."""
+    """Each layer's weighted mean. `cross_entropy` refuses a negative class, but for -100, which it leaves out."""
     weights = weights.to(logits.dtype)
     losses = functional.cross_entropy(logits.flatten(0, 2), classes.flatten(), weights, reduction="none")
-    return losses.view(len(logits), -1).sum(1) / weights[classes].sum((1, 2))
+    return losses.view(len(logits), -1).sum(1) / (weights[classes] * (classes >= 0)).sum((1, 2))
 
 
 def softmax_labels(criterion: Any, batch: Matched) -> Losses:
     classes = classes_of(batch.owned, batch.targets, criterion.num_classes)
-    return {"loss_ce": weighted_cross_entropy(batch.logits, classes, criterion.empty_weight) * batch.health}
+    return {"loss_ce": weighted_cross_entropy(batch.logits, classes, criterion.empty_weight)}
 
 
 def focal_labels(criterion: Any, batch: Matched) -> Losses:
@@ -48,7 +48,7 @@ def varifocal_labels(criterion: Any, batch: Matched) -> Losses:
 
 def iou_aware_labels(criterion: Any, batch: Matched) -> Losses:
     """LW-DETR's: an object's class should score a geometric mean of its present score and its box's IoU."""
-    wanted, score, alpha = batch.one_hot(-1), batch.logits.sigmoid(), criterion.focal_alpha
+    wanted, score, alpha = batch.one_hot(-1, from_the_end=True), batch.logits.sigmoid(), criterion.focal_alpha
     quality = (score.detach() ** alpha * batch.overlaps[0][..., None] ** (1 - alpha)).clamp(min=0.01)
     for_yes, for_no = quality * wanted, torch.where(wanted, 1 - quality, score.square())
     losses = for_yes * functional.logsigmoid(batch.logits) + for_no * functional.logsigmoid(-batch.logits)
