@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 import torch
 
+from tests.support.memory import assert_holds_little
 from tests.support.routes import reference
 from tests.support.table import entries, run, samples
 from tritonops._cases import TABLE
@@ -12,12 +13,24 @@ from tritonops._cases.evaluation import evaluate
 from tritonops._core.tensors import map_tensors, tensors_in
 from tritonops.diagnostics.agreement import assert_same
 from tritonops.diagnostics.determinism import deterministic_algorithms
+from tritonops.kernels.nms._results import SLACK
 
 REPEATS = pytest.mark.repeats_a_compilation
 
 
 def same_bits(first, second):
     torch.testing.assert_close(tensors_in(first), tensors_in(second), rtol=0, atol=0, equal_nan=True)
+
+
+def holding_little(function):
+    """Checks the results on their own device, since moving them would copy them."""
+
+    def checked(**arguments):
+        results = function(**arguments)
+        assert_holds_little(results, SLACK)
+        return results
+
+    return checked
 
 
 @pytest.mark.first_pass
@@ -27,7 +40,8 @@ def test_kernel_equals_reference(kernel, entry, sample):
     expected = run(reference, entry, arguments)
     for mode in entry.deterministic_modes:
         with deterministic_algorithms(mode):
-            assert_same(run(kernel, entry, arguments, sample.launches), expected)
+            actual = run(kernel, entry, arguments, sample.launches, function=holding_little(entry.function))
+        assert_same(actual, expected)
     same_bits(arguments, sample.make())
 
 

@@ -38,10 +38,13 @@ def marching_cubes(
     )
     if not sizes:
         return [], []
-    parts = vertices.split_with_sizes([size.shape[0] for size in sizes])
-    # Autograd forbids changing the parts of a split in place, as in `verts[0] *= spacing`.
-    vertex_lists = [part.clone() for part in parts] if vertices.requires_grad else list(parts)
-    return vertex_lists, list(faces.split_with_sizes([size.shape[1] for size in sizes]))
+    if len(sizes) == 1:
+        return [vertices], [faces]
+    # Copies, so that a mesh doesn't hold the batch's memory, and autograd lets it be changed in place.
+    return (
+        [part.clone() for part in vertices.split_with_sizes([size.shape[0] for size in sizes])],
+        [part.clone() for part in faces.split_with_sizes([size.shape[1] for size in sizes])],
+    )
 
 
 @operator("meshes.marching_cubes", syncs=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tritonops._core.checks import checked_host_values
+from tritonops.compat._unpadded import unpadded
 from tritonops.ops.nms import nms_padded
 
 Sizes = Sequence[tuple[int, int]]
@@ -94,8 +95,6 @@ def _suppress(self: Any, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detec
     kept, counts = nms_padded(boxes, scores, self.nms_thresh, limit, idxs=labels, score_threshold=self.score_thresh)
     kept = kept.clamp(min=0)
     padded = {"boxes": _take(boxes, kept), "scores": scores.gather(1, kept), "labels": labels.gather(1, kept)}
-    # Clones, so that a detection which is saved or changed in place doesn't drag the batch along.
-    return [
-        {key: part[image, :count].clone() for key, part in padded.items()}
-        for image, count in enumerate(counts.tolist())
-    ]
+    sizes = counts.tolist()
+    images = zip(*(unpadded(part, sizes) for part in padded.values()), strict=True)
+    return [dict(zip(padded, parts, strict=True)) for parts in images]

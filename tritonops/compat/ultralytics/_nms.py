@@ -10,6 +10,7 @@ from tritonops._core.checks import check_tensor, checked_flag, checked_float, ch
 from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops._core.sizes import unusual
 from tritonops._core.transforms import refuse_tracing
+from tritonops.compat._unpadded import unpadded
 from tritonops.ops.nms import MAX_BOXES, check_candidate_count
 from tritonops.ops.yolo import yolo_detections
 
@@ -98,8 +99,8 @@ def non_max_suppression(
         rotated,
     )
     sizes = counts.tolist()
-    detections = _unpadded(rows, sizes)
-    return (detections, _unpadded(kept_anchors, sizes)) if return_idxs else detections
+    detections = unpadded(rows, sizes)
+    return (detections, unpadded(kept_anchors, sizes)) if return_idxs else detections
 
 
 def _filtered(rows: Tensor, threshold: float, classes: Any, limit: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -113,13 +114,7 @@ def _filtered(rows: Tensor, threshold: float, classes: Any, limit: int) -> tuple
         passes &= _is_among(rows[..., 5], classes)
     indices = (~passes).argsort(dim=1, stable=True)[:, :limit]
     sizes = passes.sum(1).clamp(max=min(limit, MAX_BOXES)).tolist()
-    return _unpadded(rows.take_along_dim(indices[..., None], 1), sizes), _unpadded(indices, sizes)
-
-
-def _unpadded(padded: Tensor, sizes: list[int]) -> list[Tensor]:
-    """`padded[image, :size]` for each image, by one slice each."""
-    rows, width = padded.flatten(0, 1), padded.shape[1]
-    return [rows[image * width : image * width + size] for image, size in enumerate(sizes)]
+    return unpadded(rows.take_along_dim(indices[..., None], 1), sizes), unpadded(indices, sizes)
 
 
 def _is_among(labels: Tensor, classes: Any) -> Tensor:

@@ -21,6 +21,7 @@ from tritonops.kernels.nms._candidates import (
 )
 from tritonops.kernels.nms._greedy import MAX_IMAGES, UPRIGHT, Geometry, empty_results, make_plan, suppress
 from tritonops.kernels.nms._resolution import append_kept, compare_and_resolve, pad_indices
+from tritonops.kernels.nms._results import shortened
 from tritonops.kernels.nms._sorting import load_candidates, sort_candidates
 
 MAX_CANDIDATES = 2**23  # a larger batch goes in rounds, which bounds the scratch memory
@@ -137,7 +138,7 @@ def _one_image(
         None if idxs is None else Matrix(idxs, 0, *idxs.stride()),
         1, count, limit, 1, iou_threshold, score_threshold, geometry, None,
     )  # fmt: skip
-    return indices.resize_(int(kept.item()))
+    return shortened(indices, int(kept.item()))
 
 
 def nms_padded(

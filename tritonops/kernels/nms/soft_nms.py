@@ -20,6 +20,7 @@ from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Matrix, Vector
 from tritonops.kernels.nms._candidates import empty_workspace, numbers_in, record_size, slots_of, store_slots
 from tritonops.kernels.nms._labels import BUCKETS, label_codes, list_bucket
+from tritonops.kernels.nms._results import shortened
 from tritonops.kernels.nms._suppression import load_entries, side
 
 THREADS = 512
@@ -153,7 +154,7 @@ def soft_nms(
     limit = count if max_output is None else min(count, max_output)
     decayed = boxes.new_empty(count, dtype=compute_dtype(scores))
     if limit == 0:
-        return boxes.new_empty(0, dtype=torch.int64), decayed[:0]
+        return boxes.new_empty(0, dtype=torch.int64), decayed.new_empty(0)
     in_buckets = idxs is not None and count >= tuned.soft_nms_bucketed_boxes
     programs, dtype = BUCKETS.value if in_buckets else 1, triton_dtype(boxes)
     indices = None if in_buckets else boxes.new_empty(limit, dtype=torch.int64)
@@ -170,4 +171,4 @@ def soft_nms(
         decayed = decayed[indices]
     # If no score passes, MMCV still returns the best.
     selections = min(max(sum(counts.tolist()), 0 if strict_threshold else 1), limit)
-    return indices.resize_(selections), decayed.resize_(selections)
+    return shortened(indices, selections), shortened(decayed, selections)
