@@ -1,6 +1,9 @@
 """Ultralytics' criteria and attention give the same under the patch, with our operators and few syncs."""
 
+import contextlib
 import functools
+import inspect
+import sys
 
 import pytest
 import torch
@@ -21,6 +24,7 @@ from tests.support.ultralytics_models import (
     ultralytics,
 )
 from tests.support.ultralytics_sandbox import sandboxed  # noqa: F401
+from tritonops.compat.ultralytics import _anchors, _detection, _keypoints, _masks
 
 YOLOS = [f"{family}{task}" for family in ("yolov8n", "yolo26n") for task in ("", "-obb", "-seg", "-pose")] + [
     "yolov10n"
@@ -33,7 +37,26 @@ def compare(criterion, predictions, targets, **options):
     expected = step(criterion, predictions, targets)
     with patched() as ran:
         assert_same_step(step(criterion, predictions, targets), expected, **options)
+    assert ran["dense_box_loss"]
     return ran
+
+
+@contextlib.contextmanager
+def calling(*functions):
+    """Fails unless each has run and returned. It is for replacements that reach none of our operators."""
+    returned = set()
+
+    def note(frame, event, result):
+        if event == "return" and result is not None:
+            returned.add(frame.f_code)
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        yield
+    finally:
+        sys.setprofile(before)
+    assert [function.__name__ for function in functions if inspect.unwrap(function).__code__ not in returned] == []
 
 
 def test_the_patch_knows_every_part_and_names_the_assigners_that_it_lacks():
@@ -67,12 +90,14 @@ def test_half_precision(name, objects, autocast):
     """Ultralytics computes some of the metrics and losses in the half type, whose step is 2 ** -10."""
     halves = tree_map_only(torch.Tensor, torch.Tensor.half, outputs(name))
     with torch.autocast("cpu", torch.float16, enabled=autocast):
-        assert compare(build(name).criterion, halves, batch(name, objects), tolerance=4 * 2**-10)["dense_box_loss"]
+        compare(build(name).criterion, halves, batch(name, objects), tolerance=4 * 2**-10)
 
 
 @pytest.mark.parametrize("name", ["yolov8n-seg", "yolo26n-seg"])
 def test_a_mask_for_each_object(name):
-    compare(build(name, overlap_mask=False).criterion, outputs(name), batch(name, overlap=False))
+    criterion, predictions = build(name, overlap_mask=False).criterion, outputs(name)
+    with calling(_masks.loss):
+        compare(criterion, predictions, batch(name, overlap=False))
 
 
 @pytest.mark.parametrize("name", ["yolov8n-pose", "yolo26n-pose"])
@@ -82,22 +107,65 @@ def test_a_mask_for_each_object(name):
     ids=["no visibility", "none visible"],
 )
 def test_other_keypoints(name, change):
-    targets = batch(name)
-    compare(build(name).criterion, outputs(name), targets | {"keypoints": change(targets["keypoints"])})
+    criterion, predictions, targets = build(name).criterion, outputs(name), batch(name)
+    with calling(_keypoints.padded, _keypoints.losses):
+        compare(criterion, predictions, targets | {"keypoints": change(targets["keypoints"])})
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolov8n-obb"])
 def test_class_weights_and_gains(name):
     model = build(name, box=2.0, cls=3.0, dfl=5.0, angle=7.0)
     model.class_weights = torch.tensor([0.5, 1, 4])
-    compare(model.init_criterion(), outputs(name), batch(name))
+    predictions = outputs(name)
+    with calling(_detection.oriented if "obb" in name else _detection.upright):
+        compare(model.init_criterion(), predictions, batch(name))
 
 
 @pytest.mark.parametrize("thin", [[0], [0, 1, 2, 3, 4]])
 def test_oriented_objects_under_two_pixels_are_dropped(thin):
     targets = batch("yolov8n-obb")
     targets["bboxes"][thin, 3] = 1.9 / models.HEIGHT
-    compare(build("yolov8n-obb").criterion, outputs("yolov8n-obb"), targets)
+    criterion, predictions = build("yolov8n-obb").criterion, outputs("yolov8n-obb")
+    with calling(_detection.oriented):
+        compare(criterion, predictions, targets)
+
+
+@pytest.mark.parametrize("name", ["yolov8n", "yolov8n-obb", "yolov8n-seg", "yolov8n-pose"])
+def test_padding_rows(name):
+    targets = batch(name)
+    targets["cls"][[0, 4]], targets["bboxes"][[0, 4]] = -1, 0
+    if "obb" in name:
+        targets["batch_idx"][4] = -1
+    assert compare(build(name).criterion, outputs(name), targets)["task_aligned_assign"] == 1
+
+
+@pytest.mark.parametrize("name", ["yolov8n", "yolov8n-obb"])
+def test_an_object_with_a_negative_label_is_left_to_ultralytics_assigner(name):
+    targets = batch(name)
+    targets["cls"][1] = -1
+    assert not compare(build(name).criterion, outputs(name), targets)["task_aligned_assign"]
+
+
+def test_a_diverged_box_shows_in_the_loss():
+    criterion, predictions = build("yolov8n").criterion, tree_map_only(torch.Tensor, torch.clone, outputs("yolov8n"))
+    predictions["boxes"][0] = torch.nan
+    expected = criterion(predictions, batch("yolov8n"))
+    assert expected[0].sum().isnan()
+    with patched(), calling(_detection.upright):
+        assert criterion(predictions, batch("yolov8n"))[0].sum().isnan()
+
+
+def test_the_assigner_alone_refuses_a_label_that_is_no_class(route):
+    boxes, assigner = torch.tensor([[[0.0, 0, 24, 16]] * 2]), ultralytics.utils.tal.TaskAlignedAssigner(1, 1)
+    predicted, real = (
+        (torch.full((1, 2, 1), 0.5), boxes, torch.tensor([[4.0, 4], [40, 4]])),
+        torch.tensor([[[0.0], [1]]]),
+    )
+    with patched():
+        *_, foreground, indices = route(assigner, *predicted, torch.tensor([[[-1.0], [0]]]), boxes, real)
+        assert (foreground.tolist(), indices[0, 0]) == ([[True, False]], 1)
+        with pytest.raises(IndexError):
+            assigner(*predicted, torch.tensor([[[0.0], [1]]]), boxes, real)
 
 
 def test_an_anchor_with_a_metric_of_zero_is_background():
@@ -119,7 +187,7 @@ def test_an_anchor_with_a_metric_of_zero_is_background():
 def test_anchors_are_identical(strides, dtype):
     maps = [torch.empty(1, 1, 3, 300, dtype=dtype), torch.empty(1, 1, 2, 1, dtype=dtype)]
     expected = ultralytics.utils.tal.make_anchors(maps, strides, 0.25)
-    with patched():
+    with patched(), calling(_anchors.make_anchors):
         for _ in range(2):
             actual = ultralytics.utils.tal.make_anchors(maps, strides, 0.25)
             torch.testing.assert_close(actual, expected, rtol=0, atol=0)
@@ -207,12 +275,26 @@ def test_rt_detr_under_autocast():
     assert ran["hungarian_match"] == 1
 
 
-def test_a_diverged_rt_detr_gives_nan():
+@pytest.mark.parametrize("diverged", [1, 5])
+def test_a_diverged_rt_detr_gives_nan(diverged):
     criterion, targets = build(RT_DETR).criterion, batch(RT_DETR)
     targets |= {"cls": targets["cls"].long().flatten(), "gt_groups": [3, 0, 2]}
-    with patched():
-        losses = criterion((torch.full((2, 3, 5, 4), torch.nan), torch.zeros(2, 3, 5, models.CLASSES)), targets)
+    predictions = torch.full((2, 3, 5, 4), 0.1), torch.zeros(2, 3, 5, models.CLASSES)
+    predictions[0][1, 0, :diverged] = torch.nan
+    expected = {name: bool(loss.isnan()) for name, loss in criterion(predictions, targets).items()}
+    with patched() as ran:
+        losses = criterion(predictions, targets)
+    assert ran["hungarian_match"] == 1
+    assert {name: bool(loss.isnan()) for name, loss in losses.items()} == expected
     assert losses["loss_bbox"].isnan()
+
+
+@pytest.mark.parametrize("label", [-1, models.CLASSES])
+def test_rt_detr_refuses_a_label_that_is_no_class(label):
+    criterion, targets = build(RT_DETR).criterion, batch(RT_DETR)
+    targets |= {"cls": torch.tensor([0, label, 1, 2, 0]), "gt_groups": [3, 0, 2]}
+    with patched(), pytest.raises(IndexError, match="cls must be from 0 to 2"):
+        criterion((torch.rand(2, 3, 5, 4), torch.zeros(2, 3, 5, models.CLASSES)), targets)
 
 
 @pytest.mark.parametrize("numbers", [2, 4])

@@ -121,13 +121,19 @@ def test_second_derivatives(name):
     assert ran["dense_box_loss"]
 
 
-@pytest.mark.parametrize("shift", [-1, 3])
 @pytest.mark.parametrize("key", ["cls", "batch_idx"])
-def test_an_index_out_of_range_raises(key, shift):
+def test_an_index_past_the_end_raises(key):
     targets = batch("yolov8n")
-    targets[key] = torch.full_like(targets[key], shift)
-    with patched(), pytest.raises(IndexError, match=f"{key} must be from 0 to 2, got {shift}"):
+    targets[key] = torch.full_like(targets[key], 3)
+    with patched(), pytest.raises(IndexError, match=r"3"):
         build("yolov8n").criterion(outputs("yolov8n"), targets)
+
+
+def test_a_negative_batch_idx_is_left_to_ultralytics():
+    criterion, targets = build("yolov8n").criterion, batch("yolov8n") | {"batch_idx": torch.full((5,), -1.0)}
+    expected = step(criterion, outputs("yolov8n"), targets)
+    with patched(), pytest.warns(UserWarning, match="batch_idx must be from 0 to 2, got -1"):
+        assert_same_step(step(criterion, outputs("yolov8n"), targets), expected)
 
 
 def test_upright_targets_for_an_oriented_model_get_ultralytics_advice():

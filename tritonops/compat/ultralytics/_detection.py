@@ -10,6 +10,7 @@ from ultralytics.utils import loss as theirs
 
 from tritonops.compat._engine import is_stock
 from tritonops.compat._upload import upload
+from tritonops.compat.ultralytics._assigner import ordinary, with_verdict
 from tritonops.compat.ultralytics._targets import by_image
 
 Tensors = Mapping[str, Any]
@@ -46,8 +47,8 @@ class _Judged(NamedTuple):
 @torch.compiler.disable  # the sizes change with every batch
 def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> tuple[Any, ...]:
     head = _Head.of(self, preds)
-    labels, centred = _objects(head, batch, 4)
     boxes = self.bbox_decode(head.anchors, head.distances)
+    labels, centred = _objects(head, boxes, batch, 4)
     judged = _judge(self, head, boxes, head.strides, labels, theirs.xywh2xyxy(centred), assign_kwargs)
     assigned = judged.foreground, judged.objects, judged.targets, head.anchors, head.strides
     return assigned, *_reported(self, judged.terms)
@@ -56,8 +57,8 @@ def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> 
 @torch.compiler.disable
 def oriented(self: Any, preds: Tensors, batch: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
     head = _Head.of(self, preds)
-    labels, objects = _objects(head, batch, 5)
     boxes = self.bbox_decode(head.anchors, head.distances, preds["angle"].mT.contiguous())
+    labels, objects = _objects(head, boxes, batch, 5)
     judged = _judge(self, head, boxes, pad(head.strides.expand(-1, 4), (0, 1), value=1), labels, objects, {})
     losses, named = _reported(self, [*judged.terms, _angle_loss(boxes[..., 4], judged) * self.hyp.angle])
     return losses * len(boxes), named
@@ -68,7 +69,7 @@ def has_stock_box_loss(self: Any, preds: Tensors, batch: Tensors) -> bool:
     return is_stock(self.bbox_loss, theirs.RotatedBboxLoss, "forward")
 
 
-def _objects(head: _Head, batch: Tensors, numbers: int) -> tuple[Tensor, Tensor]:
+def _objects(head: _Head, predicted: Tensor, batch: Tensors, numbers: int) -> tuple[Tensor, Tensor]:
     """Labels `[B, G, 1]`, and boxes `[B, G, numbers]` by centre and size in pixels."""
     images, _, classes = head.logits.shape
     owners, labels, boxes = (batch[key].to(head.logits.device) for key in ("batch_idx", "cls", "bboxes"))
@@ -79,8 +80,11 @@ def _objects(head: _Head, batch: Tensors, numbers: int) -> tuple[Tensor, Tensor]
     pixels = boxes[:, :4] * head.image_size.flip(0).repeat(2)
     kept = pixels[:, 2:].amin(1) >= MIN_ROTATED_SIDE if numbers == 5 else None
     rows = torch.cat([labels.reshape(count, 1).float(), pixels, boxes[:, 4:]], 1)
-    padded = by_image(rows, owners.flatten(), images, classes, kept)
-    return padded[..., :1], padded[..., 1:]
+    real = pixels[:, :2].sum(1) > 0 if kept is None else kept  # a row whose corners add up to 0 or less is padding
+    # Scores that aren't finite need no test here, since they show in the class loss.
+    question = ordinary(rows[:, 0], real, classes, predicted, rows)
+    padded, is_ordinary = by_image(rows, owners.flatten(), images, kept, question)
+    return with_verdict(padded[..., :1], is_ordinary), padded[..., 1:]
 
 
 def _judge(

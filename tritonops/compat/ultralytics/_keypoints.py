@@ -18,7 +18,7 @@ def padded(self: Any, batch: Mapping[str, Any], batch_size: int, imgsz: Tensor) 
     visibility = points[..., 2:] if points.shape[-1] > 2 else torch.ones_like(points[..., :1])
     points = torch.cat([points[..., :2] * imgsz.flip(0), visibility], -1)
     owners = batch["batch_idx"].flatten().to(self.device)
-    return by_image(points.flatten(1), owners, batch_size).unflatten(2, points.shape[1:])
+    return by_image(points.flatten(1), owners, batch_size)[0].unflatten(2, points.shape[1:])
 
 
 def losses(

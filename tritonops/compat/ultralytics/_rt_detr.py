@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from ultralytics.models.utils import loss as theirs
 
+from tritonops._core.checks import check_values
 from tritonops._core.torch_private import has_hooks
 from tritonops.compat._engine import is_stock
 from tritonops.compat._upload import upload
@@ -38,6 +39,9 @@ def forward(
         images, queries, objects = _given(match_indices, len(boxes), device)
     chosen = torch.arange(len(boxes), device=device)[:, None], images, queries
     found, wanted = boxes[chosen], batch["bboxes"][objects]
+    if match_indices is None:
+        # To Ultralytics a cost that isn't finite is 0, which is low. So it shows a diverged box that we'd avoid.
+        found = found * torch.where(boxes.isfinite().flatten(2).all(2), 1, torch.nan).to(found.dtype)[:, images, None]
     labels = batch["cls"].new_full(logits.shape[:3], self.nc).index_put_(chosen, batch["cls"][objects])
     overlaps = theirs.bbox_iou(found.detach(), wanted)[..., 0].float()
     qualities = overlaps.new_zeros(logits.shape[:3]).index_put_(chosen, overlaps)
@@ -72,11 +76,13 @@ def applies(
 def _matched(matcher: Any, boxes: Tensor, logits: Tensor, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
     """The P pairs' images `[P]`, queries `[layers, P]` and rows of the batch's objects `[layers, P]`."""
     sizes, count, device = np.array(batch["gt_groups"])[:, None], logits.shape[2], logits.device
+    labels, classes = batch["cls"], logits.shape[3]
+    check_values((labels >= 0) & (labels < classes), IndexError, f"cls must be from 0 to {classes - 1}")
     slots = np.arange(sizes.max())
     table = upload(np.hstack([sizes, np.where(slots < sizes, sizes.cumsum(0) - sizes + slots, 0)]), torch.int64, device)
     counts, rows, gains = table[:, 0], table[:, 1:], matcher.cost_gain
     queries = hungarian_match(
-        logits, boxes, batch["cls"][rows], batch["bboxes"][rows], counts,
+        logits, boxes, labels[rows], batch["bboxes"][rows], counts,
         cost_class=gains["class"], cost_bbox=gains["bbox"], cost_giou=gains["giou"],
         class_cost="focal" if matcher.use_fl else "softmax", alpha=matcher.alpha, gamma=matcher.gamma,
     )  # fmt: skip

@@ -8,25 +8,25 @@ from torch.nn.functional import pad
 
 
 def by_image(
-    rows: Tensor, owners: Tensor, images: int, classes: int | None = None, kept: Tensor | None = None
-) -> Tensor:
+    rows: Tensor, owners: Tensor, images: int, kept: Tensor | None = None, question: Tensor | None = None
+) -> tuple[Tensor, bool]:
     """`[images, most objects, n]`: the `kept` of `rows` `[N, n]` in their order, then zeros. It takes one sync.
 
-    With `classes`, the rows start with a label. The sync also shows labels and `owners` that are out of range.
+    That also reads the answer to `question`, a bool on the device, which is the second result.
     """
     if not len(rows):
-        return rows.new_zeros(images, 0, rows.shape[1])
+        return rows.new_zeros(images, 0, rows.shape[1]), True
     owners = owners.long()
     keys, order = (owners if kept is None else torch.where(kept, owners, images)).sort(stable=True)
     bounds = torch.searchsorted(keys, torch.arange(images + 1, device=rows.device))
-    checked = [("batch_idx", owners, images)] + ([] if classes is None else [("cls", rows[:, 0].long(), classes)])
-    extremes = [extreme[None] for _, values, _ in checked for extreme in values.aminmax()]
-    read = iter(torch.cat([*extremes, bounds]).tolist())
-    for name, _, limit in checked:
-        lowest, highest = next(read), next(read)
-        if lowest < 0 or highest >= limit:
-            # Not a ValueError, after which the original would run: our assigner takes such a label for padding.
-            raise IndexError(f"{name} must be from 0 to {limit - 1}, got {lowest} to {highest}")
-    most = max(end - start for start, end in itertools.pairwise(read))
+    extremes = (owners if kept is None else owners * kept).aminmax()
+    asked = [] if question is None else [question.long()]
+    read = torch.cat([bounds, torch.stack([*extremes, *asked])]).tolist()
+    starts, (lowest, highest, *answer) = read[: images + 1], read[images + 1 :]
+    if lowest < 0 or highest >= images:
+        # After a ValueError the original runs, and it reads a negative index from the end.
+        error = IndexError if highest >= images else ValueError
+        raise error(f"batch_idx must be from 0 to {images - 1}, got {lowest} to {highest}")
+    most = max(end - start for start, end in itertools.pairwise(starts))
     places = bounds[:-1, None] + torch.arange(most, device=rows.device)
-    return pad(rows[order], (0, 0, 0, 1))[torch.where(places < bounds[1:, None], places, len(rows))]
+    return pad(rows[order], (0, 0, 0, 1))[torch.where(places < bounds[1:, None], places, len(rows))], all(answer)
