@@ -13,6 +13,7 @@ import tritonops
 from bench.syncs import count_syncs
 from tests.compat.test_patch_models import assert_close, assert_identical
 from tests.support import detectors
+from tests.support.memory import assert_holds_little
 from tritonops._cases.inputs import clustered_boxes
 from tritonops.compat._upload import upload
 from tritonops.diagnostics.machine import best_device
@@ -236,3 +237,48 @@ def test_parts_that_a_user_replaces_under_the_patch_run(name, changes):
             return detectors.train_step(model, *inputs)
 
     assert_close(*both(step))
+
+
+@pytest.mark.parametrize("name", ["faster_rcnn", "retinanet"])
+def test_a_target_box_of_nan_shows_in_the_loss(name):
+    """It passes torchvision's check for an area. The RoI heads are left out, since its RoIAlign may crash there."""
+    model, (images, targets) = detectors.build(name).train(), detectors.batch()
+    targets[0]["boxes"][1, 2] = torch.nan
+    if name == "faster_rcnn":
+        model.roi_heads.forward = lambda *_: ([], {})
+    actual, expected = both(lambda: (torch.manual_seed(0), model(images, targets))[1])
+    assert sum(expected.values()).isnan()
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+def test_objects_without_proposals_are_refused():
+    heads = detectors.build("faster_rcnn").roi_heads
+    with tritonops.patch_torchvision(), pytest.raises(ValueError, match="No proposal boxes"):
+        heads.assign_targets_to_proposals([torch.zeros(0, 4)], [clustered_boxes(1)], [torch.ones(1).long()])
+
+
+def test_an_overflowed_anchor_is_still_proposed(route):
+    model = detectors.build("faster_rcnn").eval().to(route.device)
+
+    def overflow(_module, _args, outputs):
+        logits, deltas = outputs
+        logits[0][0, 0, 2, 2] = deltas[0][0, 2, 2, 2] = torch.inf
+
+    model.rpn.head.register_forward_hook(overflow)
+    with torch.no_grad():
+        images, _ = model.transform(detectors.batch(route.device)[0])
+        features = model.backbone(images.tensors)
+        expected, _ = model.rpn(images, features)
+        with tritonops.patch_torchvision(), route.active():
+            proposals, _ = model.rpn(images, features)
+    assert expected[0][0, 2] - expected[0][0, 0] == images.image_sizes[0][1]
+    assert_close(proposals, expected)
+    assert_holds_little(proposals)
+
+
+@pytest.mark.parametrize("name", ["mask_rcnn", "keypoint_rcnn", "retinanet", "ssd"])
+def test_detections_hold_only_themselves(name):
+    with tritonops.patch_torchvision():
+        found = detectors.detect(detectors.build(name), detectors.batch()[0])
+    assert len(found[0]["scores"])
+    assert_holds_little(found)

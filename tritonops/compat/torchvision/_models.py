@@ -1,6 +1,6 @@
 """Replacements for the detectors' `forward` in training, which check all images' boxes with one sync.
 
-Each takes torchvision's method first, and leaves it to raise the error for a box without area.
+They leave torchvision's method to raise the error for a box without area.
 """
 
 from collections import OrderedDict
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tritonops.compat.torchvision._matching import Targets
+from tritonops.compat.torchvision._matching import Targets, left_to_torchvision
 
 Method = Callable[..., Any]
 
@@ -22,40 +22,38 @@ def trains(self: Any, images: Any, targets: Any = None) -> bool:
     return all(isinstance(target["boxes"], Tensor) and target["boxes"].shape[1:] == (4,) for target in targets)
 
 
-def of_rcnn(original: Method, self: Any, images: Any, targets: Targets) -> Any:
-    sizes = [tuple(image.shape[-2:]) for image in images]
+def forward(rest: Method, original: Method, self: Any, images: Any, targets: Targets) -> Any:
+    """`rest` is what the detector does after its transform and its check."""
     batch, resized = self.transform(images, targets)
-    if _lacks_area(resized):
+    low, high = torch.cat([target["boxes"] for target in resized]).chunk(2, 1)
+    if ((high > low) & (high - low).isfinite()).all():
+        return rest(self, images, batch, resized)
+    if (high <= low).any():
         return original(self, images, targets)
+    with left_to_torchvision():
+        return rest(self, images, batch, resized)
+
+
+def of_rcnn(self: Any, images: Any, batch: Any, targets: Targets) -> Any:
+    sizes = [tuple(image.shape[-2:]) for image in images]
     features = _features(self, batch)
-    proposals, rpn_losses = self.rpn(batch, features, resized)
-    found, head_losses = self.roi_heads(features, proposals, batch.image_sizes, resized)
+    proposals, rpn_losses = self.rpn(batch, features, targets)
+    found, head_losses = self.roi_heads(features, proposals, batch.image_sizes, targets)
     return self.eager_outputs(
         {**head_losses, **rpn_losses}, self.transform.postprocess(found, batch.image_sizes, sizes)
     )
 
 
-def of_retinanet(original: Method, self: Any, images: Any, targets: Targets) -> Any:
-    batch, resized = self.transform(images, targets)
-    if _lacks_area(resized):
-        return original(self, images, targets)
+def of_retinanet(self: Any, _images: Any, batch: Any, targets: Targets) -> Any:
     maps = list(_features(self, batch).values())
-    return self.eager_outputs(self.compute_loss(resized, self.head(maps), self.anchor_generator(batch, maps)), [])
+    return self.eager_outputs(self.compute_loss(targets, self.head(maps), self.anchor_generator(batch, maps)), [])
 
 
-def of_fcos(original: Method, self: Any, images: Any, targets: Targets) -> Any:
-    batch, resized = self.transform(images, targets)
-    if _lacks_area(resized):
-        return original(self, images, targets)
+def of_fcos(self: Any, _images: Any, batch: Any, targets: Targets) -> Any:
     maps = list(_features(self, batch).values())
     cells = [level.shape[2] * level.shape[3] for level in maps]
-    losses = self.compute_loss(resized, self.head(maps), self.anchor_generator(batch, maps), cells)
+    losses = self.compute_loss(targets, self.head(maps), self.anchor_generator(batch, maps), cells)
     return self.eager_outputs(losses, [])
-
-
-def _lacks_area(targets: Targets) -> bool:
-    boxes = torch.cat([target["boxes"] for target in targets])
-    return bool((boxes[:, 2:] <= boxes[:, :2]).any())
 
 
 def _features(self: Any, batch: Any) -> Any:

@@ -1,5 +1,6 @@
 """What is replaced in torchvision. The fingerprints are those of 0.26 and 0.29."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,8 +42,9 @@ def _function(name: str) -> Part:
     return Part(f"ops.{name}", replacement, like=ours, takes_original=True, spares=spares)
 
 
-def _model(name: str, replacement: Callable[..., Any], known: set[str]) -> Part:
+def _model(name: str, rest: Callable[..., Any], known: set[str]) -> Part:
     name = f"{_DETECTION}{name}.forward"
+    replacement = functools.partial(_models.forward, rest)
     return Part(name, replacement, known, applies=_models.trains, takes_original=True, retries=False)
 
 

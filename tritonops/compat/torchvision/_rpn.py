@@ -9,6 +9,7 @@ from torch.nn import functional
 from torchvision.models.detection import _utils, anchor_utils, rpn
 
 from tritonops._core.dtypes import compute_dtype
+from tritonops.compat._unpadded import unpadded
 from tritonops.compat._upload import upload
 from tritonops.compat.torchvision._matching import Targets, match
 from tritonops.compat.torchvision._sampling import sample
@@ -34,8 +35,8 @@ def forward(
     head_outputs, anchors = self.head(maps), self.anchor_generator(images, maps)
     logits, deltas = rpn.concat_box_prediction_layers(*head_outputs)
     padded, _, counts = rpn_proposals(
-        logits.view(len(anchors), -1),
-        deltas.view(len(anchors), -1, 4),
+        _capped(logits).view(len(anchors), -1),
+        _capped(deltas).view(len(anchors), -1, 4),
         anchors[0],
         upload(images.image_sizes, compute_dtype(logits, deltas, anchors[0]), logits.device),
         [math.prod(level.shape[1:]) for level in head_outputs[0]],
@@ -50,7 +51,13 @@ def forward(
         labels, truths = self.assign_targets_to_anchors(anchors, targets)
         both = self.compute_loss(logits, deltas, labels, self.box_coder.encode(truths, anchors))
         losses["loss_objectness"], losses["loss_rpn_box_reg"] = both
-    return [padded[image, :count] for image, count in enumerate(counts.tolist())], losses
+    return unpadded(padded, counts.tolist()), losses
+
+
+def _capped(predicted: Tensor) -> Tensor:
+    """`rpn_proposals` drops an anchor with an infinity, as half precision can give, where torchvision proposes it."""
+    largest = torch.finfo(predicted.dtype).max
+    return predicted.detach().clamp(-largest, largest)
 
 
 def label_anchors(self: Any, anchors: list[Tensor], targets: Targets) -> tuple[list[Tensor], list[Tensor]]:
