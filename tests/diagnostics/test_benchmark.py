@@ -39,7 +39,9 @@ def test_a_slow_function_and_a_wrong_one_are_each_reported(clock):
         return tritonops.box_iou(a, b).detach()
 
     result = tritonops.benchmark(tritonops.box_iou, *BOXES).against(slow)
+    assert result
     result = result.against(lambda a, b: tritonops.box_iou(a, b) / 2, "wrong")
+    assert not result
     forward, backward = repr(result).split("backward")
     assert re.search(r"slow +agrees +500 +4\N{MULTIPLICATION SIGN} slower\n +wrong +DIFFERS +125\n", forward)
     assert re.search(r"torchvision +agrees +125 +about the same\n +slow +no gradient +-\n", backward)
@@ -72,6 +74,7 @@ def test_a_sweep_keeps_the_other_arguments_and_checks_every_size(clock):
     ]
     assert [list(line.get_xdata()) for line in sweep.plot().axes[0].lines] == [[1, 3, 9], [1, 3, 9], [1, 3]]
     assert "<td" in sweep._repr_html_()
+    assert [bool(each) for each in (sweep, *sweep.results.values())] == [False, True, True, False]
 
 
 def test_a_sweep_outlives_a_contender_that_fails_at_one_size():
@@ -81,7 +84,9 @@ def test_a_sweep_outlives_a_contender_that_fails_at_one_size():
         return tritonops.degenerate_boxes(boxes)
 
     result = tritonops.benchmark(tritonops.degenerate_boxes, BOXES[0]).against(hungry)
-    text = repr(result.sweep(lambda count: (clustered_boxes(count),), [5, 3], "boxes"))
+    sweep = result.sweep(lambda count: (clustered_boxes(count),), [5, 3], "boxes")
+    assert [bool(each) for each in sweep.results.values()] == [False, True]
+    text = repr(sweep)
     assert re.search(
         r"5 +125 +-\nforward +3 +125 +125\n\nboxes = 5: hungry: raises OutOfMemoryError: planted\n\nNo k", text
     )

@@ -288,3 +288,13 @@ def test_plot_without_matplotlib_names_the_extra(no_kernel, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"tritonops\[plot\]"):
         tritonops.compare(tritonops.nms, *chain(3), 0.5).plot()
+
+
+@pytest.mark.usefixtures("no_peer")
+def test_a_comparison_is_true_only_if_every_added_function_agrees(kernel):
+    result = tritonops.compare(tritonops.nms, BOXES, SCORES, 0.5)
+    assert result.against(tritonops.nms, "right")
+    wrong = result.against(lambda *_: torch.tensor([1]), "wrong")
+    assert not wrong
+    assert not wrong.against(tritonops.nms, "right")
+    assert repr(wrong).startswith("nms: the kernel agrees with the reference; wrong differs")

@@ -81,15 +81,15 @@ def test_modules_get_their_gradients_compared_unless_they_have_none():
     assert tritonops.compare(mmcv.MaskedConv2d(2, 1, 1), features, masks[0]).gradients == {"reference": {}}
 
 
-def test_assert_agrees_takes_the_last_column_or_a_name():
+def test_assert_agrees_takes_every_added_column_or_a_name():
     result = tritonops.compare(tritonops.nms, *chain(3), 0.5)
     with pytest.raises(AssertionError, match="kernel did not run"):
         result.assert_agrees()
-    result = result.against(tritonops.nms, "right").against(lambda *_: torch.tensor([0, 1]), "wrong")
+    result = result.against(lambda *_: torch.tensor([0, 1]), "wrong").against(tritonops.nms, "right")
     result.assert_agrees("right")
     with pytest.raises(AssertionError, match=r"(?s)wrong differs from the reference.*keeps box 1"):
         result.assert_agrees()
-    with pytest.raises(ValueError, match="name must be one of kernel, right, wrong"):
+    with pytest.raises(ValueError, match="name must be one of kernel, wrong, right"):
         result.assert_agrees("reference")
 
 

@@ -49,6 +49,7 @@ class _Contender:
     costs: dict[str, Cost]  # by pass
     differences: list[str]
     note: str = ""  # why it wasn't timed, or how it was judged
+    checked: bool = True  # False if it gave no answer to compare
     interpreted: bool = False
 
 
@@ -157,6 +158,8 @@ def _in_float64(function: Function, *args: Any, **kwargs: Any) -> Any:
 class Benchmark:
     """What `benchmark` measured. Ours is `"kernel"` on a GPU and `"reference"` elsewhere.
 
+    It is true if ours and every function that `against` added agree with the reference.
+
     Attributes:
         costs: for each contender, the figures of `"forward"` and of `"backward"`, as far as they were timed.
         differences: for each contender, sentences on how it differs from the reference. Empty if it agrees.
@@ -169,6 +172,10 @@ class Benchmark:
         self._ours = next(iter(contenders))
         self.costs: dict[str, dict[str, Cost]] = {name: found.costs for name, found in contenders.items()}
         self.differences: dict[str, list[str]] = {name: found.differences for name, found in contenders.items()}
+
+    def __bool__(self) -> bool:
+        judged = (self._contenders[name] for name in (self._ours, *(name for name, _ in self._added)))
+        return all(contender.checked and not contender.differences for contender in judged)
 
     def against(self, function: Callable[..., Any], name: str | None = None) -> "Benchmark":
         """This benchmark with one more contender: `function`, called with the same arguments."""
@@ -208,9 +215,9 @@ class Benchmark:
         try:
             if not interpreted:  # that would only take long
                 return self.against(function, name)
-            untimed = _Contender({}, [], INTERPRETED, interpreted=True)
+            untimed = _Contender({}, [], INTERPRETED, interpreted=True, checked=False)
         except Exception as error:  # such as running out of memory: the other sizes are still of use
-            untimed = _Contender({}, [], f"raises {_first_line(error)}")
+            untimed = _Contender({}, [], f"raises {_first_line(error)}", checked=False)
         return Benchmark(self._task, self._contenders | {name: untimed}, (*self._added, (name, function)))
 
     def plot(self) -> Any:
@@ -268,7 +275,7 @@ class Benchmark:
 
 
 class Sweep:
-    """What `Benchmark.sweep` measured.
+    """What `Benchmark.sweep` measured. It is true if the benchmark of every size is.
 
     Attributes:
         results: the `Benchmark` of each size.
@@ -276,6 +283,9 @@ class Sweep:
 
     def __init__(self, results: dict[int, Benchmark], unit: str) -> None:
         self.results, self._unit, self._first = results, unit, next(iter(results.values()))
+
+    def __bool__(self) -> bool:
+        return all(self.results.values())
 
     def plot(self) -> Any:
         """A matplotlib figure of latency over size. A contender is left out where it differs."""

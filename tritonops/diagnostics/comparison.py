@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -70,7 +70,9 @@ def drawing(module: str) -> Any:
 
 
 class Comparison:
-    """What `compare` found. It is true if the kernel ran and each of its calls agrees with the reference.
+    """What `compare` found. It is true if the kernel and every function that `against` added agree with the reference.
+
+    It is false if the kernel couldn't run. torchvision's column doesn't count.
 
     Attributes:
         outputs: what each implementation that ran returned, on the CPU: `"reference"`, `"kernel"`, `"torchvision"`.
@@ -78,10 +80,18 @@ class Comparison:
         differences: for each but the reference, sentences on how it differs. The list is empty if it agrees.
     """
 
-    def __init__(self, name: str, arguments: Arguments, results: dict[str, Run], wrong_calls: list[str]) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Arguments,
+        results: dict[str, Run],
+        wrong_calls: list[str],
+        added: Sequence[str] = (),
+    ) -> None:
         self._name, self._arguments, self._runs, self._wrong_calls = name, arguments, results, wrong_calls
         self._reference = results["reference"]
         self._ran = {title: run for title, run in results.items() if run.ran}
+        self._added = tuple(added)
         others = {title: run for title, run in self._ran.items() if run is not self._reference}
         self._faults = {title: self._faults_of(run, self.lacks_gradients(title)) for title, run in others.items()}
         self._findings = {title: self._findings_of(run) for title, run in others.items()}
@@ -99,7 +109,10 @@ class Comparison:
             self.differences["kernel"] = wrong_calls and (self.differences["kernel"] or wrong_calls)
 
     def __bool__(self) -> bool:
-        return self.differences.get("kernel") == []
+        return all(map(self._agrees, ("kernel", *self._added)))
+
+    def _agrees(self, name: str) -> bool:
+        return self.differences.get(name) == []
 
     def against(self, function: Callable[..., Any], name: str | None = None) -> "Comparison":
         """This comparison with one more column: `function`, called with the same arguments.
@@ -109,21 +122,23 @@ class Comparison:
         """
         name = new_name(function, name, {"kernel", *self._runs})
         results = self._runs | {name: comparison_runs.on_their_function(function, self._arguments)}
-        return Comparison(self._name, self._arguments, results, self._wrong_calls)
+        return Comparison(self._name, self._arguments, results, self._wrong_calls, (*self._added, name))
 
     def assert_agrees(self, name: str | None = None, *, require_gradients: bool = False) -> None:
-        """Raises `AssertionError` with the table, unless a column ran and agrees with the reference.
+        """Raises `AssertionError` with the table, unless every function that `against` added agrees.
 
         Args:
-            name: the column. The default is the one that `against` added last, or without one the kernel.
+            name: a column to judge instead. If no function was added, the default is the kernel.
             require_gradients: whether a forward-only function fails.
         """
-        columns = [title for title in self._runs if title != "reference"]
         if name is None:
-            name = [title for title in columns if title != "torchvision"][-1]
+            for title in self._added or ("kernel",):
+                self.assert_agrees(title, require_gradients=require_gradients)
+            return
+        columns = [title for title in self._runs if title != "reference"]
         if name not in columns:
             raise ValueError(f"name must be one of {', '.join(columns)}; got {name!r}")
-        if self.differences.get(name) != []:
+        if not self._agrees(name):
             verdict = "differs from the reference" if name in self._ran else "did not run"
             raise AssertionError(f"{name} {verdict}\n\n{self!r}")
         if require_gradients and self.lacks_gradients(name):
@@ -163,9 +178,10 @@ class Comparison:
     def _headline(self) -> str:
         if "kernel" not in self._ran:
             return f"{self._name}: the kernel did not run"
+        agrees = self._agrees("kernel")
         if not self._reference.calls and self:
             return f"{self._name}: this call needs no kernel, so both routes are the same code"
-        verdict = f"{self._name}: the kernel {'agrees with' if self else 'DIFFERS from'} the reference"
+        verdict = f"{self._name}: the kernel {'agrees with' if agrees else 'DIFFERS from'} the reference"
         differing = [title for title, found in self.differences.items() if found and title != "kernel"]
         return verdict + "".join(f"; {title} differs" for title in differing)
 
@@ -186,7 +202,7 @@ class Comparison:
         notes = [f"{title}: {text}" for title, found in self.differences.items() for text in found]
         notes += [f"{title} gave no result: {run.where}" for title, run in self._runs.items() if not run.ran]
         notes += [f"{title}: {doubt}" for title in self.differences if (doubt := self.doubt(title))]
-        if self and self._faults["kernel"]:
+        if self._agrees("kernel") and self._faults["kernel"]:
             notes.append(f"kernel: each call agrees; the drift is rounding that the rest of {self._name} magnifies")
         if not self._reference.gradients and self._reaches_a_gradient():
             notes.append("gradients were not compared: no input requires one, or no output has one")
