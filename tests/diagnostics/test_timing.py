@@ -1,9 +1,11 @@
 """The one way to time, with a stand-in for the GPU."""
 
 import contextlib
+import re
 import time
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,13 +20,23 @@ from tritonops.diagnostics import timing
 triton = pytest.importorskip("triton")
 
 
+def torchs_sync_warning():
+    """The text of the warning, from the library that gives it: `warn_or_error_on_sync` in c10."""
+    libraries = [path for name in ("cuda", "hip") for path in Path(torch.__file__).parent.glob(f"lib/*c10_{name}.*")]
+    if not libraries:
+        pytest.skip("this build of torch has no sync debug mode")
+    (text,) = set(re.findall(rb"[ -~]*synchroniz\w+ \w+ operation[ -~]*", libraries[0].read_bytes()))
+    return text.decode()
+
+
 class StandInGpu:
     """Stands for `torch.cuda` and for Triton's driver, on a clock of its own, in which nothing takes time but this:
 
     `call` takes the host 1 ms, queues 4 ms of work in 3 launches, takes 500 bytes and syncs twice.
     """
 
-    def __init__(self):
+    def __init__(self, sync_warning):
+        self.sync_warning = sync_warning
         self.now, self.busy_until, self.allocated, self.peak, self.mode = 0, 0, 1000, 9999, 0
 
     def call(self):
@@ -32,8 +44,8 @@ class StandInGpu:
         self.now, self.peak = self.now + 0.001, max(self.peak, self.allocated + 500)
         for _ in range(3):
             triton.knobs.runtime.launch_enter_hook(None)
-        for _ in range(2 if self.mode == "warn" else 0):
-            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+        for text in [self.sync_warning, "not about a sync", self.sync_warning] if self.mode == "warn" else []:
+            warnings.warn(text, stacklevel=1)
 
     def Event(self, enable_timing):
         event = types.SimpleNamespace(elapsed_time=lambda end: 1e3 * (end.time - event.time))
@@ -65,7 +77,7 @@ class StandInGpu:
 @pytest.mark.parametrize(("device", "syncs"), [("cuda", 2), ("xpu", None)])
 def test_the_cost_on_a_gpu(monkeypatch, device, syncs):
     """Triton's own `do_bench` runs here."""
-    gpu = StandInGpu()
+    gpu = StandInGpu(torchs_sync_warning() if syncs else None)
     used = [name for name in vars(StandInGpu) if name != "call" and name[0] != "_" and (syncs or "debug" not in name)]
     assert all(hasattr(getattr(torch, device), name) for name in used)
     driver = types.SimpleNamespace(get_device_interface=lambda: gpu, get_empty_cache_for_benchmark=list, clear_cache=id)

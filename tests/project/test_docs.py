@@ -15,6 +15,7 @@ API = (ROOT / "docs/operators/README.md").read_text(encoding="utf-8")
 
 def test_the_api_table_is_the_case_table():
     rows = re.findall(r"^\| \[`([\w.]+)`\]\S+( \*)? \|.*\| (.*) \| (.*) \| (\d) \|$", API, re.M)
+    assert sorted(name for name, *_ in rows) == sorted(entry.name for entry in TABLE)
     assert {name: facts for name, *facts in rows} == {
         entry.name: [
             "" if entry.has_kernel else " *",
