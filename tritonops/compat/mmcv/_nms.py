@@ -131,8 +131,9 @@ def nms_match(dets: Boxes, iou_threshold: float) -> list[Boxes]:
     check_candidate_count("dets", rows.shape[0])
     boxes, scores = detached(rows)[:, :4], detached(rows)[:, 4]
     groups, members = nms_groups(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1))
-    parts = torch.split_with_sizes_copy(members, [size for _, size in sorted(Counter(groups.tolist()).items())])
-    return [part.numpy() for part in parts] if isinstance(dets, np.ndarray) else list(parts)
+    sizes = [size for _, size in sorted(Counter(groups.tolist()).items())]
+    parts = [part.clone() for part in members.split(sizes)]  # or each would hold, and pickle, all members
+    return [part.numpy() for part in parts] if isinstance(dets, np.ndarray) else parts
 
 
 def _checked_dets(dets: Tensor, scores: Tensor, labels: Tensor | None, numbers: int) -> Tensor:
