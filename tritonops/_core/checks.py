@@ -87,7 +87,7 @@ def check_values(holds: Tensor, error: type[Exception], message: str) -> None:
     holds = holds.all()
     if holds.device.type in GPU_TYPES or holds.is_meta:
         return assert_later(holds, message)
-    holds = holds.cpu()  # other devices may lack the assertion
+    holds = holds if holds.is_cpu else holds.cpu()  # other devices may lack the assertion
     try:
         assert_later(holds, message)
     except RuntimeError:
