@@ -201,11 +201,12 @@ def test_own_level_ignores_non_finite_voxels(route):
     assert mesh(route, volume, None)[0][:, 0].tolist() == [1.5] * 4
 
 
-def test_vertices_can_be_scaled_in_place():
+@pytest.mark.parametrize("volumes", [1, 2])
+def test_vertices_can_be_scaled_in_place(volumes):
     ends = torch.tensor([-1.0, 3], requires_grad=True)
-    vertices, _ = marching_cubes(ends.expand(2, 2, 2, 2), 0, False)
-    vertices[1] *= 16
-    assert torch.autograd.grad(vertices[1][0, 0], ends)[0].tolist() == [-3, -1]
+    vertices, _ = marching_cubes(ends.expand(volumes, 2, 2, 2), 0, False)
+    vertices[-1] *= 16
+    assert torch.autograd.grad(vertices[-1][0, 0], ends)[0].tolist() == [-3, -1]
 
 
 def test_empty_meshes(route):
