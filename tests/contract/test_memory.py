@@ -10,7 +10,9 @@ from tests.support.memory import assert_holds_little
 from tests.support.routes import reference
 from tests.support.table import run, samples
 from tritonops.compat import mmcv
+from tritonops.compat._unpadded import unpadded
 from tritonops.compat.ultralytics import non_max_suppression
+from tritonops.diagnostics.machine import best_device
 from tritonops.kernels.nms._results import SLACK
 
 
@@ -38,3 +40,17 @@ def test_a_lone_survivor_leaves_the_candidates_behind(route):
         kept, soft = tritonops.nms(boxes, scores, 0.5), mmcv.soft_nms(boxes, scores)
     assert kept.tolist() == soft[1].tolist() == [3 * SLACK - 1]
     assert_holds_little((kept, soft))
+
+
+@pytest.mark.parametrize("sizes", [[], [2], [3, 0, 1, 1, 3], [0, 0, 0]])
+@pytest.mark.parametrize("shape", [(3,), (3, 2), (0, 2)])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_unpadding(sizes, shape, needs_gradient):
+    padded = torch.rand(len(sizes), *shape, device=best_device(), requires_grad=needs_gradient)
+    sizes = [min(size, shape[0]) for size in sizes]
+    images = unpadded(padded, sizes)
+    torch.testing.assert_close(
+        images, [image[:size] for image, size in zip(padded, sizes, strict=True)], rtol=0, atol=0
+    )
+    assert all(image.requires_grad == needs_gradient for image in images)
+    assert_holds_little(images)

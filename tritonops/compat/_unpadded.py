@@ -2,10 +2,27 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
 def unpadded(padded: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     """`padded[image, :size]` for each image. They are copies, so one that is kept or saved doesn't hold the batch."""
-    rows, width = padded.flatten(0, 1), padded.shape[1]
-    return [rows.narrow_copy(0, image * width, size) for image, size in enumerate(sizes)]
+    _, width, *row = padded.shape
+    rows = padded.flatten(0, 1)
+    if len(sizes) <= 2 or padded.requires_grad or torch.compiler.is_compiling():
+        return [rows.narrow_copy(0, image * width, size) for image, size in enumerate(sizes)]
+    # On CUDA this is one launch for the batch. It must split all of `rows`, so the padding goes to spare pieces.
+    results = [rows.new_empty(size, *row) for size in sizes]
+    spares = {size: rows.new_empty(width - size, *row) for size in set(sizes) if size < width}
+    lengths, pieces = [], []
+    for result, size in zip(results, sizes, strict=True):
+        if size:
+            lengths.append(size)
+            pieces.append(result)
+        if size < width:
+            lengths.append(width - size)
+            pieces.append(spares[size])
+    if pieces:
+        torch.split_with_sizes_copy(rows, lengths, out=pieces)
+    return results
