@@ -68,4 +68,5 @@ def test_on_the_reference(name):
     "name", [pytest.param(name, marks=[pytest.mark.exhaustive] * (name != "faster_rcnn")) for name in OPERATORS]
 )
 def test_on_the_kernels(kernel, name):
-    check(kernel, name)
+    with mm_models.indices_on(kernel.device):
+        check(kernel, name)

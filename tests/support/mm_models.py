@@ -136,3 +136,18 @@ def unfused(patch):
                 place = locate(name)
                 stack.enter_context(mock.patch.object(*place, place.get().__wrapped__))
         yield
+
+
+def indices_on(device):
+    """MMEngine's `InstanceData` knows its indices by their types on each device, and ptxsim's isn't among those."""
+    if device != "sim":
+        return contextlib.nullcontext()
+
+    class IsMask(type):
+        def __instancecheck__(cls, value):
+            return torch.is_tensor(value) and value.dtype == torch.bool
+
+    from mmengine.structures import instance_data
+
+    widened = {"IndexType": instance_data.IndexType | torch.Tensor, "BoolTypeTensor": IsMask("Mask", (), {}) | None}
+    return mock.patch.multiple(instance_data, **widened)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from tritonops._core.dtypes import FLOATS, INTEGERS
+from tritonops._core.dtypes import NUMBERS
 from tritonops._core.routing import GPU_TYPES
 from tritonops._core.sizes import differ, unusual
 from tritonops._core.torch_private import assert_later
@@ -21,7 +21,7 @@ from tritonops._core.transforms import refuse_tracing
 _SEQUENCES = (list, tuple)
 
 
-def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dtype] = FLOATS + INTEGERS) -> None:
+def check_tensor(name: str, value: Any, *shape: Any, dtypes: Collection[torch.dtype] = NUMBERS) -> None:
     """In `shape`, a string stands for any size and a leading `...` for any number of dimensions."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
@@ -87,7 +87,7 @@ def check_values(holds: Tensor, error: type[Exception], message: str) -> None:
     holds = holds.all()
     if holds.device.type in GPU_TYPES or holds.is_meta:
         return assert_later(holds, message)
-    holds = holds.cpu()  # other devices may lack the assertion
+    holds = holds if holds.is_cpu else holds.cpu()  # other devices may lack the assertion
     try:
         assert_later(holds, message)
     except RuntimeError:
