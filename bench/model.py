@@ -27,7 +27,7 @@ from tritonops._workloads.workload import Function, Workload
 from tritonops.diagnostics.benchmark.engine import one_round
 from tritonops.diagnostics.benchmark.tables import figure
 from tritonops.diagnostics.benchmark.workloads import arguments_of
-from tritonops.diagnostics.comparison_runs import Arguments
+from tritonops.diagnostics.compare.runs import Arguments
 from tritonops.diagnostics.rendering import as_markdown
 
 PAGE, SIMULATOR_PAGE = ROOT / "docs/model.md", ROOT / "tools/ptxsim/README.md"
@@ -81,7 +81,9 @@ def cuda_kernels_in_torchvision() -> Iterator[None]:
 
         return operator
 
-    operators = {name: pooling(getattr(peers, name), True) for name in ("roi_pool", "ps_roi_align", "ps_roi_pool")}
+    operators: dict[str, Any] = {
+        name: pooling(getattr(peers, name), True) for name in ("roi_pool", "ps_roi_align", "ps_roi_pool")
+    }
     operators |= {"roi_align": pooling(peers.roi_align, False), "nms": peers.nms}
     boxes = torchvision.ops.boxes
     with (

@@ -48,8 +48,8 @@ def empty_custom_op() -> Callable[..., Tensor]:
 def empty_operator() -> Callable[..., Tensor]:
     launchers = sys.modules["tritonops.kernels.idle"] = types.ModuleType("tritonops.kernels.idle")
     vars(launchers).update(idle=idle, idle_backward=idle_backward)
-    forward = operator("idle")(idle)
-    _attach(forward, operator("idle")(idle_backward))
+    forward = operator("idle", "_, _")(idle)
+    _attach(forward, operator("idle", "_, _", kind="backward")(idle_backward))
     return forward
 
 

@@ -6,12 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from tritonops import compat
 from tritonops._core.routing import backend
-from tritonops.compat._engine import Patch
-from tritonops.compat.mmcv._patch import patch_mmcv
-from tritonops.compat.torchvision import patch_torchvision
-from tritonops.compat.transformers import patch_transformers
-from tritonops.compat.ultralytics import patch_ultralytics
 from tritonops.ops.attention import ms_deform_attn
+from tritonops.ops.ball_query import ball_query
 from tritonops.ops.boxes import (
     box_area,
     box_convert,
@@ -20,9 +16,14 @@ from tritonops.ops.boxes import (
     degenerate_boxes,
     remove_small_boxes,
 )
+from tritonops.ops.carafe import carafe, carafe_naive
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
+from tritonops.ops.deform_roi_pool import deform_roi_pool
 from tritonops.ops.dense_box import dense_box_loss
+from tritonops.ops.farthest import furthest_point_sample, furthest_point_sample_with_dist
+from tritonops.ops.feature_align import rotated_feature_align
+from tritonops.ops.grouping import gather_points, grouping_operation, three_interpolate
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.losses import (
@@ -32,10 +33,13 @@ from tritonops.ops.losses import (
     sigmoid_focal_loss,
 )
 from tritonops.ops.marching_cubes import marching_cubes
+from tritonops.ops.masked_conv import masked_conv2d
 from tritonops.ops.masks import masks_to_boxes, paste_masks
 from tritonops.ops.matching import match_boxes, max_iou_assign
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
+from tritonops.ops.nearest import knn, three_nn
 from tritonops.ops.nms import batched_nms, nms, nms_padded
+from tritonops.ops.nms_match import nms_match
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
 from tritonops.ops.probiou import probiou
 from tritonops.ops.proposal import multi_proposal, proposal
@@ -47,17 +51,38 @@ from tritonops.ops.ps_roi import (
     ps_roi_pool,
     psroi_pooling,
 )
+from tritonops.ops.quadrilaterals import box_iou_quadri, nms_quadri, points_in_polygons
 from tritonops.ops.roi_align import RoIAlign, roi_align
+from tritonops.ops.roi_align_rotated import roi_align_rotated
 from tritonops.ops.roi_pool import RoIPool, roi_pool
+from tritonops.ops.rotated import box_iou_rotated, diff_iou_rotated_2d, nms_rotated
+from tritonops.ops.rotated_filter import active_rotated_filter
 from tritonops.ops.rpn import rpn_proposals
-from tritonops.ops.soft_nms import non_max_suppression_with_scores
+from tritonops.ops.scatter import dynamic_scatter
+from tritonops.ops.soft_nms import non_max_suppression_with_scores, soft_nms
+from tritonops.ops.solids import (
+    boxes_iou3d,
+    boxes_overlap_bev,
+    diff_iou_rotated_3d,
+    nms3d,
+    nms3d_normal,
+    points_in_boxes_all,
+    points_in_boxes_cpu,
+    points_in_boxes_part,
+)
 from tritonops.ops.task_aligned import task_aligned_assign
+from tritonops.ops.voxelization import voxelization
+from tritonops.patches._engine import Patch
+from tritonops.patches.mmcv import patch_mmcv
+from tritonops.patches.torchvision import patch_torchvision
+from tritonops.patches.transformers import patch_transformers
+from tritonops.patches.ultralytics import patch_ultralytics
 
 if TYPE_CHECKING:
     from tritonops.diagnostics.benchmark.interactive import Benchmark, benchmark
-    from tritonops.diagnostics.comparison import Comparison, compare
-    from tritonops.diagnostics.edge_cases import compare_cases
-    from tritonops.diagnostics.verification import MismatchError, Verification, verify
+    from tritonops.diagnostics.compare.comparison import Comparison, compare
+    from tritonops.diagnostics.compare.edge_cases import compare_cases
+    from tritonops.diagnostics.verify.verification import MismatchError, Verification, verify
 
 __version__ = "0.1.0"
 
@@ -73,12 +98,20 @@ __all__ = [
     "RoIAlign",
     "RoIPool",
     "Verification",
+    "active_rotated_filter",
     "backend",
+    "ball_query",
     "batched_nms",
     "benchmark",
     "box_area",
     "box_convert",
     "box_iou",
+    "box_iou_quadri",
+    "box_iou_rotated",
+    "boxes_iou3d",
+    "boxes_overlap_bev",
+    "carafe",
+    "carafe_naive",
     "check_boxes",
     "clip_boxes_to_image",
     "combined_non_max_suppression",
@@ -88,16 +121,26 @@ __all__ = [
     "complete_box_iou",
     "complete_box_iou_loss",
     "deform_conv2d",
+    "deform_roi_pool",
     "deformable_psroi_pooling",
     "degenerate_boxes",
     "dense_box_loss",
+    "diff_iou_rotated_2d",
+    "diff_iou_rotated_3d",
     "distance_box_iou",
     "distance_box_iou_loss",
+    "dynamic_scatter",
+    "furthest_point_sample",
+    "furthest_point_sample_with_dist",
+    "gather_points",
     "generalized_box_iou",
     "generalized_box_iou_loss",
+    "grouping_operation",
     "hungarian_match",
+    "knn",
     "linear_sum_assignment",
     "marching_cubes",
+    "masked_conv2d",
     "masks_to_boxes",
     "match_boxes",
     "max_iou_assign",
@@ -105,13 +148,22 @@ __all__ = [
     "multi_proposal",
     "multiscale_roi_align",
     "nms",
+    "nms3d",
+    "nms3d_normal",
+    "nms_match",
     "nms_padded",
+    "nms_quadri",
+    "nms_rotated",
     "non_max_suppression_with_scores",
     "paste_masks",
     "patch_mmcv",
     "patch_torchvision",
     "patch_transformers",
     "patch_ultralytics",
+    "points_in_boxes_all",
+    "points_in_boxes_cpu",
+    "points_in_boxes_part",
+    "points_in_polygons",
     "probiou",
     "proposal",
     "ps_roi_align",
@@ -119,23 +171,29 @@ __all__ = [
     "psroi_pooling",
     "remove_small_boxes",
     "roi_align",
+    "roi_align_rotated",
     "roi_pool",
+    "rotated_feature_align",
     "rpn_proposals",
     "sigmoid_focal_loss",
+    "soft_nms",
     "task_aligned_assign",
+    "three_interpolate",
+    "three_nn",
     "verify",
+    "voxelization",
 ]
 
 # Training code has no use for the diagnostics, so they load on first use.
 _DIAGNOSTICS = {
     "Benchmark": "benchmark.interactive",
     "benchmark": "benchmark.interactive",
-    "Comparison": "comparison",
-    "compare": "comparison",
-    "compare_cases": "edge_cases",
-    "MismatchError": "verification",
-    "Verification": "verification",
-    "verify": "verification",
+    "Comparison": "compare.comparison",
+    "compare": "compare.comparison",
+    "compare_cases": "compare.edge_cases",
+    "MismatchError": "verify.verification",
+    "Verification": "verify.verification",
+    "verify": "verify.verification",
 }
 
 if not TYPE_CHECKING:  # a type checker would accept any misspelt name
@@ -151,4 +209,4 @@ def __dir__() -> list[str]:
 
 
 if os.environ.get("TRITONOPS_VERIFY"):
-    importlib.import_module("tritonops.diagnostics.verification").verify_from_environment()
+    importlib.import_module("tritonops.diagnostics.verify.verification").verify_from_environment()

@@ -9,8 +9,8 @@ from triton.runtime import interpreter as tritons
 import tritonops
 from tests.support.routes import RUNNER
 from tritonops.diagnostics.benchmark import timing
+from tritonops.diagnostics.compare.user_kernels import interpreted_on_the_cpu
 from tritonops.diagnostics.interpreter import prepare_once_a_launch
-from tritonops.diagnostics.user_kernels import interpreted_on_the_cpu
 from tritonops.kernels.common import interpreter, launch
 
 pytestmark = [pytest.mark.every_triton, pytest.mark.skipif(RUNNER != "interpreter", reason="needs the interpreter")]

@@ -10,10 +10,10 @@ from tests.support.memory import assert_holds_little
 from tests.support.routes import reference
 from tests.support.table import run, samples
 from tritonops.compat import mmcv
-from tritonops.compat._unpadded import unpadded
 from tritonops.compat.ultralytics import non_max_suppression
 from tritonops.diagnostics.machine import best_device
 from tritonops.kernels.nms._results import SLACK
+from tritonops.ops._unpadded import unpadded
 
 
 @samples(lambda entry, sample: not sample.large)

@@ -12,11 +12,11 @@ from tests.support.routes import reference
 from tests.support.table import Calling
 from tritonops._cases.inputs import clustered_boxes, distinct_scores, generator, labels
 from tritonops._cases.nms import nms as nms_cases
-from tritonops._core import onnx
 from tritonops._core.tensors import tensors_in
 from tritonops._core.wrapper import OPERATORS
 from tritonops.compat import mmcv
 from tritonops.diagnostics.agreement import assert_same
+from tritonops.ops import _onnx as onnx
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="a GPU machine needn't have it; the dev extra does")
 

@@ -19,7 +19,7 @@ from tritonops.kernels.common.tuning import SETTINGS, Tuning, overridden, tuning
 
 STEMS = {entry.name.split(".")[-1]: [entry.name] for entry in TABLE[::-1]} | {
     "nms": ["nms", "nms_padded"],
-    "soft_nms": ["compat.mmcv.soft_nms", "compat.mmcv.batched_nms"],
+    "soft_nms": ["soft_nms", "compat.mmcv.batched_nms"],
 }
 SHOW = "from tritonops.kernels.common.tuning import tuning; print(tuning().nms_columns)"
 

@@ -74,7 +74,7 @@ def test_every_type_agrees_with_a_float64_run(route, entry, dtype):
     assert [t.dtype for t in tensors_in((outputs, gradients))] == [t.dtype for t in tensors_in(promised)]
 
 
-@entries(lambda entry: entry.name in ("roi_align", "compat.mmcv.three_nn"))
+@entries(lambda entry: entry.name in ("roi_align", "three_nn"))
 def test_bfloat16_beside_float64(kernel, entry):
     arguments = entry.cast(entry.samples[0].make(), torch.float64)
     first = next(iter(arguments))

@@ -15,7 +15,7 @@ from tritonops._cases.roi.inputs import feature_map
 from tritonops.compat import mmcv
 from tritonops.diagnostics.agreement import assert_same
 
-CARAFE = entry_named("compat.mmcv.carafe")
+CARAFE = entry_named("carafe")
 
 
 def carafe_by_unfolding(features, masks, kernel_size, group_size, scale_factor):

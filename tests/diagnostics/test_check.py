@@ -23,7 +23,8 @@ from tritonops.__main__ import main
 from tritonops._core import torch_private
 from tritonops._core.tensors import moved
 from tritonops._core.wrapper import OPERATORS
-from tritonops.diagnostics import check, machine
+from tritonops.diagnostics import machine
+from tritonops.diagnostics.check import report as check
 from tritonops.diagnostics.runner import Runner
 from tritonops.diagnostics.worker import Worker, WorkerError
 from tritonops.kernels.common import launch
@@ -145,7 +146,7 @@ def test_a_package_that_fails_to_import_is_only_listed():
 
 
 def test_without_triton_nothing_passes(run_check):
-    with mock.patch("tritonops.__main__.find_runner", return_value=None):
+    with mock.patch("tritonops.diagnostics.check.command.find_runner", return_value=None):
         status, text = run_check()
     assert status == 2
     assert "NOT CHECKED: Triton isn't installed" in text

@@ -17,8 +17,8 @@ from tests.support.faults import nudged, spoiled_kernel
 from tests.support.fresh_process import run_python
 from tests.support.table import entries
 from tritonops._cases.inputs import chain, clustered_boxes, generator
-from tritonops.diagnostics import comparison, comparison_runs
 from tritonops.diagnostics.agreement import assert_same
+from tritonops.diagnostics.compare import comparison, runs
 from tritonops.diagnostics.launches import recorded_launches
 
 matplotlib.use("Agg")
@@ -27,7 +27,7 @@ matplotlib.use("Agg")
 @pytest.fixture
 def no_peer():
     """Spares the tests that don't need torchvision the start of its process."""
-    with mock.patch.object(comparison_runs, "on_torchvision", return_value=None):
+    with mock.patch.object(runs, "on_torchvision", return_value=None):
         yield
 
 
@@ -283,8 +283,8 @@ def test_bad_arguments_are_named(no_kernel):
 
 
 def test_plot_without_matplotlib_names_the_extra(no_kernel, monkeypatch):
-    monkeypatch.delattr("tritonops.diagnostics.plots", raising=False)
-    monkeypatch.delitem(sys.modules, "tritonops.diagnostics.plots", raising=False)
+    monkeypatch.delattr("tritonops.diagnostics.compare.plots", raising=False)
+    monkeypatch.delitem(sys.modules, "tritonops.diagnostics.compare.plots", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"tritonops\[plot\]"):
         tritonops.compare(tritonops.nms, *chain(3), 0.5).plot()

@@ -31,7 +31,8 @@ UNDER_VERIFY = """
 import sys, tritonops
 from tritonops._cases.evaluation import evaluate
 from tritonops._core.tensors import moved
-from tritonops.diagnostics import check, machine
+from tritonops.diagnostics import machine
+from tritonops.diagnostics.check import report as check
 
 entry = check.ENTRIES[sys.argv[1]]
 with tritonops.backend("triton"), tritonops.verify():

@@ -16,9 +16,11 @@ from tritonops.__main__ import main
 from tritonops._cases.inputs import clustered_boxes
 from tritonops._core.tensors import tensors_in
 from tritonops._core.wrapper import OPERATORS
-from tritonops.diagnostics import comparison_runs, machine, mismatch_file
+from tritonops.diagnostics import machine
 from tritonops.diagnostics.calls import Call
-from tritonops.diagnostics.saved_shapes import check_shapes
+from tritonops.diagnostics.compare import runs
+from tritonops.diagnostics.verify import mismatch_file
+from tritonops.diagnostics.verify.shapes import check_shapes
 
 FORMATS = ROOT / "tests/formats"
 VERSION_1 = FORMATS / "mismatch-v1.npz"  # as the first release wrote it; never regenerate it
@@ -61,9 +63,7 @@ def test_replay_shows_the_fault_until_it_is_fixed(kernel, tmp_path, replay):
 
 @entries(lambda entry: entry.has_kernel)
 def test_every_operators_call_survives_saving(entry, tmp_path):
-    calls = comparison_runs.on_reference(
-        entry.function, comparison_runs.Arguments.of(entry.function, (), entry.samples[0].make())
-    ).calls
+    calls = runs.on_reference(entry.function, runs.Arguments.of(entry.function, (), entry.samples[0].make())).calls
     assert calls
     for call, results in calls:
         loaded = round_trip(call, results, tmp_path)
@@ -139,9 +139,7 @@ def test_a_call_whose_tensors_dont_fit_each_other_is_damaged(tmp_path, replay):
 @entries(lambda entry: entry.has_kernel)
 def test_every_sample_fits_its_shapes_and_no_tensor_may_have_any(entry):
     for sample in (sample for sample in entry.samples if not sample.large):
-        for call, _ in comparison_runs.on_reference(
-            entry.function, comparison_runs.Arguments.of(entry.function, (), sample.make())
-        ).calls:
+        for call, _ in runs.on_reference(entry.function, runs.Arguments.of(entry.function, (), sample.make())).calls:
             check_shapes(call)
     last = next(name for name in reversed(call.arguments) if tensors_in(call.arguments[name]))
     with pytest.raises(ValueError, match=f"{last} has shape"):
@@ -184,7 +182,7 @@ def test_a_bad_file_gets_a_clear_error(tmp_path, replay, write, message):
 
 
 def test_without_triton_it_cannot_tell(replay):
-    with mock.patch("tritonops.diagnostics.replay.find_runner", return_value=None):
+    with mock.patch("tritonops.diagnostics.verify.replay.find_runner", return_value=None):
         status, text = replay(VERSION_1)
     assert status == 2
     assert "Triton isn't installed" in text

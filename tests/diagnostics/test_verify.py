@@ -16,7 +16,7 @@ from tritonops._cases.evaluation import evaluate
 from tritonops._cases.inputs import chain, clustered_boxes
 from tritonops._core import bridge, wrapper
 from tritonops._core.tensors import moved
-from tritonops.diagnostics import mismatch_file, verification
+from tritonops.diagnostics.verify import mismatch_file, verification
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:tritonops")
 

@@ -150,8 +150,9 @@ def test_the_commands_json_is_a_result_file(command, tmp_path):
 
 
 def test_a_name_needs_its_prefix_only_if_we_have_it_twice():
-    known = ["compat.mmcv.carafe", "nms", "compat.mmcv.nms"]
-    assert names.chosen(None, ["nms", "carafe", "compat.mmcv.carafe"], known) == ["nms", "compat.mmcv.carafe"]
+    known = ["carafe", "compat.mmcv.bbox_overlaps", "nms", "compat.mmcv.nms"]
+    given = ["compat.mmcv.carafe", "carafe", "bbox_overlaps", "nms", "compat.mmcv.nms"]
+    assert names.chosen(None, given, known) == known
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support.routes import compiled_only, reference
 from tritonops._cases.inputs import spoiled
 from tritonops._cases.points.clouds import counts, lattice, room
 from tritonops.compat import mmcv
-from tritonops.compat.mmcv._patch import _mmdet3d
+from tritonops.patches.mmcv import _mmdet3d
 
 
 def line(*xs):

@@ -18,7 +18,7 @@ from tritonops._core.tensors import map_tensors
 from tritonops.compat import mmcv
 from tritonops.diagnostics.agreement import assert_same
 
-DEFORMABLE = entry_named("compat.mmcv.deform_roi_pool")
+DEFORMABLE = entry_named("deform_roi_pool")
 
 
 def max_pool_by_slices(input, rois, bins, scale):

@@ -128,7 +128,7 @@ def predict(model, data):
 @contextlib.contextmanager
 def unfused(patch):
     """Leaves only the operators of the patch, and gives their callers back their own code."""
-    from tritonops.compat._engine.places import locate
+    from tritonops.patches._engine.places import locate
 
     with contextlib.ExitStack() as stack:
         for name in patch.replaced:

@@ -7,7 +7,7 @@ from tritonops._cases import FAMILIES, TABLE
 from tritonops._cases.evaluation import evaluate
 
 # For each family, its first function that has a kernel.
-FAMILY_SAMPLE = [next(entry for entry in family if entry.has_kernel).name for family in FAMILIES]
+FAMILY_SAMPLE = [next(entry for entry in family if entry.has_kernel).name for family in FAMILIES.values()]
 
 
 def entries(where=lambda entry: True):

@@ -7,5 +7,8 @@ from tritonops._cases.entry import Entry
 
 _NAMES = (module.name for module in pkgutil.walk_packages(__path__, f"{__name__}."))
 _MODULES = map(importlib.import_module, sorted(_NAMES, key=lambda name: name.rpartition(".")[2]))
-FAMILIES: tuple[tuple[Entry, ...], ...] = tuple(module.ENTRIES for module in _MODULES if hasattr(module, "ENTRIES"))
-TABLE = tuple(entry for family in FAMILIES for entry in family)
+# By `domain.family`.
+FAMILIES: dict[str, tuple[Entry, ...]] = {
+    module.__name__.removeprefix(f"{__name__}."): module.ENTRIES for module in _MODULES if hasattr(module, "ENTRIES")
+}
+TABLE = tuple(entry for family in FAMILIES.values() for entry in family)

@@ -1,11 +1,14 @@
 """The types of the case table's rows."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+import tritonops
+from tritonops import compat
 from tritonops._core.dtypes import FLOATS
 from tritonops._core.tensors import map_tensors
 
@@ -53,11 +56,12 @@ class Entry:
         """The settings of `torch.use_deterministic_algorithms` that between them reach all of its kernels."""
         return (False, True) if self.float_atomics else (False,)
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        """The function's name within the package, such as `nms` or `compat.mmcv.nms`."""
-        module = self.function.__module__.removeprefix("tritonops.").partition("._")[0]
-        return self.function.__name__ if module.startswith("ops.") else f"{module}.{self.function.__name__}"
+        """The function's shortest name within the package, such as `nms` or `compat.mmcv.nms`."""
+        name = self.function.__name__
+        homes = {"": tritonops, "compat.mmcv.": compat.mmcv, "compat.ultralytics.": compat.ultralytics}
+        return next(prefix for prefix, home in homes.items() if getattr(home, name, None) is self.function) + name
 
     def cast(self, arguments: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         """`arguments` with its floating-point tensors in `dtype`."""

@@ -35,7 +35,7 @@ def refuse_derivatives(operator: "Operator[..., Any]", args: Sequence[Any]) -> b
     in_func = in_torch_func()
     if not (in_func or in_forward_mode()):
         return False
-    if not (operator.differentiable or operator.name.endswith("_backward")):
+    if not (operator.differentiable or operator.kind == "backward"):
         return True
     name, tensors = operator.name.removesuffix("_backward"), tensors_in(args)
     if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):

@@ -2,7 +2,7 @@
 
 A declaration is a function that returns empty outputs of the right shapes, types and strides:
 
-    @operator("nms.nms")  # domain.family
+    @operator("nms.nms", "B N 4, B N")  # domain.family, and the shapes of its tensors
     def nms_padded(boxes: Tensor, ...) -> tuple[Tensor, Tensor]:
         return boxes.new_empty(...), boxes.new_empty(...)
 
@@ -22,7 +22,7 @@ import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch.compiler import is_compiling
@@ -33,6 +33,7 @@ from tritonops._core.torch_private import hidden_from_dynamo, is_profiling, prof
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Kind = Literal["", "backward", "roi", "nms", "mesh"]
 Interceptor = Callable[["Operator[..., Any]", list[Any]], Any]
 
 OPERATORS: dict[str, "Operator[..., Any]"] = {}
@@ -56,7 +57,16 @@ _library = _Library("tritonops", "DEF")
 class Operator(Generic[P, R]):
     """`torch.ops.tritonops.<name>`. It takes the backend as a last argument, so that a traced graph records it."""
 
-    def __init__(self, family: str, syncs: bool, declaration: Callable[P, R]) -> None:
+    def __init__(
+        self,
+        family: str,
+        shapes: str,
+        kind: Kind,
+        syncs: bool,
+        onnx: Callable[..., Any] | None,
+        declaration: Callable[P, R],
+    ) -> None:
+        self.shapes, self.kind, self.onnx = shapes, kind, onnx
         self.family, self.name = family, declaration.__name__.lstrip("_")
         self.declaration: Callable[..., R] = declaration
         self.parameters = tuple(inspect.signature(declaration).parameters)
@@ -115,7 +125,9 @@ class Operator(Generic[P, R]):
         if not self.guarded:
             transforms.refuse_derivatives(self, args)
         if transforms.exports_to_onnx():
-            return _load_onnx_form(self.name)(*args)
+            if self.onnx is None:
+                raise NotImplementedError(f"tritonops' {self.name} has no ONNX form")
+            return self.onnx(*args)
         backend = routing.choice.name
         return (self.overload if backend in ("auto", "triton") else self.host_overload)(*args, backend, **kwargs)
 
@@ -142,7 +154,7 @@ class Operator(Generic[P, R]):
         self._apply = eager.differentiable_call(self, differentiate, setup_context)
 
     def _refuse_gradient(self, _ctx: Any, *_grads: Any) -> NoReturn:
-        if self.name.endswith("_backward"):
+        if self.kind == "backward":
             raise NotImplementedError(f"tritonops has no second derivative of {self.name.removesuffix('_backward')}")
         raise NotImplementedError(f"tritonops has no gradient of {self.name}")
 
@@ -175,18 +187,21 @@ class Operator(Generic[P, R]):
         return self._launchers[device]
 
 
-def operator(family: str, *, syncs: bool = False) -> Callable[[Callable[P, R]], Operator[P, R]]:
+def operator(
+    family: str, shapes: str, *, kind: Kind = "", syncs: bool = False, onnx: Callable[..., Any] | None = None
+) -> Callable[[Callable[P, R]], Operator[P, R]]:
     """Declares an operator. Its first parameter is a tensor or a non-empty list of them; calls are positional.
 
-    One whose launcher `syncs` is kept out of CUDA graphs.
+    Args:
+        family: `domain.family`, where its launcher and its reference are.
+        shapes: those of its tensor parameters, in order and between commas. A letter is one size wherever it stands,
+            `_` is any size, a leading `*` is the same dimensions wherever it stands, and a leading `...` is any.
+        kind: `"backward"` if it takes an upstream gradient first; `"roi"` if it takes maps and then RoIs; `"nms"` if it
+            keeps boxes greedily; `"mesh"` if it returns vertices and faces.
+        syncs: its launcher waits for the device, which keeps it out of CUDA graphs.
+        onnx: takes the same arguments, and stands for it in `torch.onnx.export`.
     """
-    return functools.partial(Operator, family, syncs)
-
-
-def _load_onnx_form(name: str) -> Callable[..., Any]:
-    from tritonops._core.onnx import form_of
-
-    return form_of(name)
+    return functools.partial(Operator, family, shapes, kind, syncs, onnx)
 
 
 def _with_lists(args: Sequence[Any]) -> list[Any]:

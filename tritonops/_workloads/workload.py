@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
+import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
-
-from tritonops.compat import mmcv
 
 Function = Callable[..., Any]
 
@@ -71,10 +70,10 @@ def sweep(
         yield Workload(op, None, f"{size:,} {unit}", race, slow=size in large, sweep=(unit, size), **options)
 
 
-def mmcv_alone(name: str, model: str, size: str, arguments: Callable[[], Any], wrt: tuple[int, ...] = ()) -> Workload:
-    """For an operator whose only peer is a compiled MMCV."""
+def alone(op: str, model: str, size: str, arguments: Callable[[], Any], wrt: tuple[int, ...] = ()) -> Workload:
+    """For an operator whose only peer is compiled code that we can't install."""
 
     def make() -> Race:
-        return Race(getattr(mmcv, name), None, tuple(arguments()))
+        return Race(pkgutil.resolve_name(f"tritonops:{op}"), None, tuple(arguments()))
 
-    return Workload(f"compat.mmcv.{name}", model, size, make, peer=None, wrt=wrt)
+    return Workload(op, model, size, make, peer=None, wrt=wrt)

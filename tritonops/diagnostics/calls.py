@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tritonops._core.tensors import map_tensors, moved, tensors_in
-from tritonops._core.wrapper import OPERATORS, Operator
+from tritonops._core.wrapper import OPERATORS, Kind, Operator
 from tritonops.diagnostics.agreement import difference, largest_magnitude
 from tritonops.diagnostics.nms_findings import findings
 
@@ -25,8 +25,12 @@ class Call:
         return list(self.arguments.values())
 
     @property
+    def kind(self) -> Kind:
+        return OPERATORS[self.name].kind
+
+    @property
     def is_backward(self) -> bool:
-        return self.name.endswith("_backward")
+        return self.kind == "backward"
 
     @property
     def least_scale(self) -> float:
@@ -62,11 +66,11 @@ class Call:
 
     def has_odd_rois(self) -> bool:
         """Whether it pools RoIs of which any is padding or gives NaN."""
-        return "roi" in self.name and not self.is_backward and bool(self.stray_roi() or (self.args[1][:, 0] < 0).any())
+        return self.kind == "roi" and bool(self.stray_roi() or (self.args[1][:, 0] < 0).any())
 
     def stray_roi(self) -> str | None:
         """Names the first RoI that gives NaN, which the operators can't do without a sync."""
-        if "roi" not in self.name or self.is_backward:
+        if self.kind != "roi":
             return None
         images, rois = len(tensors_in(self.args[0])[0]), self.args[1]
         stray = ~(rois[:, 0] < 0) & (~(rois[:, 0].double() < images) | ~torch.isfinite(rois).all(1))

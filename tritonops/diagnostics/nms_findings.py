@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from tritonops._core.bridge import to_numpy
+from tritonops._core.wrapper import OPERATORS
 from tritonops_reference.boxes._rectangles import Rectangles, overlap, rectangles_of, turned
 from tritonops_reference.boxes.quadrilaterals import paired_overlap
 from tritonops_reference.common.types import compute_type
 from tritonops_reference.nms.nms import Geometry, best_first, edges_of, paired_iou
 
 Array = np.ndarray
-OPERATORS = ("nms", "nms_rotated", "nms_quadri", "nms_padded", "combined_nms")
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,18 @@ class Finding:
 
 def contests(name: str, arguments: dict[str, Any], results: Sequence[Tensor]) -> Iterator[tuple[Contest, Array]]:
     """For each image of an NMS operator's call, its candidates and those that `results` keep. Else nothing."""
-    if name not in OPERATORS:
+    if OPERATORS[name].kind != "nms":
         return
     boxes, scores, labels = to_numpy([arguments["boxes"], arguments["scores"], arguments.get("idxs")])
     rule, outputs = (arguments["iou_threshold"], arguments.get("score_threshold")), to_numpy(results)
     if scores.ndim == 1:
-        fmt = "quadrilateral" if name == "nms_quadri" else arguments.get("fmt")
+        fmt = "quadrilateral" if boxes.shape[1] == 8 else arguments.get("fmt")
         geometry = Geometry(arguments.get("inclusive", False), arguments.get("unordered", False), fmt)
         yield Contest(boxes, scores, labels, *rule, geometry), outputs[0]
         return
     for image, count in enumerate(outputs[-1]):
         kept = [output[image, :count] for output in outputs[:-1]]
-        if name == "nms_padded":
+        if scores.ndim == 2:
             classes = None if labels is None else labels[image]
             yield Contest(boxes[image], scores[image], classes, *rule, Geometry()), kept[0]
         else:

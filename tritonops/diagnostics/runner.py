@@ -15,6 +15,7 @@ from tritonops.diagnostics.determinism import deterministic_algorithms
 from tritonops.diagnostics.precision import on_kernel_at_full_precision
 from tritonops.diagnostics.worker import Worker
 
+AGREES, DIFFERS, CANNOT_TELL = 0, 1, 2  # exit statuses
 INTERPRETER = "Triton's interpreter on the CPU"
 NO_TRITON = "Triton isn't installed (Linux has the package triton, Windows has triton-windows, and macOS has none)"
 

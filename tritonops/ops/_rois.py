@@ -8,11 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import check_tensor, checked_float, checked_int, checked_items
+from tritonops._core.checks import check_one_device, check_tensor, checked_float, checked_int, checked_items
 from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops._core.sizes import unusual
 
 MAX_SAMPLES = 64  # along a side of a bin: its time, and a reference's memory, grow with the square
+
+
+def checked_bins(output_size: Any) -> tuple[int, int]:
+    """`checked_output_size` for the kernels that keep a table of a RoI's bins, with 32-bit offsets."""
+    rows, columns = checked_output_size(output_size)
+    if unusual(rows * columns > 2**26, "more than 2**26 bins"):
+        raise ValueError(f"output_size must have at most 2**26 bins, got {rows} x {columns}")
+    return rows, columns
+
+
+def checked_map_and_rois(input: Tensor, rois: Tensor, numbers: int) -> Tensor:
+    check_pooled_features("input", input)
+    rois = checked_rows("rois", rois, numbers)
+    if rois.device != input.device:
+        check_one_device(("input", "rois"), (input, rois))
+    return rois
 
 
 def _is_dense_float(value: Any) -> bool:

@@ -11,9 +11,11 @@ from torch import Tensor
 from tritonops._core import routing
 from tritonops._core.checks import check_tensor, checked_host_values, checked_int, checked_items
 from tritonops._core.dtypes import EXACT_CELLS, FLOATS, INTEGERS
-from tritonops._core.outputs import AttentionGradients, empty_attention_output, empty_gradient
+from tritonops._core.outputs import empty_gradient
 from tritonops._core.sizes import differ, unusual
 from tritonops._core.wrapper import operator
+from tritonops.kernels.deformable.outputs import AttentionGradients, empty_attention_output
+from tritonops.ops import _onnx
 
 MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
 
@@ -129,7 +131,7 @@ def _check_levels(shapes: Sequence[Sequence[int]], starts: Sequence[int], cells:
             )
 
 
-@operator("deformable.attention")
+@operator("deformable.attention", "B _ H _, L 2, L, B Q H L P 2, B Q H L P", onnx=_onnx.ms_deform_attn)
 def _ms_deform_attn(
     value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor,
@@ -137,7 +139,7 @@ def _ms_deform_attn(
     return empty_attention_output(value, attention_weights)
 
 
-@operator("deformable.attention")
+@operator("deformable.attention", "B Q _, B _ H _, L 2, L, B Q H L P 2, B Q H L P", kind="backward")
 def _ms_deform_attn_backward(
     grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],
@@ -145,7 +147,7 @@ def _ms_deform_attn_backward(
     return _empty_gradients((value, sampling_locations, attention_weights), wanted)
 
 
-@operator("deformable.attention")
+@operator("deformable.attention", "B _ H _, L 2, L, B Q H L P 2, B Q H L P", onnx=_onnx.strict_ms_deform_attn)
 def strict_ms_deform_attn(
     value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor,
@@ -154,7 +156,7 @@ def strict_ms_deform_attn(
     return empty_attention_output(value, attention_weights)
 
 
-@operator("deformable.attention")
+@operator("deformable.attention", "B Q _, B _ H _, L 2, L, B Q H L P 2, B Q H L P", kind="backward")
 def strict_ms_deform_attn_backward(
     grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     sampling_locations: Tensor, attention_weights: Tensor, wanted: Sequence[bool],

@@ -17,6 +17,7 @@ from tritonops._core.checks import (
 )
 from tritonops._core.dtypes import WIDE_UNSIGNED, compute_dtype
 from tritonops._core.wrapper import operator
+from tritonops.ops import _onnx
 
 UPRIGHT_FORMATS = ("xyxy", "xywh", "cxcywh")
 ROTATED_FORMATS = ("xywhr", "cxcywhr", "xyxyxyxy")
@@ -154,7 +155,7 @@ def degenerate_boxes(boxes: Tensor) -> Tensor:
     return _degenerate_boxes(boxes)
 
 
-@operator("boxes.boxes")
+@operator("boxes.boxes", "N 4", onnx=_onnx.degenerate_boxes)
 def _degenerate_boxes(boxes: Tensor) -> Tensor:
     return boxes.new_empty(boxes.shape[0], dtype=torch.bool)
 

@@ -69,7 +69,7 @@ def combined_non_max_suppression(
     return CombinedNonMaxSuppression(*outputs)
 
 
-@operator("nms.combined_nms")
+@operator("nms.combined_nms", "B N _ 4, B N _", kind="nms")
 def _combined_nms(
     boxes: Tensor,
     scores: Tensor,

@@ -11,14 +11,15 @@ from torch import Tensor, nn
 
 from tritonops._core.checks import check_tensor, checked_int
 from tritonops._core.dtypes import FLOATS
-from tritonops._core.outputs import (
+from tritonops._core.sizes import unusual
+from tritonops._core.wrapper import operator
+from tritonops.kernels.deformable.outputs import (
     DeformConvGradients,
     empty_deform_conv_gradients,
     empty_deform_conv_output,
     group_count,
 )
-from tritonops._core.sizes import unusual
-from tritonops._core.wrapper import operator
+from tritonops.ops import _onnx
 from tritonops.ops._rois import check_features
 
 MAX_SIDE = 2**30 - 1  # a position plus a clamped offset then fits in 32 bits
@@ -169,7 +170,7 @@ def output_side(side: int, taps: int, stride: int, padding: int, dilation: int) 
     return (padded - span) // stride + 1
 
 
-@operator("deformable.deform_conv")
+@operator("deformable.deform_conv", "B _ _ _, B _ Y X, O _ _ _, O, B _ Y X", onnx=_onnx.deform_conv2d)
 def _deform_conv2d(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
@@ -177,7 +178,7 @@ def _deform_conv2d(
     return empty_deform_conv_output(input, offset, weight)
 
 
-@operator("deformable.deform_conv")
+@operator("deformable.deform_conv", "B O Y X, B _ _ _, B _ Y X, O _ _ _, O, B _ Y X", kind="backward")
 def _deform_conv2d_backward(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],
@@ -185,7 +186,7 @@ def _deform_conv2d_backward(
     return empty_deform_conv_gradients((input, offset, weight, bias, mask), wanted)
 
 
-@operator("deformable.deform_conv")
+@operator("deformable.deform_conv", "B _ _ _, B _ Y X, O _ _ _, O, B _ Y X", onnx=_onnx.strict_deform_conv2d)
 def strict_deform_conv2d(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
@@ -194,7 +195,7 @@ def strict_deform_conv2d(
     return empty_deform_conv_output(input, offset, weight)
 
 
-@operator("deformable.deform_conv")
+@operator("deformable.deform_conv", "B O Y X, B _ _ _, B _ Y X, O _ _ _, O, B _ Y X", kind="backward")
 def strict_deform_conv2d_backward(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None,
     stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int], wanted: Sequence[bool],

@@ -69,7 +69,7 @@ def dense_box_loss(
     )
 
 
-@operator("losses.dense_box")
+@operator("losses.dense_box", "B A K, B A K, B A, B A _, A 2")
 def _dense_box_loss(
     pred_bboxes: Tensor, target_bboxes: Tensor, weights: Tensor, pred_dist: Tensor | None, anchor_points: Tensor | None,
     min_variance: float, eps: float,
@@ -79,7 +79,7 @@ def _dense_box_loss(
     return weights.new_empty((), dtype=dtype), weights.new_empty((), dtype=dtype)
 
 
-@operator("losses.dense_box")
+@operator("losses.dense_box", "*, *, B A K, B A K, B A, B A _, A 2", kind="backward")
 def _dense_box_loss_backward(
     grad: Tensor, dfl_grad: Tensor, pred_bboxes: Tensor, target_bboxes: Tensor, weights: Tensor,
     pred_dist: Tensor | None, anchor_points: Tensor | None, min_variance: float, eps: float,

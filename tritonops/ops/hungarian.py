@@ -72,7 +72,7 @@ def hungarian_match(
     )
 
 
-@operator("assignment.hungarian")
+@operator("assignment.hungarian", "* Q _, * Q 4, B T, B T 4, B")
 def _hungarian_match(
     logits: Tensor, boxes: Tensor, labels: Tensor, target_boxes: Tensor, counts: Tensor,
     cost_class: float, cost_bbox: float, cost_giou: float, class_cost: str, alpha: float, gamma: float,

@@ -94,7 +94,7 @@ def _check_host_counts(name: str, value: Any, most: int) -> None:
         raise ValueError(f"{name} must be in [0, {most}], got {value}")
 
 
-@operator("assignment.linear_assignment")
+@operator("assignment.linear_assignment", "* _ _, *, *")
 def _linear_sum_assignment(
     cost: Tensor, row_counts: Tensor | None, column_counts: Tensor | None, maximize: bool
 ) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tritonops._core.checks import check_broadcast, check_choice, check_tensor, checked_float
 from tritonops._core.dtypes import FLOATS, INTEGERS, compute_dtype
 from tritonops._core.wrapper import operator
+from tritonops.ops import _onnx
 
 REDUCTIONS = ("none", "mean", "sum")
 _TARGET_TYPES = (*FLOATS, *INTEGERS, torch.bool)
@@ -79,12 +80,12 @@ def _reduced(loss: Tensor, reduction: str, count: int) -> Tensor:
     return loss / cast(int, torch.sym_max(count, 1)) if reduction == "mean" else loss
 
 
-@operator("losses.losses")
+@operator("losses.losses", "*, *")
 def _focal_loss(inputs: Tensor, targets: Tensor, alpha: float, gamma: float, summed: bool) -> Tensor:
     return inputs.new_empty(() if summed else inputs.shape, dtype=compute_dtype(inputs, targets))
 
 
-@operator("losses.losses")
+@operator("losses.losses", "..., *, *", kind="backward")
 def focal_loss_backward(
     grad: Tensor, inputs: Tensor, targets: Tensor, alpha: float, gamma: float, of_targets: bool
 ) -> Tensor:
@@ -92,12 +93,12 @@ def focal_loss_backward(
     return inputs.new_empty(inputs.shape, dtype=(targets if of_targets else inputs).dtype)
 
 
-@operator("losses.losses")
+@operator("losses.losses", "* 4, * 4", onnx=_onnx.box_loss)
 def _box_loss(boxes1: Tensor, boxes2: Tensor, measure: str, eps: float, summed: bool) -> Tensor:
     return boxes1.new_empty(() if summed else boxes1.shape[:-1], dtype=compute_dtype(boxes1, boxes2))
 
 
-@operator("losses.losses")
+@operator("losses.losses", "..., * 4, * 4", kind="backward")
 def _box_loss_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str, eps: float) -> Tensor:
     """The gradient of `boxes`. The measures are symmetric, so that of `others` is the same with the two swapped."""
     return boxes.new_empty(boxes.shape)

@@ -47,7 +47,7 @@ def marching_cubes(
     )
 
 
-@operator("meshes.marching_cubes", syncs=True)
+@operator("meshes.marching_cubes", "_ _ _ _", kind="mesh", syncs=True)
 def _marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list[Tensor]:
     """All vertices, faces and crossed edges, the range whose middle is each isolevel, then each mesh's size.
 
@@ -64,7 +64,7 @@ def _marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> lis
     ]
 
 
-@operator("meshes.marching_cubes")
+@operator("meshes.marching_cubes", "V 3, B _ _ _, V, B 2", kind="backward")
 def _marching_cubes_backward(grad: Tensor, volumes: Tensor, edges: Tensor, ranges: Tensor, local: bool) -> Tensor:
     """The gradient with the isolevels held fixed, before it is rounded to the volumes' type."""
     return grad.new_empty(volumes.shape)

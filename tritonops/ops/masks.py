@@ -64,19 +64,19 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     return _masks_to_boxes(masks.detach())
 
 
-@operator("masks.masks")
+@operator("masks.masks", "_ _ _")
 def _masks_to_boxes(masks: Tensor) -> Tensor:
     return masks.new_empty(masks.shape[0], 4, dtype=torch.float32)
 
 
-@operator("masks.masks")
+@operator("masks.masks", "N 1 _ _, N 4")
 def _paste_masks(
     masks: Tensor, boxes: Tensor, height: int, width: int, padding: int, threshold: float | None
 ) -> Tensor:
     return masks.new_empty(masks.shape[0], 1, height, width, dtype=masks.dtype if threshold is None else torch.bool)
 
 
-@operator("masks.masks")
+@operator("masks.masks", "N 1 _ _, N 4", kind="backward")
 def _paste_masks_backward(grad: Tensor, boxes: Tensor, rows: int, columns: int, padding: int) -> Tensor:
     return grad.new_empty(grad.shape[0], 1, rows, columns)
 

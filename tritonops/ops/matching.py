@@ -91,12 +91,12 @@ def _background_range(neg_iou_thr: float | Sequence[float]) -> tuple[float, floa
     return checked_float("neg_iou_thr", neg_iou_thr[0]), checked_float("neg_iou_thr", neg_iou_thr[1])
 
 
-@operator("assignment.matching")
+@operator("assignment.matching", "_ 4, _ 4")
 def _match_boxes(gt_boxes: Tensor, anchors: Tensor, high: float, low: float, allow_low_quality: bool) -> Tensor:
     return anchors.new_empty(anchors.shape[0], dtype=torch.int64)
 
 
-@operator("assignment.matching")
+@operator("assignment.matching", "_ 4, _ 4")
 def _max_iou_assign(
     gt_boxes: Tensor, anchors: Tensor, high: float, low: float, least_claim: float, claims: bool
 ) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from tritonops._core.checks import check_tensor, checked_float, checked_int, no_
 from tritonops._core.dtypes import FLOATS, INTEGERS, WIDE_UNSIGNED
 from tritonops._core.sizes import unusual
 from tritonops._core.wrapper import operator, unknown_size
+from tritonops.ops import _onnx
 
 MAX_BOXES = 2**30  # the kernels number an image's boxes in 32 bits
 LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool, *WIDE_UNSIGNED)
@@ -127,21 +128,28 @@ def rotated_nms(
     return _nms_rotated(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs, fmt)
 
 
-@operator("nms.nms", syncs=True)
-def nms_quadri(
+def quadrilateral_nms(
+    boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None
+) -> Tensor:
+    """`greedy_nms` of quadrilaterals."""
+    return _nms_quadri(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs)
+
+
+@operator("nms.nms", "N 8, N, N", kind="nms", syncs=True)
+def _nms_quadri(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None
 ) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-@operator("nms.nms", syncs=True)
+@operator("nms.nms", "N 5, N, N", kind="nms", syncs=True)
 def _nms_rotated(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
 ) -> Tensor:
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-@operator("nms.nms", syncs=True)
+@operator("nms.nms", "N 4, N, N", kind="nms", syncs=True, onnx=_onnx.nms)
 def _nms(
     boxes: Tensor,
     scores: Tensor,
@@ -155,7 +163,7 @@ def _nms(
     return boxes.new_empty(unknown_size(), dtype=torch.int64)
 
 
-@operator("nms.nms")
+@operator("nms.nms", "B N 4, B N, B N", kind="nms")
 def _nms_padded(
     boxes: Tensor,
     scores: Tensor,

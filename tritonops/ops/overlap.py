@@ -4,6 +4,7 @@ from torch import Tensor
 
 from tritonops._core.checks import check_broadcast, check_choice, check_tensor, checked_float
 from tritonops._core.wrapper import operator
+from tritonops.ops import _onnx
 from tritonops.ops._two_sets import differentiate_each_set, empty_matrix, swapped
 from tritonops.ops.boxes import COORDINATES, ROTATED_FORMATS, UPRIGHT_FORMATS
 from tritonops.ops.rotated import rotated_overlap
@@ -84,13 +85,13 @@ def _checked_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps
     return box_overlap(boxes1, boxes2, measure, fmt, eps)
 
 
-@operator("boxes.overlap")
+@operator("boxes.overlap", "... _ 4, ... _ 4", onnx=_onnx.box_overlap)
 def box_overlap(boxes1: Tensor, boxes2: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
     """Besides the public measures there are "first" and "second": the intersection over the area of that box."""
     return empty_matrix(boxes1, boxes2)
 
 
-@operator("boxes.overlap")
+@operator("boxes.overlap", "... N M, ... N 4, ... M 4", kind="backward")
 def _box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str, fmt: str, eps: float) -> Tensor:
     return grad.new_empty(*grad.shape[:-1], 4)
 

@@ -35,23 +35,23 @@ def probiou(boxes1: Tensor, boxes2: Tensor, *, aligned: bool = False, eps: float
     return _probiou(boxes1, boxes2, eps)
 
 
-@operator("boxes.probiou")
+@operator("boxes.probiou", "... _ 5, ... _ 5")
 def _probiou(boxes1: Tensor, boxes2: Tensor, eps: float) -> Tensor:
     return empty_matrix(boxes1, boxes2)
 
 
-@operator("boxes.probiou")
+@operator("boxes.probiou", "... N M, ... N 5, ... M 5", kind="backward")
 def _probiou_backward(grad: Tensor, boxes: Tensor, others: Tensor, eps: float) -> Tensor:
     return grad.new_empty(*grad.shape[:-1], 5)
 
 
-@operator("boxes.probiou")
+@operator("boxes.probiou", "... 5, ... 5")
 def _paired_probiou(boxes1: Tensor, boxes2: Tensor, eps: float) -> Tensor:
     shape = torch.broadcast_shapes(boxes1.shape[:-1], boxes2.shape[:-1])
     return boxes1.new_empty(shape, dtype=compute_dtype(boxes1, boxes2))
 
 
-@operator("boxes.probiou")
+@operator("boxes.probiou", "..., ... 5, ... 5", kind="backward")
 def _paired_probiou_backward(grad: Tensor, boxes: Tensor, others: Tensor, eps: float) -> Tensor:
     return grad.new_empty(*grad.shape, 5)
 

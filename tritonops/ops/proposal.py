@@ -144,7 +144,7 @@ def _checked_im_info(im_info: Any, cls_prob: Tensor, bbox_pred: Tensor) -> Tenso
     )
 
 
-@operator("nms.proposal")
+@operator("nms.proposal", "B _ Y X, B _ Y X, B 3")
 def _multi_proposal(
     cls_prob: Tensor,
     bbox_pred: Tensor,

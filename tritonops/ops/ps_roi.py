@@ -203,7 +203,7 @@ def _checked_split(name: str, value: Any, low: int = 0) -> int:
     return checked_int(name, value, low, MAX_SPLIT)
 
 
-@operator("roi.ps_roi")
+@operator("roi.ps_roi", "_ _ _ _, K 5, K _ P P", kind="roi")
 def _ps_roi(
     data: Tensor, rois: Tensor, trans: Tensor | None,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
@@ -212,7 +212,7 @@ def _ps_roi(
     return data.new_empty(rois.shape[0], data.shape[1] // (groups[0] * groups[1]), *bins)
 
 
-@operator("roi.ps_roi")
+@operator("roi.ps_roi", "K _ _ _, K 5, K _ P P", kind="backward")
 def _ps_roi_backward(
     grad: Tensor, rois: Tensor, trans: Tensor | None, shape: Sequence[int], channels_last: bool,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
@@ -220,7 +220,7 @@ def _ps_roi_backward(
     return empty_features(grad, shape, channels_last)
 
 
-@operator("roi.ps_roi")
+@operator("roi.ps_roi", "K _ _ _, _ _ _ _, K 5, K _ P P", kind="backward")
 def _ps_roi_trans_backward(
     grad: Tensor, data: Tensor, rois: Tensor, trans: Tensor,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,

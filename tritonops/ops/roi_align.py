@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 from tritonops._core.checks import check_one_device, checked_flag
 from tritonops._core.outputs import empty_features, is_channels_last
 from tritonops._core.wrapper import operator
+from tritonops.ops import _onnx
 from tritonops.ops._rois import (
     check_pooled_features,
     checked_output_size,
@@ -79,7 +80,7 @@ def checked_sampling(sampling_ratio: Any, aligned: Any) -> tuple[int, bool]:
     return checked_sampling_ratio(sampling_ratio), checked_flag("aligned", aligned)
 
 
-@operator("roi.roi_align")
+@operator("roi.roi_align", "_ _ _ _, _ 5", kind="roi", onnx=_onnx.roi_align)
 def _roi_align(
     input: Tensor, rois: Tensor, bins_y: int, bins_x: int, scale: float, sampling_ratio: int, aligned: bool
 ) -> Tensor:
@@ -87,7 +88,7 @@ def _roi_align(
     return input.new_empty(rois.shape[0], input.shape[1], bins_y, bins_x)
 
 
-@operator("roi.roi_align")
+@operator("roi.roi_align", "B C _ _, _ 5", kind="roi", onnx=_onnx.pyramid_roi_align)
 def pyramid_roi_align(
     features: list[Tensor], rois: Tensor, bins_y: int, bins_x: int,
     scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,
@@ -99,7 +100,7 @@ def pyramid_roi_align(
     return features[0].new_empty(rois.shape[0], features[0].shape[1], bins_y, bins_x)
 
 
-@operator("roi.roi_align")
+@operator("roi.roi_align", "K _ _ _, K 5, B 0 _ _", kind="backward")
 def roi_align_backward(
     grad: Tensor, rois: Tensor, templates: list[Tensor], channels_last: list[bool],
     scales: list[float], split_area: float, sampling_ratio: int, aligned: bool,

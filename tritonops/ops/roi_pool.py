@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from tritonops._core.outputs import empty_features, empty_roi_pool_outputs, is_channels_last
+from tritonops._core.outputs import empty_features, is_channels_last
 from tritonops._core.wrapper import operator
+from tritonops.kernels.roi.outputs import empty_roi_pool_outputs
+from tritonops.ops import _onnx
 from tritonops.ops._rois import (
     check_pooled_features,
     checked_output_size,
@@ -54,25 +56,25 @@ class RoIPool(nn.Module):
         return f"output_size={self.output_size}, spatial_scale={self.spatial_scale}"
 
 
-@operator("roi.roi_pool")
+@operator("roi.roi_pool", "_ _ _ _, _ 5", kind="roi", onnx=_onnx.roi_pool)
 def _roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, Tensor]:
     return empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
 
 
-@operator("roi.roi_pool")
+@operator("roi.roi_pool", "K C Y X, K 5, K Y X C", kind="backward")
 def _roi_pool_backward(
     grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
 ) -> Tensor:
     return empty_features(grad, shape, channels_last)
 
 
-@operator("roi.roi_pool")
+@operator("roi.roi_pool", "_ _ _ _, _ 5", kind="roi")
 def unrounded_roi_pool(input: Tensor, boxes: Tensor, bins_y: int, bins_x: int, scale: float) -> tuple[Tensor, Tensor]:
     """MMCV's bins: a RoI ends one pixel past its second corner, and isn't rounded before it is divided."""
     return empty_roi_pool_outputs(input, boxes, bins_y, bins_x)
 
 
-@operator("roi.roi_pool")
+@operator("roi.roi_pool", "K C Y X, K 5, K Y X C", kind="backward")
 def unrounded_roi_pool_backward(
     grad: Tensor, boxes: Tensor, argmax: Tensor, shape: Sequence[int], channels_last: bool, scale: float
 ) -> Tensor:

@@ -85,7 +85,7 @@ def _checked_levels(anchors_per_level: Any, count: int) -> list[int]:
     return levels
 
 
-@operator("nms.rpn")
+@operator("nms.rpn", "B N, B N 4, N 4, B 2")
 def _rpn_proposals(
     objectness: Tensor,
     deltas: Tensor,

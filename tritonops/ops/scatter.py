@@ -1,4 +1,4 @@
-"""The features of points, reduced over each voxel. The public function is `tritonops.compat.mmcv.dynamic_scatter`."""
+"""The features of points, reduced over each voxel."""
 
 from typing import Any
 
@@ -9,6 +9,23 @@ from tritonops._core.checks import check_choice, check_one_device, check_tensor
 from tritonops._core.dtypes import FLOATS, INTEGERS
 from tritonops._core.sizes import unusual
 from tritonops._core.wrapper import operator, unknown_size
+
+
+def dynamic_scatter(feats: Tensor, coors: Tensor, reduce_type: str = "max") -> tuple[Tensor, Tensor]:
+    """`mmcv.ops.dynamic_scatter`: reduces the features of the points that have the same coordinates.
+
+    Of equal maxima the first point gets the gradient, and NaN never wins. Both passes repeat bit for bit.
+
+    Args:
+        feats: `[N, C]`, of any floating-point type.
+        coors: integers `[N, D]`. A point with a negative coordinate belongs to no voxel.
+        reduce_type: `"max"`, `"sum"` or `"mean"`.
+
+    Returns:
+        The voxels' features `[M, C]` and coordinates `[M, D]`, in the types of the arguments, and in ascending order of
+        the coordinates, the first column first. Differentiable in `feats`.
+    """
+    return scatter_points(feats, coors, reduce_type)[:2]
 
 
 def scatter_points(feats: Tensor, coors: Tensor, reduce_type: str = "max") -> tuple[Tensor, Tensor, Tensor]:
@@ -28,7 +45,7 @@ def scatter_with_spans(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[
     return _scatter_points(feats, coors, reduce_type)[:4]
 
 
-@operator("points.scatter", syncs=True)
+@operator("points.scatter", "N _, N _", syncs=True)
 def _scatter_points(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The last two are for the gradient: where each voxel begins and ends among the points once they are sorted, and
     the point that gave each maximum, or -1.
@@ -43,7 +60,7 @@ def _scatter_points(feats: Tensor, coors: Tensor, reduce_type: str) -> tuple[Ten
     )
 
 
-@operator("points.scatter")
+@operator("points.scatter", "M C, _, M 2, M C", kind="backward")
 def scatter_points_backward(grad: Tensor, owners: Tensor, spans: Tensor | None, winners: Tensor | None) -> Tensor:
     """Of a mean if there are `spans`, of a maximum if there are `winners`, and otherwise of a sum."""
     return grad.new_empty(owners.shape[0], grad.shape[1])

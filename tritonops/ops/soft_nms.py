@@ -5,9 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import checked_float, checked_int, detached
+from tritonops._core.checks import (
+    check_choice,
+    checked_float,
+    checked_int,
+    detached,
+)
 from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops._core.wrapper import operator, unknown_size
+from tritonops.ops._detections import Boxes, also_as_iou_thr, detections, is_inclusive
 from tritonops.ops.nms import MAX_BOXES, check_candidates, greedy_nms
 
 
@@ -69,7 +75,55 @@ def decayed_nms(
     return _soft_nms(boxes, scores, idxs, max_output, *decay, score_threshold, strict_threshold, inclusive, unordered)
 
 
-@operator("nms.soft_nms", syncs=True)
+@also_as_iou_thr
+def soft_nms(
+    boxes: Boxes,
+    scores: Boxes,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+) -> tuple[Boxes, Boxes]:
+    """`mmcv.ops.soft_nms`: each selected box lowers the scores of those it overlaps. It makes one host sync.
+
+    Args:
+        boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
+        scores: `[N]`.
+        iou_threshold: in [0, 1]. `"naive"` and `"linear"` act at an IoU of at least this.
+        sigma: the width of `"gaussian"`.
+        min_score: after each selection, boxes with a lower score are dropped.
+        method: the factor on a positive score: 0 for `"naive"`, `1 - iou` for `"linear"`, and `exp(-iou ** 2 / sigma)`
+            for `"gaussian"`.
+        offset: 0 or 1, added to the length of every side.
+
+    Returns:
+        `[M, 5]` boxes with their decayed scores, in the order of selection, and their int64 indices `[M]`.
+    """
+    return detections(select_softly, boxes, scores, None, -1, iou_threshold, sigma, min_score, method, offset)
+
+
+def select_softly(
+    boxes: Tensor,
+    scores: Tensor,
+    idxs: Tensor | None,
+    limit: int | None,
+    iou_threshold: float = 0.3,
+    sigma: float = 0.5,
+    min_score: float = 1e-3,
+    method: str = "linear",
+    offset: int = 0,
+) -> tuple[Tensor, Tensor]:
+    check_choice("method", method, ("naive", "linear", "gaussian"))
+    iou_threshold, sigma = checked_float("iou_threshold", iou_threshold, 0, 1), checked_float("sigma", sigma, 0)
+    if method == "gaussian" and sigma == 0:
+        raise ValueError("sigma must be positive with method 'gaussian', got 0")
+    floor, inclusive = checked_float("min_score", min_score), is_inclusive(offset)
+    decay = method, iou_threshold, sigma
+    return decayed_nms(detached(boxes), detached(scores), idxs, limit, decay, floor, inclusive=inclusive)
+
+
+@operator("nms.soft_nms", "N 4, N, N", syncs=True)
 def _soft_nms(
     boxes: Tensor,
     scores: Tensor,

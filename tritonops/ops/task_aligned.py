@@ -100,7 +100,7 @@ def task_aligned_assign(
     return Assignment(*results)
 
 
-@operator("assignment.task_aligned")
+@operator("assignment.task_aligned", "B A _, B A K, A 2, B G 1, B G K, B G 1")
 def _task_aligned_assign(
     pd_scores: Tensor, pd_bboxes: Tensor, anc_points: Tensor, gt_labels: Tensor, gt_bboxes: Tensor, mask_gt: Tensor,
     topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, eps: float,

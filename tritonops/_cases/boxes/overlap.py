@@ -10,6 +10,7 @@ from tritonops._cases.boxes.rotated_inputs import in_degrees, rotated_boxes
 from tritonops._cases.entry import BadCall, Entry, Sample
 from tritonops._cases.inputs import clustered_boxes, grid_boxes
 from tritonops._core.dtypes import FLOATS, INTEGERS
+from tritonops.compat import mmcv
 from tritonops.ops.boxes import ROTATED_FORMATS
 
 
@@ -68,8 +69,16 @@ def _entry(function: Any, samples: tuple[Sample, ...], bad_calls: tuple[BadCall,
     return Entry(function, _SAMPLES + samples, _BAD_CALLS + bad_calls, peer, ("boxes1", "boxes2"), **options)
 
 
-# The four share their kernels. Complete IoU has the most code, so it comes first: it is the one that is compiled for
-# every target.
+def _mmcv_sets(rows: int, columns: int, **options: Any) -> dict[str, Any]:
+    first, second = clustered_boxes(rows + columns, per_object=100).split([rows, columns])
+    return {"bboxes1": first.clone(), "bboxes2": second.clone(), **options}
+
+
+def _odd_mmcv_boxes() -> dict[str, Any]:
+    boxes = torch.cat([grid_boxes(4, cells=2), torch.tensor([[1.0, 1, 1, 1], [1, 0, 1, 4], [0, 0, torch.inf, 2]])])
+    return {"bboxes1": boxes, "bboxes2": boxes[1:].clone(), "mode": "iof"}
+
+
 ENTRIES = (
     _entry(tritonops.complete_box_iou, (_LARGE_EPS,), _BAD_EPS, gradcheck=None),
     _entry(tritonops.distance_box_iou, (_LARGE_EPS,), _BAD_EPS),
@@ -85,5 +94,23 @@ ENTRIES = (
         ),
         (BadCall("fmt", "yxyx"),),
         dtypes=FLOATS + INTEGERS,
+    ),
+    Entry(
+        mmcv.bbox_overlaps,
+        (
+            Sample("iof", partial(_mmcv_sets, 2, 3, mode="iof")),
+            Sample("aligned with offset", partial(_mmcv_sets, 3, 3, aligned=True, offset=1)),
+            Sample("odd boxes", _odd_mmcv_boxes),
+            Sample("no pairs", partial(_mmcv_sets, 0, 0, aligned=True), launches=False),
+        ),
+        (
+            BadCall("bboxes1", torch.ones(2, 5)),
+            BadCall("bboxes2", torch.ones(4)),
+            BadCall("mode", "giou"),
+            BadCall("aligned", "no", TypeError),
+            BadCall("offset", 2),
+        ),
+        differentiable=("bboxes1", "bboxes2"),
+        dtypes=(*FLOATS, torch.int64),
     ),
 )

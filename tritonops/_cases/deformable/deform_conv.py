@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tritonops._cases.entry import BadCall, Entry, Sample
 from tritonops._cases.inputs import generator, spoiled
+from tritonops.compat import mmcv
 from tritonops.ops.deform_conv import deform_conv2d
 
 Pair = tuple[int, int]
@@ -69,6 +70,15 @@ def _with_offsets(change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
 
 _UNEVEN: dict[str, Any] = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
 
+
+def _grouped(*names: str, **options: Any) -> dict[str, Any]:
+    arguments = convolution((1, 2, 2, 3), 2, (1, 2), groups=2, offset_groups=2, spread=0.5)
+    return {name: arguments[name] for name in names} | {"groups": 2, "deform_groups": 2, **options}
+
+
+_BAD_GROUPS = (BadCall("groups", 1), BadCall("deform_groups", 1), BadCall("deform_groups", 2.0, TypeError))
+
+
 ENTRIES = (
     Entry(
         deform_conv2d,
@@ -112,5 +122,17 @@ ENTRIES = (
         ),
         peer="torchvision.ops:deform_conv2d",
         differentiable=("input", "offset", "weight", "bias", "mask"),
+    ),
+    Entry(
+        mmcv.deform_conv2d,
+        (Sample("groups", partial(_grouped, "input", "offset", "weight")),),
+        (*_BAD_GROUPS, BadCall("bias", True, NotImplementedError), BadCall("im2col_step", 0)),
+        differentiable=("input", "offset", "weight"),
+    ),
+    Entry(
+        mmcv.modulated_deform_conv2d,
+        (Sample("groups", partial(_grouped, "input", "offset", "mask", "weight", "bias")),),
+        (*_BAD_GROUPS, BadCall("mask", None, TypeError)),
+        differentiable=("input", "offset", "mask", "weight", "bias"),
     ),
 )

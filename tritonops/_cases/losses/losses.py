@@ -9,7 +9,9 @@ import torch
 
 from tritonops._cases.entry import BadCall, Entry, Sample
 from tritonops._cases.inputs import clustered_boxes, generator, grid_boxes
+from tritonops._cases.roi.inputs import feature_map
 from tritonops._core.dtypes import FLOATS
+from tritonops.compat import mmcv
 from tritonops.ops import losses
 
 
@@ -80,4 +82,31 @@ _BOX_LOSSES = tuple(
     )
 )
 
-ENTRIES = (_FOCAL, *_BOX_LOSSES)
+
+def _labelled(rows: int = 4, **options: Any) -> dict[str, Any]:
+    return {"input": feature_map(rows, 3), "target": torch.tensor([1, 3, 0, -1])[:rows], **options}
+
+
+ENTRIES = (
+    _FOCAL,
+    *_BOX_LOSSES,
+    Entry(
+        mmcv.sigmoid_focal_loss,
+        (
+            Sample("weighted", lambda: _labelled(weight=torch.tensor([0.5, 2, 3]))),
+            Sample("sum", partial(_labelled, reduction="sum", gamma=1.5)),
+            Sample("none", partial(_labelled, reduction="none", alpha=0.5)),
+            Sample("no rows", partial(_labelled, 0), launches=False),
+        ),
+        (
+            BadCall("input", torch.ones(4)),
+            BadCall("target", torch.ones(4), TypeError),
+            BadCall("target", torch.ones(4, 3, dtype=torch.int64)),
+            BadCall("weight", torch.ones(4)),
+            BadCall("alpha", -1),
+            BadCall("gamma", -1),
+            BadCall("reduction", "max"),
+        ),
+        differentiable=("input",),
+    ),
+)

@@ -7,7 +7,7 @@ import torch
 from tritonops._cases.boxes.quadrilaterals import quadrilaterals
 from tritonops._cases.inputs import distinct_scores
 from tritonops._workloads.boxes.rotated import TILE
-from tritonops._workloads.workload import mmcv_alone
+from tritonops._workloads.workload import alone
 
 
 def _points_and_polygons() -> tuple[Any, ...]:
@@ -17,14 +17,14 @@ def _points_and_polygons() -> tuple[Any, ...]:
 
 
 WORKLOADS = (
-    mmcv_alone("points_in_polygons", "SASM RepPoints", "21,824 points x 100 objects", _points_and_polygons),
-    mmcv_alone(
+    alone("points_in_polygons", "SASM RepPoints", "21,824 points x 100 objects", _points_and_polygons),
+    alone(
         "box_iou_quadri",
         "Gliding Vertex",
         "100 objects x 2,000 detections",
         lambda: quadrilaterals(2100, size=TILE).split([100, 2000]),
     ),
-    mmcv_alone(
+    alone(
         "nms_quadri",
         "Gliding Vertex",
         "2,000 boxes",

@@ -49,14 +49,12 @@ WORKLOADS = (
     Workload("box_iou", "Oriented R-CNN", "rotated, 1,000 x 1,000", partial(_iou, 1000, 1000)),
     Workload("box_iou", "Rotated RetinaNet", "rotated, 100 x 196,416", partial(_iou, 100, 196_416), slow=True),
     Workload(
-        "compat.mmcv.box_iou_rotated",
+        "box_iou_rotated",
         "Oriented R-CNN",
         "100 objects x 2,000 proposals",
         _mmcv_iou,
         wrt=(0, 1),
         peer_backward=False,
     ),
-    Workload(
-        "compat.mmcv.diff_iou_rotated_2d", "Rotated FCOS", "4,000 positives", _iou_of_partners, peer=None, wrt=(0,)
-    ),
+    Workload("diff_iou_rotated_2d", "Rotated FCOS", "4,000 positives", _iou_of_partners, peer=None, wrt=(0,)),
 )

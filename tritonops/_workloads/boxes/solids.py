@@ -2,22 +2,22 @@
 
 from tritonops._cases.boxes.solids import scans, solids
 from tritonops._cases.inputs import distinct_scores
-from tritonops._workloads.workload import mmcv_alone
+from tritonops._workloads.workload import alone
 
 WORKLOADS = (
     *(
-        mmcv_alone(name, "PV-RCNN", "512 proposals x 40 objects", lambda: solids(552).split([512, 40]))
+        alone(name, "PV-RCNN", "512 proposals x 40 objects", lambda: solids(552).split([512, 40]))
         for name in ("boxes_iou3d", "boxes_overlap_bev")
     ),
-    mmcv_alone(
+    alone(
         "diff_iou_rotated_3d", "FCAF3D", "1,000 pairs", lambda: solids(2000, per_object=2000).view(2, 1, -1, 7), (0, 1)
     ),
     *(
-        mmcv_alone(name, "FCAF3D", "1,000 boxes", lambda: (solids(1000), distinct_scores(1000), 0.5))
+        alone(name, "FCAF3D", "1,000 boxes", lambda: (solids(1000), distinct_scores(1000), 0.5))
         for name in ("nms3d", "nms3d_normal")
     ),
     *(
-        mmcv_alone(f"points_in_boxes_{kind}", "VoteNet", "20,000 x 64 boxes", lambda: scans(1, 20_000, 64).values())
+        alone(f"points_in_boxes_{kind}", "VoteNet", "20,000 x 64 boxes", lambda: scans(1, 20_000, 64).values())
         for kind in ("part", "all", "cpu")
     ),
 )

@@ -19,4 +19,4 @@ def _carafe() -> Race:
     return Race(mmcv.carafe, peer, tuple(upsampling((1, 256, 25, 42), 5, 1, 2).values()))
 
 
-WORKLOADS = (Workload("compat.mmcv.carafe", "FPN-CARAFE", "256 x 25 x 42, doubled", _carafe, peer="torch", wrt=(0, 1)),)
+WORKLOADS = (Workload("carafe", "FPN-CARAFE", "256 x 25 x 42, doubled", _carafe, peer="torch", wrt=(0, 1)),)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tritonops._cases.deformable.feature_align import refinement
-from tritonops._workloads.workload import mmcv_alone
+from tritonops._workloads.workload import alone
 
 
 def _refinement() -> tuple[Any, ...]:
@@ -11,4 +11,4 @@ def _refinement() -> tuple[Any, ...]:
     return arguments["features"], arguments["best_rbboxes"]
 
 
-WORKLOADS = (mmcv_alone("rotated_feature_align", "R3Det", "256 x 64 x 64", _refinement, (0,)),)
+WORKLOADS = (alone("rotated_feature_align", "R3Det", "256 x 64 x 64", _refinement, (0,)),)

@@ -16,6 +16,4 @@ def _masked_conv() -> Race:
     return Race(mmcv.masked_conv2d, peer, arguments, judge_in_float64=True)
 
 
-WORKLOADS = (
-    Workload("compat.mmcv.masked_conv2d", "GA-RetinaNet", "a tenth of 256 x 100 x 168", _masked_conv, peer="torch"),
-)
+WORKLOADS = (Workload("masked_conv2d", "GA-RetinaNet", "a tenth of 256 x 100 x 168", _masked_conv, peer="torch"),)

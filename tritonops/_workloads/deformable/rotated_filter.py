@@ -1,10 +1,10 @@
 """S2ANet's turned filters."""
 
 from tritonops._cases.deformable.rotated_filter import filters
-from tritonops._workloads.workload import mmcv_alone
+from tritonops._workloads.workload import alone
 
 WORKLOADS = (
-    mmcv_alone(
+    alone(
         "active_rotated_filter",
         "S2ANet",
         "32 x 256 x 3 x 3, 8 rotations",

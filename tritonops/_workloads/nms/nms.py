@@ -92,7 +92,7 @@ WORKLOADS = (
     Workload("batched_nms", "Faster R-CNN R50-FPN", "200 boxes in 80 classes", partial(_batched, 200)),
     *sweep("batched_nms", "boxes in 80 classes", _batched, [300, 1000, 5000, 20_000], [90_000]),
     Workload("nms_padded", "Faster R-CNN R50-FPN", "16 x 4,819 proposals to 300", _padded),
-    Workload("compat.mmcv.nms_rotated", "Oriented R-CNN", "2,000 boxes", _rotated),
+    Workload("nms_rotated", "Oriented R-CNN", "2,000 boxes", _rotated),
     Workload("compat.mmcv.nms", "Faster R-CNN R50-FPN", "4,819 proposals", _mmcv_nms),
     Workload("compat.mmcv.batched_nms", "RetinaNet R50-FPN", "5,000 boxes in 80 classes", _mmcv_batched_nms),
 )

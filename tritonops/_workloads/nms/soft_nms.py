@@ -41,5 +41,5 @@ _Soft = partial(Workload, peer="torch loop")
 
 WORKLOADS = (
     _Soft("non_max_suppression_with_scores", "EfficientDet-D0", "soft, 5,000 boxes to 100", _tensorflow_soft_nms),
-    _Soft("compat.mmcv.soft_nms", "Faster R-CNN R50-FPN", "1,000 boxes", _mmcv_soft_nms),
+    _Soft("soft_nms", "Faster R-CNN R50-FPN", "1,000 boxes", _mmcv_soft_nms),
 )

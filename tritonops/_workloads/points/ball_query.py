@@ -10,4 +10,4 @@ def _balls() -> Race:
     return Race(mmcv.ball_query, None, (0.0, 0.2, 64, points, points[:, :2048]))
 
 
-WORKLOADS = (Workload("compat.mmcv.ball_query", "VoteNet", "2 x 2,048 centres in 20,000 points", _balls, peer=None),)
+WORKLOADS = (Workload("ball_query", "VoteNet", "2 x 2,048 centres in 20,000 points", _balls, peer=None),)

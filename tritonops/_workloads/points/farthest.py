@@ -27,8 +27,6 @@ def _farthest_by_distances() -> Race:
 
 
 WORKLOADS = (
-    Workload("compat.mmcv.furthest_point_sample", "VoteNet", "2 x 20,000 points to 512", _farthest, peer="torch"),
-    Workload(
-        "compat.mmcv.furthest_point_sample_with_dist", "3DSSD", "4,096 points to 512", _farthest_by_distances, peer=None
-    ),
+    Workload("furthest_point_sample", "VoteNet", "2 x 20,000 points to 512", _farthest, peer="torch"),
+    Workload("furthest_point_sample_with_dist", "3DSSD", "4,096 points to 512", _farthest_by_distances, peer=None),
 )

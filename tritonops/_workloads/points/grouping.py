@@ -31,11 +31,9 @@ def _interpolation() -> Race:
 
 
 WORKLOADS = (
+    Workload("gather_points", "Group-Free-3D", "8 x 256 points of 288 channels", _gather, peer="torch", wrt=(0,)),
     Workload(
-        "compat.mmcv.gather_points", "Group-Free-3D", "8 x 256 points of 288 channels", _gather, peer="torch", wrt=(0,)
-    ),
-    Workload(
-        "compat.mmcv.grouping_operation",
+        "grouping_operation",
         "VoteNet",
         "2 x 1,024 balls of 32, 128 channels",
         _grouping,
@@ -43,7 +41,7 @@ WORKLOADS = (
         wrt=(0,),
     ),
     Workload(
-        "compat.mmcv.three_interpolate",
+        "three_interpolate",
         "VoteNet",
         "8 x 1,024 points of 256 channels",
         _interpolation,

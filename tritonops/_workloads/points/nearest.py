@@ -25,6 +25,6 @@ def _three_nn() -> Race:
 
 
 WORKLOADS = (
-    Workload("compat.mmcv.knn", "PAConv", "32 of 4,096 points for 2 x 1,024 centres", _knn, peer=None),
-    Workload("compat.mmcv.three_nn", "VoteNet", "2 x 1,024 centres in 512 points", _three_nn, peer="torch"),
+    Workload("knn", "PAConv", "32 of 4,096 points for 2 x 1,024 centres", _knn, peer=None),
+    Workload("three_nn", "VoteNet", "2 x 1,024 centres in 512 points", _three_nn, peer="torch"),
 )

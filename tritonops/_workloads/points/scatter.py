@@ -24,7 +24,7 @@ def _scatter(count: int, channels: int, reduce_type: str, crowded: bool = False)
     return Race(lambda *call: mmcv.dynamic_scatter(*call)[0], _scatter_in_torch, args, judge_in_float64=True)
 
 
-_Scatter = partial(Workload, "compat.mmcv.dynamic_scatter", peer="torch", wrt=(0,))
+_Scatter = partial(Workload, "dynamic_scatter", peer="torch", wrt=(0,))
 
 
 WORKLOADS = (

@@ -47,7 +47,7 @@ def _voxelize(count: int, grid: Grid, max_points: int, max_voxels: int, crowded:
     return Race(mmcv.voxelization, peer, (cloud(count, crowded), *grid, max_points, max_voxels))
 
 
-_Voxelize = partial(Workload, "compat.mmcv.voxelization", peer="torch")
+_Voxelize = partial(Workload, "voxelization", peer="torch")
 WORKLOADS = (
     _Voxelize("PointPillars", "120,000 points to 16,000 x 32", partial(_voxelize, 120_000, PILLARS, 32, 16_000)),
     _Voxelize("SECOND", "120,000 points to 40,000 x 5", partial(_voxelize, 120_000, SECOND, 5, 40_000)),

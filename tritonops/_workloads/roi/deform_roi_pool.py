@@ -2,10 +2,10 @@
 
 from tritonops._cases.roi.inputs import feature_map
 from tritonops._workloads.roi.roi_align_max import mmcv_pooling
-from tritonops._workloads.workload import mmcv_alone
+from tritonops._workloads.workload import alone
 
 WORKLOADS = (
-    mmcv_alone(
+    alone(
         "deform_roi_pool",
         "Faster R-CNN DPool",
         "128 RoIs to 7 x 7",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._workloads.peers import torchvision
 from tritonops._workloads.roi.roi_align import level, proposals
-from tritonops._workloads.workload import Race, Workload, mmcv_alone
+from tritonops._workloads.workload import Race, Workload, alone
 from tritonops.compat import mmcv
 
 
@@ -22,7 +22,5 @@ def mmcv_pooling(*offset: Tensor) -> tuple[Any, ...]:
 
 WORKLOADS = (
     Workload("compat.mmcv.roi_align", "Cascade R-CNN R50-FPN", "128 RoIs to 7 x 7, adaptive", _roi_align, wrt=(0,)),
-    mmcv_alone(
-        "roi_align", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7, max", lambda: (*mmcv_pooling(), 0, "max"), (0,)
-    ),
+    alone("roi_align", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7, max", lambda: (*mmcv_pooling(), 0, "max"), (0,)),
 )

@@ -37,7 +37,7 @@ def _pooling() -> Race:
 
 WORKLOADS = (
     Workload(
-        "compat.mmcv.roi_align_rotated",
+        "roi_align_rotated",
         "Oriented R-CNN",
         "512 RoIs x 256 channels",
         _pooling,

@@ -5,7 +5,7 @@ from tritonops._cases.roi.inputs import feature_map
 from tritonops._workloads.peers import torchvision
 from tritonops._workloads.roi.ps_roi import inner_proposals
 from tritonops._workloads.roi.roi_align_max import mmcv_pooling
-from tritonops._workloads.workload import Race, Workload, mmcv_alone
+from tritonops._workloads.workload import Race, Workload, alone
 
 
 def _roi_pool() -> Race:
@@ -15,5 +15,5 @@ def _roi_pool() -> Race:
 
 WORKLOADS = (
     Workload("roi_pool", "Fast R-CNN with FPN", "up to 512 RoIs x 256 channels", _roi_pool, wrt=(0,), cpu_bound=3),
-    mmcv_alone("roi_pool", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7", mmcv_pooling, (0,)),
+    alone("compat.mmcv.roi_pool", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7", mmcv_pooling, (0,)),
 )

@@ -1,35 +1,38 @@
 """MMCV's operators, with its names, arguments and results."""
 
 from tritonops.compat.mmcv._attention import MultiScaleDeformableAttnFunction
-from tritonops.compat.mmcv._carafe import CARAFE, CARAFENaive, CARAFEPack, carafe, carafe_naive
+from tritonops.compat.mmcv._carafe import CARAFE, CARAFENaive, CARAFEPack
 from tritonops.compat.mmcv._deform_conv import deform_conv2d, modulated_deform_conv2d
 from tritonops.compat.mmcv._losses import sigmoid_focal_loss
-from tritonops.compat.mmcv._masked_conv import MaskedConv2d, masked_conv2d
-from tritonops.compat.mmcv._neighbourhoods import (
-    ball_query,
-    furthest_point_sample,
-    furthest_point_sample_with_dist,
-    gather_points,
-    grouping_operation,
-    knn,
-    three_interpolate,
-    three_nn,
-)
-from tritonops.compat.mmcv._nms import batched_nms, nms, nms_match, nms_quadri, nms_rotated, soft_nms
-from tritonops.compat.mmcv._oriented import active_rotated_filter, rotated_feature_align
+from tritonops.compat.mmcv._masked_conv import MaskedConv2d
+from tritonops.compat.mmcv._nms import batched_nms, nms
 from tritonops.compat.mmcv._overlaps import bbox_overlaps
-from tritonops.compat.mmcv._quadrilaterals import box_iou_quadri, points_in_polygons
-from tritonops.compat.mmcv._roi_align import RoIAlign, RoIAlignRotated, roi_align, roi_align_rotated
+from tritonops.compat.mmcv._roi_align import RoIAlign, RoIAlignRotated
 from tritonops.compat.mmcv._roi_pool import (
     DeformRoIPool,
     DeformRoIPoolPack,
     ModulatedDeformRoIPoolPack,
     RoIPool,
-    deform_roi_pool,
     roi_pool,
 )
-from tritonops.compat.mmcv._rotated import box_iou_rotated, diff_iou_rotated_2d
-from tritonops.compat.mmcv._solids import (
+from tritonops.compat.mmcv._voxels import DynamicScatter, Voxelization
+from tritonops.ops.ball_query import ball_query
+from tritonops.ops.carafe import carafe, carafe_naive
+from tritonops.ops.deform_roi_pool import deform_roi_pool
+from tritonops.ops.farthest import furthest_point_sample, furthest_point_sample_with_dist
+from tritonops.ops.feature_align import rotated_feature_align
+from tritonops.ops.grouping import gather_points, grouping_operation, three_interpolate
+from tritonops.ops.masked_conv import masked_conv2d
+from tritonops.ops.nearest import knn, three_nn
+from tritonops.ops.nms_match import nms_match
+from tritonops.ops.quadrilaterals import box_iou_quadri, nms_quadri, points_in_polygons
+from tritonops.ops.roi_align_max import roi_align
+from tritonops.ops.roi_align_rotated import roi_align_rotated
+from tritonops.ops.rotated import box_iou_rotated, diff_iou_rotated_2d, nms_rotated
+from tritonops.ops.rotated_filter import active_rotated_filter
+from tritonops.ops.scatter import dynamic_scatter
+from tritonops.ops.soft_nms import soft_nms
+from tritonops.ops.solids import (
     boxes_iou3d,
     boxes_overlap_bev,
     diff_iou_rotated_3d,
@@ -39,7 +42,7 @@ from tritonops.compat.mmcv._solids import (
     points_in_boxes_cpu,
     points_in_boxes_part,
 )
-from tritonops.compat.mmcv._voxels import DynamicScatter, Voxelization, dynamic_scatter, voxelization
+from tritonops.ops.voxelization import voxelization
 
 __all__ = [
     "CARAFE",

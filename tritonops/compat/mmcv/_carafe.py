@@ -2,57 +2,8 @@
 
 from torch import Tensor, nn
 
-from tritonops._core.checks import check_tensor, checked_int
-from tritonops._core.dtypes import FLOATS
-from tritonops._core.sizes import differ
-from tritonops.ops import carafe as upsampling
-from tritonops.ops._rois import check_pooled_features
-
-MAX_FACTOR = 2**10  # of a mask's side and of the scale, whose squares the kernels count in 32 bits
-
-
-def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int) -> Tensor:
-    """`mmcv.ops.carafe`: each output position is a weighted sum of the cells around the one that it lies in.
-
-    Args:
-        features: `[N, C, H, W]`, of any floating-point type and layout. Cells off the map take no part.
-        masks: `[N, group_size * kernel_size ** 2, H * scale_factor, W * scale_factor]`: for each group of channels, the
-            weights in reading order.
-        kernel_size: the side of a mask, an odd number.
-        group_size: the number of groups, which divides `C`.
-        scale_factor: how many times higher and wider the result is.
-
-    Returns:
-        `[N, C, H * scale_factor, W * scale_factor]` with the type of `features`. Differentiable in both tensors.
-    """
-    return upsampling.carafe(*checked_arguments(features, masks, kernel_size, group_size, scale_factor))
-
-
-def checked_arguments(
-    features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int
-) -> tuple[Tensor, Tensor, int, int, int]:
-    side, groups, scale = _checked_options(kernel_size, group_size, scale_factor)
-    check_pooled_features("features", features)
-    images, channels, height, width = features.shape
-    if differ(channels % groups, 0):
-        raise ValueError(f"group_size must divide the {channels} channels of features, got {groups}")
-    check_tensor("masks", masks, images, groups * side * side, height * scale, width * scale, dtypes=FLOATS)
-    return features, masks, side, groups, scale
-
-
-carafe_naive = carafe  # MMCV has two implementations of it
-
-
-def _checked_options(kernel_size: int, group_size: int, scale_factor: int) -> tuple[int, int, int]:
-    side = _checked_side("kernel_size", kernel_size)
-    return side, checked_int("group_size", group_size, 1), checked_int("scale_factor", scale_factor, 1, MAX_FACTOR)
-
-
-def _checked_side(name: str, value: int) -> int:
-    side = checked_int(name, value, 1, MAX_FACTOR)
-    if side % 2 == 0:
-        raise ValueError(f"{name} must be odd, got {side}")
-    return side
+from tritonops._core.checks import checked_int
+from tritonops.ops.carafe import MAX_FACTOR, carafe, checked_options, checked_side
 
 
 class CARAFE(nn.Module):
@@ -60,7 +11,7 @@ class CARAFE(nn.Module):
 
     def __init__(self, kernel_size: int, group_size: int, scale_factor: int) -> None:
         super().__init__()
-        self.kernel_size, self.group_size, self.scale_factor = _checked_options(kernel_size, group_size, scale_factor)
+        self.kernel_size, self.group_size, self.scale_factor = checked_options(kernel_size, group_size, scale_factor)
 
     def forward(self, features: Tensor, masks: Tensor) -> Tensor:
         return carafe(features, masks, self.kernel_size, self.group_size, self.scale_factor)
@@ -85,7 +36,7 @@ class CARAFEPack(nn.Module):
     ) -> None:
         super().__init__()
         scale_factor = checked_int("scale_factor", scale_factor, 1, MAX_FACTOR)
-        up_kernel, up_group = _checked_side("up_kernel", up_kernel), checked_int("up_group", up_group, 1)
+        up_kernel, up_group = checked_side("up_kernel", up_kernel), checked_int("up_group", up_group, 1)
         if checked_int("channels", channels, 1) % up_group:
             raise ValueError(f"up_group must divide the {channels} channels, got {up_group}")
         encoder_dilation = checked_int("encoder_dilation", encoder_dilation, 1)

@@ -12,10 +12,10 @@ import tritonops
 from tritonops._core import routing, wrapper
 from tritonops._core.tensors import map_tensors, tensors_in
 from tritonops._core.torch_private import keeping_compiled_graphs
-from tritonops.diagnostics import comparison_runs
 from tritonops.diagnostics.benchmark import timing
 from tritonops.diagnostics.benchmark.timing import Call, Cost, Repeat
-from tritonops.diagnostics.comparison_runs import Arguments, Function, Run
+from tritonops.diagnostics.compare import runs
+from tritonops.diagnostics.compare.runs import Arguments, Function, Run
 from tritonops.diagnostics.runner import INTERPRETER
 
 INTERPRETED = "it ran in Triton's interpreter, which is never timed"
@@ -71,7 +71,7 @@ class Engine:
     def costs(self, function: Function, run: Run, repeat: Repeat = timing.in_a_loop) -> dict[str, Cost]:
         """Of a function that has given `run`, in each direction that it has."""
         costs = {}
-        with tritonops.backend("auto"), comparison_runs.leaving_no_trace(function), unverified():
+        with tritonops.backend("auto"), runs.leaving_no_trace(function), unverified():
             for direction in (one for one in self.directions if one == "forward" or run.gradients):
                 call = one_round(function, self.arguments, direction)
                 with torch.no_grad():
@@ -84,17 +84,17 @@ class Engine:
 
 def one_round(function: Function, arguments: Arguments, direction: str) -> Call:
     """The forward pass, or the backward pass of a forward pass that is made here."""
-    call, inputs, _ = comparison_runs.prepared(function, arguments, tracked=direction == "backward")
+    call, inputs, _ = runs.prepared(function, arguments, tracked=direction == "backward")
     if direction == "forward":
         return call
     with torch.enable_grad():
-        return timing.backward_pass(comparison_runs.tracked_outputs(call()), list(inputs.values()))
+        return timing.backward_pass(runs.tracked_outputs(call()), list(inputs.values()))
 
 
 def answer_of(function: Function, arguments: Arguments) -> Run:
     """Whatever TRITONOPS_BACKEND says, our operators run their kernels on a GPU, and the reference elsewhere."""
     with tritonops.backend("auto"):
-        return comparison_runs.on_their_function(function, arguments)
+        return runs.on_their_function(function, arguments)
 
 
 @contextlib.contextmanager

@@ -10,14 +10,15 @@ from torch import nn
 
 from tritonops._core.checks import checked_int
 from tritonops._core.torch_private import keeping_compiled_graphs
-from tritonops.compat._engine.patch import is_patched
-from tritonops.diagnostics import comparison, comparison_runs, machine, rendering
+from tritonops.diagnostics import machine, rendering
 from tritonops.diagnostics.benchmark import tables, timing
 from tritonops.diagnostics.benchmark.engine import INTERPRETED, Engine, Outcome
 from tritonops.diagnostics.benchmark.timing import Cost
-from tritonops.diagnostics.comparison import Comparison
-from tritonops.diagnostics.comparison_runs import Arguments, Function, Run
+from tritonops.diagnostics.compare import comparison, runs
+from tritonops.diagnostics.compare.comparison import Comparison
+from tritonops.diagnostics.compare.runs import Arguments, Function, Run
 from tritonops.diagnostics.runner import NO_TRITON, find_runner
+from tritonops.patches._engine.patch import is_patched
 
 PEER = "torchvision"
 
@@ -37,7 +38,7 @@ def benchmark(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Benchmar
         judge = functools.partial(_judged, arguments, reference)
         engine = Engine(arguments, reference, judge, directions, timing.SECONDS)
         contenders = {"kernel" if engine.on_gpu else "reference": _ours(op, engine)}
-    if name := comparison_runs.torchvision_name(op):
+    if name := runs.torchvision_name(op):
         contenders[PEER] = _peer(op, name, engine)
     return Benchmark(op, engine, contenders)
 
@@ -54,11 +55,11 @@ def _ours(op: Function, engine: Engine) -> Outcome:
             raise RuntimeError(f"the kernel can't be timed: {NO_TRITON}")
         if runner.interprets:
             raise timing.InterpreterError
-        run = comparison_runs.on_kernel(op, engine.arguments, runner)
+        run = runs.on_kernel(op, engine.arguments, runner)
         if not run.ran:
             return Outcome({}, [run.where], run.where)
-        runs = {"reference": engine.standard, "kernel": run}
-        differences = Comparison("", engine.arguments, runs, comparison.wrong_calls(run)).differences["kernel"]
+        both = {"reference": engine.standard, "kernel": run}
+        differences = Comparison("", engine.arguments, both, comparison.wrong_calls(run)).differences["kernel"]
     note = f"it changes {' and '.join(run.changed)}, so each round is timed on what the last one left"
     return Outcome(engine.costs(op, run), differences, note if run.changed else "")
 
@@ -69,7 +70,7 @@ def _peer(op: Function, name: str, engine: Engine) -> Outcome:
     if any(call.has_odd_rois() for call, _ in engine.standard.calls):
         return Outcome(note="a RoI is padding, past the batch or not finite, and that may crash it")
     module = copy.deepcopy(op) if isinstance(op, nn.Module) else None
-    function = comparison_runs.torchvisions(name, module)
+    function = runs.torchvisions(name, module)
     try:
         # Its own float32 misses our tolerance at real sizes, since it rounds positions.
         return engine.enter(function, unrounded=None if module and list(module.parameters()) else function)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from tritonops.diagnostics.benchmark.timing import Cost
-from tritonops.diagnostics.plots import AGREED, EXTRA
+from tritonops.diagnostics.compare.plots import AGREED, EXTRA
 
 COLUMNS = 3
 Point = tuple[int, float, float, float]  # the size, and the quartiles in milliseconds

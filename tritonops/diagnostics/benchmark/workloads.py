@@ -18,14 +18,14 @@ from tritonops._cases import TABLE
 from tritonops._core.tensors import map_tensors
 from tritonops._core.wrapper import Operator
 from tritonops._workloads.workload import Function, Race, Workload
-from tritonops.diagnostics import comparison_runs
 from tritonops.diagnostics.agreement import assert_same
 from tritonops.diagnostics.benchmark import timing
 from tritonops.diagnostics.benchmark.anonymous import anonymous
 from tritonops.diagnostics.benchmark.engine import Engine, one_round
 from tritonops.diagnostics.benchmark.results import CpuBound, Peer, Row, Sweep
 from tritonops.diagnostics.benchmark.timing import Call, Cost, Repeat
-from tritonops.diagnostics.comparison_runs import Arguments, Run
+from tritonops.diagnostics.compare import runs
+from tritonops.diagnostics.compare.runs import Arguments, Run
 
 OURS, COMPILED = "ours", ", compiled"
 NOTE_CHARACTERS = 300
@@ -69,7 +69,7 @@ class Trial:
         arguments = arguments_of(self.race, workload.wrt, device)
         function = next((entry.function for entry in TABLE if entry.name == workload.op), None)
         with self.as_ours(), timing.refusing_the_interpreter(), _requiring(function or Operator.run):
-            ours = comparison_runs.as_it_is(self.race.ours, arguments)
+            ours = runs.as_it_is(self.race.ours, arguments)
         self.engine = Engine(arguments, ours, self._judge, [workload.direction], seconds, times_wrong_answers=False)
 
     @contextlib.contextmanager
@@ -129,8 +129,8 @@ class Trial:
         )
 
     def _judge(self, peers: Run) -> tuple[list[str], str]:
-        runs = self.engine.standard, peers
-        answers = (tuple(run.gradients.values()) if self.workload.wrt else run.outputs for run in runs)
+        both = self.engine.standard, peers
+        answers = (tuple(run.gradients.values()) if self.workload.wrt else run.outputs for run in both)
         try:
             (self.race.agree or assert_same)(*answers)
         except AssertionError as error:

@@ -200,6 +200,9 @@ def write_kernel(
         start += CLASSES
 
 
+CHOOSING, TRIMMING = 0, 1  # the two launches of `choose_kernel`
+
+
 def task_aligned_assign(
     pd_scores: Tensor, pd_bboxes: Tensor, anc_points: Tensor, gt_labels: Tensor, gt_bboxes: Tensor, mask_gt: Tensor,
     topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, eps: float,
@@ -227,9 +230,9 @@ def task_aligned_assign(
     )  # fmt: skip
     dtype, rotated, by_anchor = triton_dtype(*floats), numbers == 5, list_grid(images, anchors, BLOCK.value)
     choosing = alpha, beta, min_side, dtype, rotated, next_power_of_2(max(topk, topk2 or 0, 32))
-    choose_kernel.launch((images * objects,), workspace, scene, topk, 0, *choosing)
+    choose_kernel.launch((images * objects,), workspace, scene, topk, CHOOSING, *choosing)
     settle_kernel.launch(by_anchor, workspace, scene, int(topk2 is None), alpha, beta, dtype, rotated)
     if topk2 is not None:
-        choose_kernel.launch((images * objects,), workspace, scene, topk2, 1, *choosing)
+        choose_kernel.launch((images * objects,), workspace, scene, topk2, TRIMMING, *choosing)
     write_kernel.launch(by_anchor, *results, workspace, scene, eps, rotated)
     return results

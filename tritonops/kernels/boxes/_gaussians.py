@@ -55,21 +55,6 @@ def gaussians_of(box, min_variance=0.0) -> Gaussians:
 
 
 @triton.jit
-def expanded(boxes, AXIS: tl.constexpr) -> Gaussians:
-    """With a new axis: 1 makes a vector of boxes the rows of a tile, and 0 its columns."""
-    return Gaussians(
-        tl.expand_dims(boxes.x, AXIS),
-        tl.expand_dims(boxes.y, AXIS),
-        tl.expand_dims(boxes.long, AXIS),
-        tl.expand_dims(boxes.short, AXIS),
-        tl.expand_dims(boxes.cos_head, AXIS),
-        tl.expand_dims(boxes.cos_tail, AXIS),
-        tl.expand_dims(boxes.sin_head, AXIS),
-        tl.expand_dims(boxes.sin_tail, AXIS),
-    )
-
-
-@triton.jit
 def probiou(a, b, eps) -> tl.tensor:
     """In [0, 1], or NaN. `eps` is a scalar of the compute type."""
     return compared(a, b, eps).iou

@@ -3,7 +3,7 @@
     @kernel(threads=64, aligned=["maps.data"], unit=["maps.x_stride"])
     def _pool_kernel(maps, out, count, scale: tl.float64, BLOCK: tl.constexpr) -> None: ...
 
-    _pool_kernel.launch((programs,), Maps(x, *x.stride()), out, count, 0.25, 128)
+    _pool_kernel.launch((programs,), Maps(x, *x.stride()), out, count, scale, block)
 
 Triton's own `kernel[grid](...)` takes longer on the host than most of our kernels take on the device. This layer keeps
 the binaries, and hands each straight to its launcher, where `shortcuts` finds that this Triton allows it.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
-from tritonops._core.outputs import AttentionGradients, empty_attention_output, empty_gradient
+from tritonops._core.outputs import empty_gradient
 from tritonops.kernels.common.arithmetic import cdiv, next_power_of_2, triton_dtype
 from tritonops.kernels.common.lists import list_grid
 from tritonops.kernels.common.tuning import tuning
@@ -35,6 +35,7 @@ from tritonops.kernels.deformable._attention_samples import (
     attend_kernel,
 )
 from tritonops.kernels.deformable._runs import sorted_runs
+from tritonops.kernels.deformable.outputs import AttentionGradients, empty_attention_output
 
 MAX_POINTS, MAX_CHANNELS = 4, 32  # of a block
 SHORT_SUM = 128  # forward compensates sums that may have more terms
@@ -94,9 +95,10 @@ def ms_deform_attn_backward(
     else:
         sums, crowds = value.new_zeros(value.shape, dtype=dtype) if wanted[0] else value.new_empty(0), None
     location_grad, weight_grad = empty_gradient(locations, wanted[1]), empty_gradient(weights, wanted[2])
+    keys = factors = None  # only the repeatable pass sorts its samples
     attend_backward_kernel.launch(
         grid, sums if wanted[0] else None, crowds, location_grad if wanted[1] else None,
-        weight_grad if wanted[2] else None, None, None, _by_head(grad, channels), *sampling,
+        weight_grad if wanted[2] else None, keys, factors, _by_head(grad, channels), *sampling,
     )  # fmt: skip
     if crowds is not None:
         attend_merge_kernel.launch(
@@ -138,7 +140,8 @@ def _sort_and_gather(
     grid, sampling = _sampling(value, shapes, starts, locations, weights, strict)
     value_grad, *slopes = [gradient if gradient.numel() else None for gradient in gradients]
     upstream, crowd = _by_head(grad, channels), tuning().ms_deform_attn_backward_crowd
-    attend_backward_kernel.launch(grid, None, None, *slopes, keys, factors, upstream, *sampling)
+    sums = crowds = None  # nothing is added atomically
+    attend_backward_kernel.launch(grid, sums, crowds, *slopes, keys, factors, upstream, *sampling)
 
     runs, slots = sorted_runs(keys, key_count, factors, channels, crowd)
     sizes = Sizes(cells, queries, heads, levels, points)

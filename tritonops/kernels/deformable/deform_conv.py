@@ -15,12 +15,6 @@ import torch
 from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
-from tritonops._core.outputs import (
-    DeformConvGradients,
-    empty_deform_conv_gradients,
-    empty_deform_conv_output,
-    group_count,
-)
 from tritonops.kernels.common.arithmetic import cdiv
 from tritonops.kernels.common.lists import list_grid
 from tritonops.kernels.common.tuning import tuning
@@ -28,6 +22,12 @@ from tritonops.kernels.common.views import Maps
 from tritonops.kernels.deformable._deform_conv_gather import add_gathered
 from tritonops.kernels.deformable._deform_conv_samples import Sizes, Window, deform_sample_kernel, deform_slope_kernel
 from tritonops.kernels.deformable._products import DEPTH, has_half_products, multiply
+from tritonops.kernels.deformable.outputs import (
+    DeformConvGradients,
+    empty_deform_conv_gradients,
+    empty_deform_conv_output,
+    group_count,
+)
 
 TILE_VALUES = 2**25  # the size of a tile's work buffers
 NOTES_PER_SAMPLE = 16  # the values that backward keeps about each sample, its sort included

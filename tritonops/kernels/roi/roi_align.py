@@ -186,10 +186,11 @@ def roi_align(
     if count and channels:
         settings = tuning()
         block = settings.roi_align_channels
+        own_levels, relative_scales, split_area = 1, (1.0,), 0.0  # a pyramid of one map
         roi_align_kernel.launch(
             (count * cdiv(bins_y, BINS) * cdiv(bins_x, BINS) * cdiv(channels, block),),
-            out, (Maps(input, *strides),), ((height, width),), 1, Matrix(rois, *rois.stride()), count, images, channels,
-            Sampling(bins_y, bins_x, sampling_ratio, int(aligned)), scale, (1.0,), 0.0,
+            out, (Maps(input, *strides),), ((height, width),), own_levels, Matrix(rois, *rois.stride()), count, images,
+            channels, Sampling(bins_y, bins_x, sampling_ratio, int(aligned)), scale, relative_scales, split_area,
             triton_dtype(rois, input), vector_of(channels, strides), BINS, block, threads=settings.roi_align_threads,
         )  # fmt: skip
     return out

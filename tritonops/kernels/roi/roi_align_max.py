@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._core.outputs import empty_features, empty_roi_align_max_outputs, is_channels_last
+from tritonops._core.outputs import empty_features, is_channels_last
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.views import Maps
 from tritonops.kernels.roi._layout import load_cells
@@ -22,6 +22,7 @@ from tritonops.kernels.roi._spans import (
     pooling_grid,
     position_of,
 )
+from tritonops.kernels.roi.outputs import empty_roi_align_max_outputs
 
 # By `is_channels_last`: a program's channels, bins, samples of a bin side by side, and threads.
 BLOCKS = {False: (16, 8, 4, 32), True: (128, 2, 1, 32)}

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._core.outputs import empty_features, empty_roi_pool_outputs, is_channels_last
+from tritonops._core.outputs import empty_features, is_channels_last
 from tritonops.kernels.common.arithmetic import cdiv, divide, rounded, triton_dtype
 from tritonops.kernels.common.exact import add_compensated
 from tritonops.kernels.common.launch import kernel
@@ -35,6 +35,7 @@ from tritonops.kernels.roi._tile_plan import (
     tiles_of_group,
     write_plan,
 )
+from tritonops.kernels.roi.outputs import empty_roi_pool_outputs
 
 TILE_HEIGHT, TILE_WIDTH = 2, 8  # a row of float32 fills a memory sector
 
@@ -224,13 +225,13 @@ def roi_pool(
     (images, channels, height, width), count = input.shape, boxes.shape[0]
     if count and channels:
         dtype, last = triton_dtype(input, boxes), is_channels_last(input)
-        block, threads = 32, tuning().roi_pool_threads
+        block, bins_at_once, threads = 32, 8, tuning().roi_pool_threads
         if last:  # a thread takes two words of channels, which share its address arithmetic
             block, threads = 128 * 32 // dtype.primitive_bitwidth, threads // 2
         roi_pool_kernel.launch(
             (count * cdiv(channels, block),), out, argmax, Maps(input, *input.stride()), Matrix(boxes, *boxes.stride()),
             count, Sizes(images, channels, height, width, bins_y, bins_x, int(unrounded)), scale,
-            dtype, block, 8, last, threads=threads,
+            dtype, block, bins_at_once, last, threads=threads,
         )  # fmt: skip
     return out, argmax
 

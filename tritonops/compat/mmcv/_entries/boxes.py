@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._core.checks import check_tensor
 from tritonops._core.dtypes import FLOATS
-from tritonops.compat.mmcv import _nms, _overlaps, _quadrilaterals, _rotated, _solids
+from tritonops.compat import mmcv as ours
 from tritonops.compat.mmcv._entries.common import chosen, entry, fill, fill_start
 
 _MODES = "iou", "iof"
@@ -16,23 +16,23 @@ CORNERS, CANDIDATES = 8, 24  # two boxes have 8 corners, as their overlap may; w
 
 @entry
 def bbox_overlaps(bboxes1: Tensor, bboxes2: Tensor, ious: Tensor, mode: int, aligned: bool, offset: int) -> None:
-    fill("ious", ious, _overlaps.bbox_overlaps(bboxes1, bboxes2, chosen("mode", mode, *_MODES), aligned, offset))
+    fill("ious", ious, ours.bbox_overlaps(bboxes1, bboxes2, chosen("mode", mode, *_MODES), aligned, offset))
 
 
 @entry
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
-    fill("ious", ious, _rotated.box_iou_rotated(boxes1, boxes2, chosen("mode_flag", mode_flag, *_MODES), aligned))
+    fill("ious", ious, ours.box_iou_rotated(boxes1, boxes2, chosen("mode_flag", mode_flag, *_MODES), aligned))
 
 
 @entry
 def box_iou_quadri(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
     mode = chosen("mode_flag", mode_flag, *_MODES)
-    fill("ious", ious, _quadrilaterals.box_iou_quadri(boxes1, boxes2, mode, aligned))
+    fill("ious", ious, ours.box_iou_quadri(boxes1, boxes2, mode, aligned))
 
 
 @entry
 def iou3d_boxes_overlap_bev_forward(boxes_a: Tensor, boxes_b: Tensor, ans_iou: Tensor) -> None:
-    fill("ans_iou", ans_iou, _solids.boxes_overlap_bev(boxes_a, boxes_b))
+    fill("ans_iou", ans_iou, ours.boxes_overlap_bev(boxes_a, boxes_b))
 
 
 @entry
@@ -58,7 +58,7 @@ def diff_iou_rotated_sort_vertices_forward(vertices: Tensor, mask: Tensor, num_v
 
 @entry
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    return _nms.nms(boxes, scores, iou_threshold, offset)[1]
+    return ours.nms(boxes, scores, iou_threshold, offset)[1]
 
 
 @entry
@@ -67,14 +67,14 @@ def softnms(
     iou_threshold: float, sigma: float, min_score: float, method: int, offset: int,
 ) -> Tensor:  # fmt: skip
     decay = chosen("method", method, "naive", "linear", "gaussian")
-    kept, indices = _nms.soft_nms(boxes, scores, iou_threshold, sigma, min_score, decay, offset)
+    kept, indices = ours.soft_nms(boxes, scores, iou_threshold, sigma, min_score, decay, offset)
     fill_start("dets", dets, kept)
     return indices
 
 
 @entry
 def nms_match(dets: Tensor, iou_threshold: float) -> list[list[int]]:
-    return [group.tolist() for group in _nms.nms_match(dets, iou_threshold)]
+    return [group.tolist() for group in ours.nms_match(dets, iou_threshold)]
 
 
 @entry
@@ -83,7 +83,7 @@ def nms_rotated(
     iou_threshold: float, multi_label: int,
 ) -> Tensor:  # fmt: skip
     boxes, categories = _apart(dets, 5, multi_label)
-    return _nms.nms_rotated(boxes, scores, iou_threshold, categories)[1]
+    return ours.nms_rotated(boxes, scores, iou_threshold, categories)[1]
 
 
 @entry
@@ -91,7 +91,7 @@ def nms_quadri(
     dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, iou_threshold: float, multi_label: int
 ) -> Tensor:
     boxes, categories = _apart(dets, 8, multi_label)
-    return _nms.nms_quadri(boxes, scores, iou_threshold, categories)[1]
+    return ours.nms_quadri(boxes, scores, iou_threshold, categories)[1]
 
 
 def _apart(dets: Tensor, numbers: int, multi_label: int) -> tuple[Tensor, Tensor | None]:
@@ -102,12 +102,12 @@ def _apart(dets: Tensor, numbers: int, multi_label: int) -> tuple[Tensor, Tensor
 
 @entry
 def iou3d_nms3d_forward(boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float) -> None:
-    _report(keep, num_out, _solids.nms3d(boxes, _equal_scores(boxes), nms_overlap_thresh))
+    _report(keep, num_out, ours.nms3d(boxes, _equal_scores(boxes), nms_overlap_thresh))
 
 
 @entry
 def iou3d_nms3d_normal_forward(boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float) -> None:
-    _report(keep, num_out, _solids.nms3d_normal(boxes, _equal_scores(boxes), nms_overlap_thresh))
+    _report(keep, num_out, ours.nms3d_normal(boxes, _equal_scores(boxes), nms_overlap_thresh))
 
 
 def _equal_scores(boxes: Tensor) -> Tensor:
@@ -123,12 +123,12 @@ def _report(keep: Tensor, num_out: Tensor, kept: Tensor) -> None:
 
 @entry
 def points_in_boxes_part_forward(boxes_tensor: Tensor, pts_tensor: Tensor, box_idx_of_points_tensor: Tensor) -> None:
-    fill("box_idx_of_points_tensor", box_idx_of_points_tensor, _solids.points_in_boxes_part(pts_tensor, boxes_tensor))
+    fill("box_idx_of_points_tensor", box_idx_of_points_tensor, ours.points_in_boxes_part(pts_tensor, boxes_tensor))
 
 
 @entry
 def points_in_boxes_all_forward(boxes_tensor: Tensor, pts_tensor: Tensor, box_idx_of_points_tensor: Tensor) -> None:
-    fill("box_idx_of_points_tensor", box_idx_of_points_tensor, _solids.points_in_boxes_all(pts_tensor, boxes_tensor))
+    fill("box_idx_of_points_tensor", box_idx_of_points_tensor, ours.points_in_boxes_all(pts_tensor, boxes_tensor))
 
 
 @entry
@@ -136,10 +136,10 @@ def points_in_boxes_cpu_forward(boxes_tensor: Tensor, pts_tensor: Tensor, pts_in
     """Of one cloud, with a row for each box."""
     check_tensor("boxes_tensor", boxes_tensor, "T", 7)
     check_tensor("pts_tensor", pts_tensor, "M", 3)
-    inside = _solids.points_in_boxes_all(pts_tensor[None], boxes_tensor[None])
+    inside = ours.points_in_boxes_all(pts_tensor[None], boxes_tensor[None])
     fill("pts_indices_tensor", pts_indices_tensor, inside[0].T)
 
 
 @entry
 def points_in_polygons_forward(points: Tensor, polygons: Tensor, output: Tensor) -> None:
-    fill("output", output, _quadrilaterals.points_in_polygons(points, polygons))
+    fill("output", output, ours.points_in_polygons(points, polygons))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from tritonops._core.checks import check_tensor, checked_flag, checked_float
-from tritonops._core.outputs import DeformConvGradients
 from tritonops.compat.mmcv._attention import MultiScaleDeformableAttnFunction
 from tritonops.compat.mmcv._deform_conv import checked_arguments
 from tritonops.compat.mmcv._entries.common import add_to, check_upstream, entry, fill
@@ -108,7 +107,7 @@ def _extras(bias: Tensor, with_bias: bool, mask: Tensor) -> tuple[Tensor | None,
     return bias if checked_flag("with_bias", with_bias) else None, mask
 
 
-def _gradients(name: str, grad: Tensor, arguments: Convolution, wanted: Sequence[bool]) -> DeformConvGradients:
+def _gradients(name: str, grad: Tensor, arguments: Convolution, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
     input, offset, weight = arguments[:3]
     check_upstream(name, grad, input, input.shape[0], weight.shape[0], *offset.shape[2:])
     return strict_deform_conv2d_backward(grad, *arguments, wanted)

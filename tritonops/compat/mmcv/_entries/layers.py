@@ -6,7 +6,8 @@ from torch.nn.functional import pad
 
 from tritonops._core.checks import check_tensor, checked_float, checked_int
 from tritonops._core.dtypes import FLOATS, compute_dtype
-from tritonops.compat.mmcv import _carafe, _losses, _oriented
+from tritonops.compat import mmcv as ours
+from tritonops.compat.mmcv import _losses
 from tritonops.compat.mmcv._entries.common import add_to, check_upstream, entry, fill
 from tritonops.ops import carafe, feature_align, losses, rotated_filter
 from tritonops.ops._rois import check_features
@@ -16,7 +17,7 @@ from tritonops.ops._rois import check_features
 def carafe_naive_forward(
     features: Tensor, masks: Tensor, output: Tensor, kernel_size: int, group_size: int, scale_factor: int
 ) -> None:
-    fill("output", output, _carafe.carafe(features, masks, kernel_size, group_size, scale_factor))
+    fill("output", output, ours.carafe(features, masks, kernel_size, group_size, scale_factor))
 
 
 @entry
@@ -59,7 +60,7 @@ def carafe_backward(
 
 
 def _carafe_gradients(top_grad: Tensor, features: Tensor, masks: Tensor, *options: int) -> tuple[Tensor, Tensor]:
-    arguments = _carafe.checked_arguments(features, masks, *options)
+    arguments = carafe.checked_arguments(features, masks, *options)
     check_upstream("top_grad", top_grad, features, *features.shape[:2], *masks.shape[2:])
     return carafe.carafe_backward(top_grad, *arguments, [True, True])
 
@@ -68,7 +69,7 @@ def _carafe_gradients(top_grad: Tensor, features: Tensor, masks: Tensor, *option
 def rotated_feature_align_forward(
     features: Tensor, best_bboxes: Tensor, output: Tensor, spatial_scale: float, points: int
 ) -> None:
-    fill("output", output, _oriented.rotated_feature_align(features, best_bboxes, spatial_scale, points))
+    fill("output", output, ours.rotated_feature_align(features, best_bboxes, spatial_scale, points))
 
 
 @entry
@@ -76,19 +77,19 @@ def rotated_feature_align_backward(
     top_grad: Tensor, best_bboxes: Tensor, bottom_grad: Tensor, spatial_scale: float, points: int
 ) -> None:
     check_features("top_grad", top_grad)
-    boxes, scale, points = _oriented.checked_alignment(top_grad, best_bboxes, spatial_scale, points)
+    boxes, scale, points = feature_align.checked_alignment(top_grad, best_bboxes, spatial_scale, points)
     gradient = feature_align.rotated_feature_align_backward(top_grad, boxes, False, scale, points)
     add_to("bottom_grad", bottom_grad, gradient)
 
 
 @entry
 def active_rotated_filter_forward(input: Tensor, indices: Tensor, output: Tensor) -> None:
-    fill("output", output, _oriented.active_rotated_filter(input, indices))
+    fill("output", output, ours.active_rotated_filter(input, indices))
 
 
 @entry
 def active_rotated_filter_backward(grad_out: Tensor, indices: Tensor, grad_in: Tensor) -> None:
-    _oriented.check_filters("grad_in", grad_in, indices)
+    rotated_filter.check_filters("grad_in", grad_in, indices)
     outputs, inputs, orientations, *size = grad_in.shape
     check_upstream("grad_out", grad_out, indices, outputs * indices.shape[3], inputs * orientations, *size)
     fill("grad_in", grad_in, rotated_filter.active_rotated_filter_backward(grad_out, indices))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops._core.checks import check_choice, check_one_device, check_tensor, checked_int
 from tritonops._core.dtypes import FLOATS, INTEGERS
-from tritonops.compat.mmcv import _neighbourhoods, _voxels
+from tritonops.compat import mmcv as ours
 from tritonops.compat.mmcv._entries.common import add_to, check_upstream, entry, fill, fill_start
 from tritonops.ops import grouping, scatter
 
@@ -16,14 +16,14 @@ from tritonops.ops import grouping, scatter
 def furthest_point_sampling_forward(
     points_tensor: Tensor, temp_tensor: Tensor, idx_tensor: Tensor, b: int, n: int, m: int
 ) -> None:
-    fill("idx_tensor", idx_tensor, _neighbourhoods.furthest_point_sample(points_tensor, m))
+    fill("idx_tensor", idx_tensor, ours.furthest_point_sample(points_tensor, m))
 
 
 @entry
 def furthest_point_sampling_with_dist_forward(
     points_tensor: Tensor, temp_tensor: Tensor, idx_tensor: Tensor, b: int, n: int, m: int
 ) -> None:
-    fill("idx_tensor", idx_tensor, _neighbourhoods.furthest_point_sample_with_dist(points_tensor, m))
+    fill("idx_tensor", idx_tensor, ours.furthest_point_sample_with_dist(points_tensor, m))
 
 
 @entry
@@ -31,7 +31,7 @@ def ball_query_forward(
     new_xyz_tensor: Tensor, xyz_tensor: Tensor, idx_tensor: Tensor,
     b: int, n: int, m: int, min_radius: float, max_radius: float, nsample: int,
 ) -> None:  # fmt: skip
-    balls = _neighbourhoods.ball_query(min_radius, max_radius, nsample, xyz_tensor, new_xyz_tensor)
+    balls = ours.ball_query(min_radius, max_radius, nsample, xyz_tensor, new_xyz_tensor)
     fill("idx_tensor", idx_tensor, balls)
 
 
@@ -41,7 +41,7 @@ def stack_ball_query_forward(
     max_radius: float, nsample: int,
 ) -> None:  # fmt: skip
     clouds = xyz_tensor, new_xyz_tensor, xyz_batch_cnt, new_xyz_batch_cnt
-    fill("idx_tensor", idx_tensor, _neighbourhoods.ball_query(0, max_radius, nsample, *clouds))
+    fill("idx_tensor", idx_tensor, ours.ball_query(0, max_radius, nsample, *clouds))
 
 
 @entry
@@ -49,10 +49,8 @@ def knn_forward(
     xyz_tensor: Tensor, new_xyz_tensor: Tensor, idx_tensor: Tensor, dist2_tensor: Tensor,
     b: int, n: int, m: int, nsample: int,
 ) -> None:  # fmt: skip
-    nearest = _neighbourhoods.knn(nsample, xyz_tensor, new_xyz_tensor).mT
-    squares = (
-        (_neighbourhoods.grouping_operation(xyz_tensor.mT, nearest) - new_xyz_tensor.mT[..., None]).square().sum(1)
-    )
+    nearest = ours.knn(nsample, xyz_tensor, new_xyz_tensor).mT
+    squares = (ours.grouping_operation(xyz_tensor.mT, nearest) - new_xyz_tensor.mT[..., None]).square().sum(1)
     squares[..., xyz_tensor.shape[1] :] = math.inf  # the neighbours that a small cloud lacks
     fill("idx_tensor", idx_tensor, nearest)
     fill("dist2_tensor", dist2_tensor, squares)
@@ -62,7 +60,7 @@ def knn_forward(
 def three_nn_forward(
     unknown_tensor: Tensor, known_tensor: Tensor, dist2_tensor: Tensor, idx_tensor: Tensor, b: int, n: int, m: int
 ) -> None:
-    distances, nearest = _neighbourhoods.three_nn(unknown_tensor, known_tensor)
+    distances, nearest = ours.three_nn(unknown_tensor, known_tensor)
     fill("dist2_tensor", dist2_tensor, distances.square())
     fill("idx_tensor", idx_tensor, nearest)
 
@@ -71,14 +69,14 @@ def three_nn_forward(
 def gather_points_forward(
     points_tensor: Tensor, idx_tensor: Tensor, out_tensor: Tensor, b: int, c: int, n: int, npoints: int
 ) -> None:
-    fill("out_tensor", out_tensor, _neighbourhoods.gather_points(points_tensor, idx_tensor))
+    fill("out_tensor", out_tensor, ours.gather_points(points_tensor, idx_tensor))
 
 
 @entry
 def gather_points_backward(
     grad_out_tensor: Tensor, idx_tensor: Tensor, grad_points_tensor: Tensor, b: int, c: int, n: int, npoints: int
 ) -> None:
-    _neighbourhoods.check_lookup(grad_points_tensor, idx_tensor, "M")
+    grouping.check_lookup(grad_points_tensor, idx_tensor, "M")
     _spread(grad_out_tensor, idx_tensor[..., None], None, grad_points_tensor)
 
 
@@ -86,7 +84,7 @@ def gather_points_backward(
 def group_points_forward(
     points_tensor: Tensor, idx_tensor: Tensor, out_tensor: Tensor, b: int, c: int, n: int, npoints: int, nsample: int
 ) -> None:
-    fill("out_tensor", out_tensor, _neighbourhoods.grouping_operation(points_tensor, idx_tensor))
+    fill("out_tensor", out_tensor, ours.grouping_operation(points_tensor, idx_tensor))
 
 
 @entry
@@ -94,7 +92,7 @@ def group_points_backward(
     grad_out_tensor: Tensor, idx_tensor: Tensor, grad_points_tensor: Tensor,
     b: int, c: int, n: int, npoints: int, nsample: int,
 ) -> None:  # fmt: skip
-    _neighbourhoods.check_lookup(grad_points_tensor, idx_tensor, "M", "S")
+    grouping.check_lookup(grad_points_tensor, idx_tensor, "M", "S")
     _spread(grad_out_tensor, idx_tensor[..., None], None, grad_points_tensor)
 
 
@@ -102,7 +100,7 @@ def group_points_backward(
 def three_interpolate_forward(
     points_tensor: Tensor, idx_tensor: Tensor, weight_tensor: Tensor, out_tensor: Tensor, b: int, c: int, m: int, n: int
 ) -> None:
-    fill("out_tensor", out_tensor, _neighbourhoods.three_interpolate(points_tensor, idx_tensor, weight_tensor))
+    fill("out_tensor", out_tensor, ours.three_interpolate(points_tensor, idx_tensor, weight_tensor))
 
 
 @entry
@@ -110,7 +108,7 @@ def three_interpolate_backward(
     grad_out_tensor: Tensor, idx_tensor: Tensor, weight_tensor: Tensor, grad_points_tensor: Tensor,
     b: int, c: int, n: int, m: int,
 ) -> None:  # fmt: skip
-    _neighbourhoods.check_lookup(grad_points_tensor, idx_tensor, "M", 3)
+    grouping.check_lookup(grad_points_tensor, idx_tensor, "M", 3)
     check_tensor("weight_tensor", weight_tensor, *idx_tensor.shape, dtypes=FLOATS)
     _spread(grad_out_tensor, idx_tensor, weight_tensor, grad_points_tensor)
 
@@ -128,7 +126,7 @@ def stack_group_points_forward(
     out_tensor: Tensor, b: int, c: int, m: int, nsample: int,
 ) -> None:  # fmt: skip
     counts = features_batch_cnt_tensor, idx_batch_cnt_tensor
-    fill("out_tensor", out_tensor, _neighbourhoods.grouping_operation(features_tensor, idx_tensor, *counts))
+    fill("out_tensor", out_tensor, ours.grouping_operation(features_tensor, idx_tensor, *counts))
 
 
 @entry
@@ -137,7 +135,7 @@ def stack_group_points_backward(
     grad_features_tensor: Tensor, b: int, c: int, m: int, n: int, nsample: int,
 ) -> None:  # fmt: skip
     target = grad_features_tensor
-    counts = _neighbourhoods.checked_stack(target, idx_tensor, features_batch_cnt_tensor, idx_batch_cnt_tensor)
+    counts = grouping.checked_stack(target, idx_tensor, features_batch_cnt_tensor, idx_batch_cnt_tensor)
     check_upstream("grad_out_tensor", grad_out_tensor, target, len(idx_tensor), target.shape[1], idx_tensor.shape[1])
     gradient = grouping.gather_stacked_backward(grad_out_tensor, idx_tensor, *counts, len(target))
     add_to("grad_features_tensor", target, gradient)
@@ -146,7 +144,7 @@ def stack_group_points_backward(
 @entry
 def dynamic_voxelize_forward(points: Tensor, voxel_size: Tensor, coors_range: Tensor, coors: Tensor, NDim: int) -> None:
     checked_int("NDim", NDim, 3, 3)
-    cells = _voxels.voxelization(points, voxel_size.tolist(), coors_range.tolist(), -1)
+    cells = ours.voxelization(points, voxel_size.tolist(), coors_range.tolist(), -1)
     assert isinstance(cells, Tensor)
     fill("coors", coors, cells)
 
@@ -158,7 +156,7 @@ def hard_voxelize_forward(
 ) -> None:  # fmt: skip
     checked_int("NDim", NDim, 3, 3)
     limits = checked_int("max_points", max_points, 1), checked_int("max_voxels", max_voxels)
-    members, cells, counts = _voxels.voxelization(points, voxel_size.tolist(), coors_range.tolist(), *limits)
+    members, cells, counts = ours.voxelization(points, voxel_size.tolist(), coors_range.tolist(), *limits)
     fill_start("voxels", voxels, members)
     fill_start("coors", coors, cells)
     fill_start("num_points_per_voxel", num_points_per_voxel, counts)

@@ -5,10 +5,18 @@ from torch import Tensor
 
 from tritonops._core.checks import check_one_device, check_tensor, checked_flag
 from tritonops._core.dtypes import FLOATS
-from tritonops.compat.mmcv import _roi_align, _roi_pool
+from tritonops.compat import mmcv as ours
+from tritonops.compat.mmcv import _roi_pool
 from tritonops.compat.mmcv._entries.common import add_to, check_upstream, chosen, entry, fill
 from tritonops.ops import deform_roi_pool, roi_align, roi_align_max, roi_align_rotated, roi_pool
-from tritonops.ops._rois import check_pooled_features, checked_output_size, checked_rows, checked_scale
+from tritonops.ops._rois import (
+    check_pooled_features,
+    checked_bins,
+    checked_map_and_rois,
+    checked_output_size,
+    checked_rows,
+    checked_scale,
+)
 
 DIGIT = 256  # a winner's number is kept as two digits, which half types hold exactly
 
@@ -21,11 +29,11 @@ def roi_align_forward(
     """For the maximum, `argmax_y` and `argmax_x` number each winning sample, where MMCV gives its position."""
     bins = aligned_height, aligned_width
     if chosen("pool_mode", pool_mode, "max", "avg") == "avg":
-        fill("output", output, _roi_align.roi_align(input, rois, bins, spatial_scale, sampling_ratio, "avg", aligned))
+        fill("output", output, ours.roi_align(input, rois, bins, spatial_scale, sampling_ratio, "avg", aligned))
         return
-    rois = _roi_align.checked_map_and_rois(input, rois, 5)
+    rois = checked_map_and_rois(input, rois, 5)
     scale, sampling = checked_scale("spatial_scale", spatial_scale), roi_align.checked_sampling(sampling_ratio, aligned)
-    maxima, winners = roi_align_max.roi_align_max(input, rois, *_roi_align.checked_bins(bins), scale, *sampling)
+    maxima, winners = roi_align_max.roi_align_max(input, rois, *checked_bins(bins), scale, *sampling)
     fill("output", output, maxima)
     fill("argmax_y", argmax_y, winners.permute(0, 3, 1, 2) // DIGIT)
     fill("argmax_x", argmax_x, winners.permute(0, 3, 1, 2) % DIGIT)
@@ -58,7 +66,7 @@ def roi_align_rotated_forward(
     spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
 ) -> None:  # fmt: skip
     options = (pooled_height, pooled_width), spatial_scale, sampling_ratio, aligned, clockwise
-    fill("output", output, _roi_align.roi_align_rotated(input, rois, *options))
+    fill("output", output, ours.roi_align_rotated(input, rois, *options))
 
 
 @entry
@@ -103,7 +111,7 @@ def deform_roi_pool_forward(
     pooled_height: int, pooled_width: int, spatial_scale: float, sampling_ratio: int, gamma: float,
 ) -> None:  # fmt: skip
     options = (pooled_height, pooled_width), spatial_scale, sampling_ratio, gamma
-    fill("output", output, _roi_pool.deform_roi_pool(input, rois, offset, *options))
+    fill("output", output, ours.deform_roi_pool(input, rois, offset, *options))
 
 
 @entry
@@ -112,10 +120,10 @@ def deform_roi_pool_backward(
     pooled_height: int, pooled_width: int, spatial_scale: float, sampling_ratio: int, gamma: float,
 ) -> None:  # fmt: skip
     bins = pooled_height, pooled_width
-    if _roi_pool.moves_nothing(offset):
+    if deform_roi_pool.moves_nothing(offset):
         roi_align_backward(grad_output, rois, offset, offset, grad_input, *bins, spatial_scale, sampling_ratio, 1, True)
         return
-    arguments = _roi_pool.checked_deformation(input, rois, offset, bins, spatial_scale, sampling_ratio, gamma)
+    arguments = deform_roi_pool.checked_deformation(input, rois, offset, bins, spatial_scale, sampling_ratio, gamma)
     check_upstream("grad_output", grad_output, input, len(rois), input.shape[1], *bins)
     gradients = deform_roi_pool.deform_roi_pool_backward(grad_output, *arguments, [True, True])
     add_to("grad_input", grad_input, gradients[0])

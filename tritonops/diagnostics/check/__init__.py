@@ -1,0 +1,1 @@
+"""`python -m tritonops check`: the case table on this machine."""

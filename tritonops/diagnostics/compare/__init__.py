@@ -1,0 +1,1 @@
+"""`compare` and `compare_cases`: results side by side."""

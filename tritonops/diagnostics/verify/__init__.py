@@ -1,0 +1,1 @@
+"""`verify`, the file of a saved mismatch, and `python -m tritonops replay`."""
