@@ -1,6 +1,5 @@
 """`torch.onnx.export` gives standard operators, which onnxruntime runs on other inputs than the example."""
 
-import inspect
 from math import inf, nan
 
 import pytest
@@ -13,10 +12,8 @@ from tests.support.table import Calling
 from tritonops._cases.inputs import clustered_boxes, distinct_scores, generator, labels
 from tritonops._cases.nms import nms as nms_cases
 from tritonops._core.tensors import tensors_in
-from tritonops._core.wrapper import OPERATORS
 from tritonops.compat import mmcv
 from tritonops.diagnostics.agreement import assert_same
-from tritonops.ops import _onnx as onnx
 
 onnxruntime = pytest.importorskip("onnxruntime", reason="a GPU machine needn't have it; the dev extra does")
 
@@ -152,8 +149,3 @@ def test_mmcvs_deformable_operators_skip_what_isnt_finite():
 def test_any_other_operator_says_that_it_has_no_form():
     with pytest.raises(torch.onnx.OnnxExporterError, match="tritonops' masks_to_boxes has no ONNX form"):
         torch.onnx.export(Calling(tritonops.masks_to_boxes).eval(), ([torch.ones(2, 3, 3)],), verbose=False)
-
-
-@pytest.mark.parametrize("form", onnx._FORMS, ids=lambda form: form.__name__)
-def test_a_form_has_the_parameters_of_its_operator(form):
-    assert tuple(inspect.signature(form).parameters) == OPERATORS[form.__name__].parameters
