@@ -9,7 +9,7 @@ PTXSIM := PTXSIM_DEVICE=1 PTXSIM_POISON=0xFF $(PYTEST) --ptxsim
 OTHER_TRITONS := 3.6 3.7 3.8
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-ptxsim test-tritons test-targets test-exhaustive lint bench gpu-report tune model figures notebooks
+.PHONY: demo test test-thorough test-ptxsim test-tritons test-targets test-exhaustive lint bench gpu-report tune model api figures notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -54,6 +54,9 @@ bench: $(VENV)/.dev
 
 model: $(VENV)/.dev
 	$(BIN)/python -m bench.model $(ARGS)
+
+api: $(VENV)/.dev
+	$(BIN)/python -m tools.api_index
 
 figures: $(VENV)/.dev
 	$(BIN)/python -m bench.figures

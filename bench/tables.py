@@ -55,9 +55,9 @@ def section(result: Result, sweeps: bool = False, brief: bool = False) -> str:
 
 
 def _ratios(rows: list[Row]) -> list[tuple[float, Row]]:
-    """Of the rows that have a peer, ours at its best first."""
+    """Of the rows that have a peer, ours at its worst first."""
     raced = ((row, found[1]) for row in rows if (found := fastest_peer(row)))
-    ratios = ((row["ours"]["seconds"]["median"] / peer["seconds"]["median"], row) for row, peer in raced)
+    ratios = ((peer["seconds"]["median"] / row["ours"]["seconds"]["median"], row) for row, peer in raced)
     return sorted(ratios, key=lambda pair: pair[0])
 
 
@@ -66,16 +66,15 @@ def _headline_rows(rows: list[Row]) -> list[Row]:
     first = {(row["op"], row["direction"]): row for row in reversed(rows)}
     shown = [first[key] for key in HEADLINES if key in first]
     shown += {row["op"]: row for row in rows if row["op"].startswith("patch_")}.values()
-    return shown + [row for _, row in _ratios(rows)[-1:] if row not in shown]
+    return shown + [row for _, row in _ratios(rows)[:1] if row not in shown]
 
 
 def _spread(rows: list[Row]) -> str:
     if not (ratios := [ratio for ratio, _ in _ratios(rows)]):
         return ""
     low, middle, high = (figure(ratio) for ratio in (ratios[0], statistics.median(ratios), ratios[-1]))
-    return (
-        f"Over all {len(ratios)} workloads with a peer, the ratio runs from {low} to {high}, with a median of {middle}."
-    )
+    spread = f"runs from {low} to {high}, with a median of {middle}"
+    return f"Over all {len(ratios)} workloads with a peer, the peer's time over ours {spread}."
 
 
 def _origin(result: Result) -> str:
@@ -101,8 +100,8 @@ def _outcome(name: str, stage: Stage) -> str:
 
 
 def _workloads(rows: list[Row], cpu: bool) -> str:
-    header = ["Operator", "Workload", "Reference, ms" if cpu else "Kernel, ms", "Fastest peer", "Peer, ms", "Ours/peer"]
-    header += ["On one thread (bound)"] if cpu else GPU_COLUMNS
+    header = ["Operator", "Workload", "Reference, ms" if cpu else "Kernel, ms", "Fastest peer", "Peer, ms", "Peer/ours"]
+    header += ["Our time on one thread (bound)"] if cpu else GPU_COLUMNS
     table = as_markdown([header, *(_cells(row, cpu) for row in rows)])
     return table if cpu else f"{table}\n\nFigures in brackets are the fastest peer's."
 
@@ -119,11 +118,11 @@ def _cells(row: Row, cpu: bool) -> list[str]:
         milliseconds(ours) if row["passed"] else "**failed**",
         name,
         milliseconds(peer),
-        figure(ours["seconds"]["median"] / peer["seconds"]["median"]) if peer else "-",
+        figure(peer["seconds"]["median"] / ours["seconds"]["median"]) if peer else "-",
     ]
     if cpu:
         bound = row["cpu_bound"]
-        return [*cells, f"{figure(bound['ratio'])} ({bound['bound']:g})" if bound else "-"]
+        return [*cells, f"{figure(bound['ratio'])}{TIMES} the peer's ({bound['bound']:g}{TIMES})" if bound else "-"]
     own = gpu_figures({**ours, "launches": row["launches"]})
     return cells + ([f"{a} ({b})" for a, b in zip(own, gpu_figures(peer), strict=True)] if peer else own)
 

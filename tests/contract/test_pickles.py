@@ -1,5 +1,8 @@
 """Modules that users pickled with a release still load, and compute what they did then."""
 
+import copy
+import functools
+
 import pytest
 import torch
 
@@ -11,10 +14,14 @@ from tritonops.diagnostics.agreement import assert_same
 VERSION_1 = ROOT / "tests/formats/modules-v1.pt"
 VERSION_2 = ROOT / "tests/formats/modules-v2.pt"  # the classes added since
 VOXELS = ROOT / "tests/formats/modules-v2-voxels.pt"
+LAST_RELEASE = ROOT / "tests/formats/modules-a23baa1.pt"  # every class, made at that commit
 
 
+@functools.cache
 def stored():
-    return [row for path in (VERSION_1, VERSION_2, VOXELS) for row in torch.load(path, weights_only=False)]
+    return [
+        row for path in (VERSION_1, VERSION_2, VOXELS, LAST_RELEASE) for row in torch.load(path, weights_only=False)
+    ]
 
 
 def test_every_module_class_is_stored():
@@ -23,7 +30,7 @@ def test_every_module_class_is_stored():
     assert {type(module) for module, _, _ in stored()} == classes
 
 
-@pytest.mark.parametrize("row", range(18))
+@pytest.mark.parametrize("row", range(36))
 def test_a_stored_module_gives_its_stored_result(route, row):
-    module, arguments, result = stored()[row]
+    module, arguments, result = copy.deepcopy(stored()[row])
     assert_same(route(module.to(route.device), *arguments), result)

@@ -80,7 +80,7 @@ def test_unknown_fields_are_kept(tmp_path, result):
 
 def test_the_ratio_is_against_the_fastest_peer_that_agrees(result):
     result = on_a_made_up_gpu(result)
-    assert first_row(result) == ["1", "quick", "4", "0.25", "50 (90)", "700 (-)", "3 (0)", "7 (-)", "1 (5)"]
+    assert first_row(result) == ["1", "quick", "4", "4", "50 (90)", "700 (-)", "3 (0)", "7 (-)", "1 (5)"]
     assert "disagrees" in tables.section(result)
     result["benchmarks"][0]["passed"] = False
     assert first_row(result)[:4] == ["**failed**", "-", "-", "-"]
