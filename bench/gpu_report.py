@@ -1,6 +1,21 @@
 """Runs the tests and the benchmarks on the GPU within a time limit, and writes one result file.
 
 A first pass checks and times every operator once, so that a run that is cut short has still covered them all.
+A stage that fails or times out doesn't stop the next, and the file is saved every 2 s. The stages are:
+
+  first tests       every sample of the case table, in parallel, until 30% of the time limit
+  first benchmarks  each operator's first forward and backward workload, beside its eager peers
+  tests             the suite, less two files that need no GPU, until 75% of the time limit
+  benchmarks        every workload, steps and sweeps last; peers are compiled only in the time beyond 240 s
+
+It installs nothing and needs no network. `make gpu-report` uses python3, or PYTHON=..., which needs torch, triton,
+torchvision, numpy, tqdm, pillow, matplotlib, scikit-image, hypothesis, pytest and pytest-xdist. Tests that need any
+other package are skipped without it. It keeps TRITONOPS_TUNING, and ignores TRITON_INTERPRET and TRITONOPS_BACKEND.
+
+Each worker takes GPU memory of its own. Tests that allocate gigabytes run one at a time, and not on a card under 15 GB.
+
+The exit status is 0 if all stages pass, and 1 if one fails, times out or is interrupted. Without a GPU it is 2, and
+nothing is written.
 """
 
 import argparse
@@ -25,10 +40,12 @@ TIMING_SECONDS = 240  # kept for the benchmarks themselves: peers are compiled o
 IGNORED = ("tests/contract/test_targets.py", "tests/project/test_bench_results.py")
 
 
+class _Help(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    """Keeps the description's paragraphs, and shows the defaults."""
+
+
 def parse(argv: list[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.gpu_report", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(prog="python -m bench.gpu_report", description=__doc__, formatter_class=_Help)
     parser.add_argument("--tests", type=shlex.split, default="tests", help="pytest arguments that select the tests")
     parser.add_argument("--benchmarks", type=shlex.split, default="bench", help="the same for the benchmarks")
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 16), help="test processes")

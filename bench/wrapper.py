@@ -1,6 +1,9 @@
 """The host time of the wrapper and of the argument checks: `python -m bench.wrapper` prints it as JSON.
 
 Both go by the kernel route with nothing to launch. Without a GPU that route needs `TRITON_INTERPRET=1`.
+
+The wrapper and a `custom_op` with the same body alternate in short batches: without autograd, forward with it, and
+backward. The figures are the medians of the quickest tenth of those pairs. `make bench ARGS="-k wrapper"` runs it too.
 """
 
 import contextlib

@@ -1,4 +1,7 @@
-"""The libraries that we race. Each is imported at its first use, and any may be missing."""
+"""The libraries that we race. Each is imported at its first use, and any may be missing.
+
+So use a `Library` only inside functions. Where no library has an operator, its peer is what users write in torch.
+"""
 
 import functools
 import importlib

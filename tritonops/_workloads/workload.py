@@ -1,4 +1,4 @@
-"""The types of the workload table's rows."""
+"""The types of the workload table's rows. Inputs are seeded and synthetic, and float32 unless a row says otherwise."""
 
 import contextlib
 import functools
@@ -25,7 +25,10 @@ class Race:
 
 @dataclass(frozen=True)
 class Workload:
-    """What is known of a race before its inputs are made."""
+    """What is known of a race before its inputs are made. Try one with `python -m tritonops bench <op> --all`.
+
+    `size` describes the inputs in words, and `peer` is the peer's name, or None if there is none.
+    """
 
     op: str  # a name in the case table, which `ours` must call; or for a whole step, the patch's
     model: str | None  # whose sizes these are; None for a stress case

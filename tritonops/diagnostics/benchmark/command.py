@@ -28,15 +28,34 @@ from tritonops.diagnostics.benchmark.workloads import (
 
 
 def add_to(commands: Any) -> argparse.ArgumentParser:
-    parser = commands.add_parser("bench", help="time the operators beside their peers, at the sizes of real models")
+    parser = commands.add_parser(
+        "bench",
+        help="time the operators beside their peers, at the sizes of real models",
+        description="Times the workloads that are named after models, forward and backward, and a whole training step "
+        "for each patch. A missing peer is marked, and a step whose library is missing is skipped. MMDetection's step "
+        "runs unpatched only on a compiled MMCV. Progress goes to stderr, and CUDA_VISIBLE_DEVICES chooses the GPU.",
+        epilog="The exit status is 0 if all that ran agrees, 1 if a workload fails or a peer differs, and 2 for bad "
+        "arguments or for TRITON_INTERPRET on a GPU.",
+    )
     parser.add_argument(
-        "operators", nargs="*", metavar="OPERATOR", help="such as nms or patch_torchvision; default: all"
+        "operators", nargs="*", metavar="OPERATOR", help="such as nms, compat.mmcv.nms or patch_mmcv; default: all"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--all", action="store_true", help="add the stress cases and the size sweeps")
     parser.add_argument("--slow", action="store_true", help="on a CPU, add the workloads that are slow there")
-    parser.add_argument("--seconds", type=float, default=timing.SECONDS, help="of rounds; default: %(default)s")
-    parser.add_argument("--compile-seconds", type=float, default=0, help="for peers under torch.compile; default: 0")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=timing.SECONDS,
+        help="how long each contender's timed rounds go on; default: %(default)s",
+    )
+    parser.add_argument(
+        "--compile-seconds",
+        type=float,
+        default=0,
+        help="also run peers that are chains of torch calls under torch.compile, with static shapes, until compiling "
+        "has taken this long; default: 0",
+    )
     return parser
 
 

@@ -29,6 +29,11 @@ def benchmark(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Benchmar
     It runs where the tensors are: on a GPU it times the kernel, and elsewhere the reference. Every answer is first
     compared with the reference's, as in `compare`. Triton's interpreter is never timed.
 
+    It works on copies of the tensors. The backward pass is timed for the arguments whose gradients `compare` checks.
+
+    torchvision rounds RoI positions to float32, which misses our tolerance on large maps. If its float64 run agrees, it
+    counts as agreeing, with a note. It is left out while it is patched, and for RoIs that may crash it.
+
     Args:
         op: a function or module of tritonops, or any function that calls them.
     """
@@ -88,7 +93,9 @@ class Benchmark:
     It is true if ours and every function that `against` added agree with the reference.
 
     Attributes:
-        costs: for each contender, the figures of `"forward"` and of `"backward"`, as far as they were timed.
+        costs: for each contender, the figures of `"forward"` and of `"backward"`, as far as they were timed. Each has
+            `rounds`, and `seconds` as `min`, `q1`, `median`, `q3` and `max`. It also has `host_seconds`,
+            `device_seconds`, `peak_bytes`, `launches` and `syncs`, which are None on a CPU.
         differences: for each contender, sentences on how it differs from the reference. Empty if it agrees.
     """
 
@@ -105,7 +112,11 @@ class Benchmark:
         return all(contender.checked and not contender.differences for contender in judged)
 
     def against(self, function: Callable[..., Any], name: str | None = None) -> "Benchmark":
-        """This benchmark with one more contender: `function`, called with the same arguments."""
+        """This benchmark with one more contender: `function`, called with the same arguments.
+
+        A Triton kernel on CPU tensors is checked in the interpreter, which suits small inputs only, and isn't timed.
+        Nor is a function that changes its arguments. One under `torch.compile` is compiled before it is timed.
+        """
         name = comparison.new_name(function, name, {"reference", "kernel", *self._contenders})
         return self._with(name, function, self._engine.enter(function))
 
@@ -113,7 +124,10 @@ class Benchmark:
         return Benchmark(self._op, self._engine, self._contenders | {name: outcome}, (*self._added, (name, function)))
 
     def ratio(self, name: str, direction: str = "forward") -> float:
-        """A contender's median latency over ours: above 1, it is slower. Both must agree with the reference."""
+        """A contender's median latency over ours: above 1, the contender is slower.
+
+        It raises `ValueError` if either differs from the reference or wasn't timed.
+        """
         if name not in self.costs:
             raise ValueError(f"name must be one of {', '.join(self.costs)}; got {name!r}")
         if direction not in ("forward", "backward"):
@@ -127,7 +141,11 @@ class Benchmark:
         return theirs / ours
 
     def sweep(self, make: Callable[[int], Sequence[Any]], sizes: Iterable[int], unit: str = "size") -> "Sweep":
-        """The same contenders at each size. `make(size)` returns a tuple that replaces the first arguments."""
+        """The same contenders at each size. `make(size)` returns a tuple that replaces the first arguments.
+
+        A contender that ran in the interpreter is neither checked nor timed. One that raises at some size, as when
+        memory runs out, gets a note there. Either makes the sweep false.
+        """
         sizes, results = [checked_int("sizes", size, 1) for size in sizes], {}
         if not sizes:
             raise ValueError("sizes must not be empty")

@@ -1,4 +1,7 @@
-"""The one way to time a call: its latency and, on a GPU, host time, device time, memory, launches and syncs."""
+"""The one way to time a call: its latency and, on a GPU, host time, device time, memory, launches and syncs.
+
+One untimed round sets the number of rounds. On a GPU it is repeated for `WARM_UP_SECONDS`, to raise the clocks.
+"""
 
 import contextlib
 import functools

@@ -15,7 +15,14 @@ from tritonops.diagnostics.runner import AGREES, CANNOT_TELL, DIFFERS, find_runn
 
 
 def add_to(commands: Any) -> argparse.ArgumentParser:
-    parser = commands.add_parser("check", help="run the case table on this machine's device")
+    parser = commands.add_parser(
+        "check",
+        help="run the case table on this machine's device",
+        description="Compares each kernel with its reference, forward and backward, in float32 and once in each half "
+        "type. First come a few of torch's own operators and a trivial Triton kernel: if one of those is wrong, our "
+        "kernels aren't run. On a GPU the first run also compiles the kernels. Progress goes to stderr, and "
+        "CUDA_VISIBLE_DEVICES chooses the GPU.",
+    )
     parser.add_argument("operators", nargs="*", metavar="OPERATOR", help="such as nms; default: all")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     parser.add_argument("--jobs", type=int, default=min(_cores(), 4), help="processes; default: %(default)s")

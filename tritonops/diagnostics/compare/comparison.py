@@ -26,6 +26,10 @@ def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison
     suits small inputs only. Gradients are compared for the differentiable arguments of our functions and modules, for
     tensors that require one, and for a module's parameters. The arguments and their `.grad` stay as they are.
 
+    Upstream gradients are seeded. The kernel is judged a call at a time, as in `verify`. The interpreter and
+    torchvision run in a second process, which takes a few seconds to start. So torchvision is unpatched there, and a
+    crash in it costs only its column. Without Triton, the other columns still appear.
+
     Args:
         op: a function or module of tritonops, or any function that calls them.
     """
@@ -79,6 +83,7 @@ class Comparison:
         outputs: what each implementation that ran returned, on the CPU: `"reference"`, `"kernel"`, `"torchvision"`.
         gradients: for each of them, the gradients by argument name.
         differences: for each but the reference, sentences on how it differs. The list is empty if it agrees.
+            For greedy NMS the last sentence names the box, its rival and their IoU.
     """
 
     def __init__(
@@ -118,8 +123,14 @@ class Comparison:
     def against(self, function: Callable[..., Any], name: str | None = None) -> "Comparison":
         """This comparison with one more column: `function`, called with the same arguments.
 
-        Triton kernels that it launches on CPU tensors run in the interpreter. If it has no gradient at all, only its
-        outputs are judged.
+        If it has no gradient at all, only its outputs are judged. It differs if it has only some of the gradients, or
+        changes an argument.
+
+        Triton kernels that it launches on CPU tensors run in the interpreter, in a second process, without
+        `TRITON_INTERPRET`. A stray store within 64 KiB of a tensor's storage raises. The globals that a kernel names
+        must be modules, other `@triton.jit` functions or values that pickle. Under `@triton.autotune` the first
+        configuration runs. The interpreter has no `libdevice`, no inline assembly and no bfloat16 arithmetic. On GPU
+        tensors a kernel runs compiled, as always.
         """
         name = new_name(function, name, {"kernel", *self._runs})
         results = self._runs | {name: runs.on_their_function(function, self._arguments)}
@@ -150,7 +161,7 @@ class Comparison:
         return name != "kernel" and bool(self._reference.gradients) and not self._runs[name].gradients
 
     def doubt(self, name: str) -> str:
-        """Why a column that differs may be right all the same, if it may."""
+        """Why a column that differs may be right all the same (it ran on bfloat16 in the interpreter), or `""`."""
         interpreted = name != "kernel" and self._runs[name].where == INTERPRETER  # ours widen it by hand
         narrow = any(tensor.dtype == torch.bfloat16 for tensor in tensors_in(self._arguments.values))
         return BFLOAT16 if interpreted and narrow and self.differences[name] else ""

@@ -15,7 +15,7 @@ def compare_cases(op: Callable[..., Any], function: Callable[..., Any], *, devic
     """Runs `function` on the edge cases that test `op`, and compares each answer with the reference's.
 
     `function` gets `op`'s required arguments by position and the others by name. A case with an argument that it
-    doesn't take is skipped.
+    doesn't take is skipped, as are the largest cases on a CPU. The cases are float32.
 
     Args:
         op: a function of tritonops, such as `tritonops.box_iou`.

@@ -117,6 +117,18 @@ def verify(
     It covers every thread and compiled code. The caller gets the kernel's result. A mismatch is saved for
     `python -m tritonops replay`. `TRITONOPS_VERIFY=1`, or a rate, does the same for a whole program.
 
+    Of nested blocks the innermost decides. Calls that a CUDA graph captures aren't checked, and a block in which no
+    kernel ran warns. If a kernel raises, its call is saved too, and the error passes on. Sampling doesn't touch your
+    random generators, and outside a block a call pays only for one test of an empty list.
+
+    It is stricter than the contract in two ways. A gradient is judged on the scale of its upstream gradient instead of
+    1, so a fault shows however small the loss is. Half types may differ only by one rounding of each value, plus
+    float32's tolerance. If the upstream gradient isn't finite, as when a loss scale overflows, NaN and the infinities
+    count as one value.
+
+    A checked call multiplies matrices in full precision even if you allow TF32, so that it judges the kernel and not
+    that setting. So do `check`, `compare` and `replay`.
+
     Args:
         rate: the share of calls to check, in [0, 1]. Unless it is 0, each operator's first call is checked.
         on_mismatch: `"raise"` a `MismatchError`, or `"warn"` and go on, saving only each operator's first mismatch.

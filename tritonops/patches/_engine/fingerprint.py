@@ -10,7 +10,10 @@ _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind
 
 
 def fingerprint(*functions: Any) -> str:
-    """A digest of their logic, the same under any formatting, comments, docstrings, annotations and Python version."""
+    """A digest of their logic, the same under any formatting, comments, docstrings, annotations and Python version.
+
+    Their decorators don't count either.
+    """
     trees = (_parsed(inspect.getsource(function)) for function in functions)
     return hashlib.sha256(" ".join(word for tree in trees for word in _words(tree)).encode()).hexdigest()[:12]
 

@@ -21,8 +21,8 @@ class Part:
     """One thing that is replaced. Names are relative to the library's package, unless they start with a companion.
 
     Attributes:
-        name: `module.function` or `module.Class.method`. An autograd function's `apply` is replaced in its class and
-            under this name.
+        name: `module.function` or `module.Class.method`, which may be a static, class or inherited method. An autograd
+            function's `apply` is replaced in its class and under this name, but not in a subclass.
         replacement: takes the same arguments. It doesn't inherit the original's decorators.
         known: the fingerprints of `name` and `covers` together, one for each version that it was written for.
         covers: the other code whose job the replacement does. If a user replaces some of that, at any time, or

@@ -8,5 +8,20 @@ def patch_torchvision() -> Patch:
 
     Weights and `state_dict`s are untouched. A part whose torchvision code isn't the code that its replacement was
     written for is left alone, with a warning. Patching again changes nothing.
+
+    Operators are replaced in `torchvision.ops`, where its modules such as `RoIAlign` call them, and wherever
+    `torchvision.models` imported them. Inside the detectors:
+
+    - The R-CNNs, RetinaNet and FCOS check all images' target boxes at once.
+    - The transform and `BoxCoder` do the same arithmetic without blocking uploads.
+    - `MultiScaleRoIAlign` pools all levels in one pass.
+    - The RPN uses `rpn_proposals`. It, `RoIHeads` and RetinaNet assign targets with `match_boxes`.
+    - Sampling, and the choice of RoIs for masks and keypoints, count once for the whole batch.
+    - `fastrcnn_loss` and RetinaNet's two losses take the whole batch at once.
+    - `postprocess_detections` uses `nms_padded` on the whole batch, and masks are pasted by `paste_masks`.
+
+    A model with its own `filter_proposals`, anchor generator, box coder, matcher, box similarity, sampler or level
+    mapper keeps torchvision's method there, so that its own part still runs. Helpers that are plain torch already,
+    such as `box_convert`, are not replaced.
     """
     return patch_library("torchvision")

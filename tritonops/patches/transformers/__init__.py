@@ -9,5 +9,14 @@ def patch_transformers() -> Patch:
     It replaces deformable attention, and the matching and losses, which then never wait for the device. Weights,
     `state_dict`s and pickles are untouched. A part whose code isn't the code that its replacement was written for is
     left alone, with a warning. Patching again changes nothing.
+
+    The loss dict keeps its keys. Matching uses `hungarian_match`, or `linear_sum_assignment` in Mask2Former and
+    RF-DETR's segmentation. Classes and boxes are handled for all layers together, and masks a layer at a time, to bound
+    memory. A model still waits for its own checks of values, its uploads of shapes and its denoising queries, and for
+    moving a new criterion to the device in each step.
+
+    The number of objects that divides a loss is shared between processes as each criterion shares it: through
+    Accelerate in DETR, Deformable DETR and Mask2Former, through `torch.distributed` in LW-DETR and RF-DETR, and not at
+    all in RT-DETR and D-FINE.
     """
     return patch_library("transformers")
