@@ -286,7 +286,7 @@ def test_plot_without_matplotlib_names_the_extra(no_kernel, monkeypatch):
     monkeypatch.delattr("tritonops.diagnostics.compare.plots", raising=False)
     monkeypatch.delitem(sys.modules, "tritonops.diagnostics.compare.plots", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
-    with pytest.raises(ImportError, match=r"tritonops\[plot\]"):
+    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]" in a clone'):
         tritonops.compare(tritonops.nms, *chain(3), 0.5).plot()
 
 

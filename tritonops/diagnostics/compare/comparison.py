@@ -71,7 +71,7 @@ def drawing(module: str) -> Any:
     try:
         return importlib.import_module(f"tritonops.diagnostics.{module}")
     except ImportError as error:
-        raise ImportError("plot() needs matplotlib: pip install 'tritonops[plot]'") from error
+        raise ImportError('plot() needs matplotlib: install it, or run pip install ".[plot]" in a clone') from error
 
 
 class Comparison:
