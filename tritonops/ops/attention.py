@@ -29,10 +29,16 @@ def ms_deform_attn(
     *,
     points_per_level: Sequence[int] | None = None,
 ) -> Tensor:
-    """For each query and head, the weighted sum of a few points that are read bilinearly from each level's map.
+    """Multi-scale deformable attention, as in Deformable DETR.
+
+    For each query and head, it is the weighted sum of a few points that are read bilinearly from each level's map.
 
     A map is zero beyond its edges. A location that isn't finite gives NaN for its query and head. A level that doesn't
     lie within `value` is refused if it is described on the host, and otherwise gives NaN, since raising would sync.
+    The same goes for a level with a negative start or side, or with a side over 2**24.
+
+    Levels may leave gaps or overlap, and one without cells reads 0. An image may have up to 2**30 cells and 2**30
+    queries, and in torch's deterministic mode it must have under 2**30 samples.
 
     Args:
         value: [B, cells, heads, channels], each level's map flattened by rows. The three float tensors may each have

@@ -17,7 +17,12 @@ def ball_query(
     xyz_batch_cnt: Tensor | None = None,
     center_xyz_batch_cnt: Tensor | None = None,
 ) -> Tensor:
-    """`mmcv.ops.ball_query`: the first points at a distance in `[min_radius, max_radius)` from each centre, or of 0.
+    """`mmcv.ops.ball_query`: the first points within a radius of each centre.
+
+    A point counts if its distance is in `[min_radius, max_radius)`, or is 0.
+
+    Checking the counts of stacked clouds would cost a sync. So a negative count is read as 0, a cloud ends where its
+    tensor does, and centres beyond the counts have an empty cloud.
 
     Args:
         min_radius: at least 0.

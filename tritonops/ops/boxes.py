@@ -120,7 +120,7 @@ def clip_boxes_to_image(boxes: Tensor, size: tuple[int, int]) -> Tensor:
 
 
 def remove_small_boxes(boxes: Tensor, min_size: float) -> Tensor:
-    """Finds the boxes whose width and height are both at least `min_size`. It makes one host sync.
+    """Finds the boxes whose sides both reach `min_size`. It makes one host sync.
 
     Args:
         boxes: [N, 4] as (x1, y1, x2, y2).
@@ -143,7 +143,9 @@ def _sides(boxes: Tensor, fmt: str) -> Tensor:
 
 
 def degenerate_boxes(boxes: Tensor) -> Tensor:
-    """Flags the boxes that have a non-finite coordinate, or a width or height that isn't positive.
+    """Flags the boxes that are empty, inverted or not finite.
+
+    Such a box has a non-finite coordinate, or a width or height that isn't positive.
 
     Args:
         boxes: [N, 4] as (x1, y1, x2, y2), of any floating-point or integer type.
@@ -161,9 +163,12 @@ def _degenerate_boxes(boxes: Tensor) -> Tensor:
 
 
 def check_boxes(targets: Sequence[Tensor | Mapping[str, Any]]) -> None:
-    """Raises if a batch holds a degenerate box, at the price of one kernel launch and one host sync.
+    """Raises if a batch holds a degenerate box. It costs one kernel launch and one host sync.
 
     Whatever the device flags is checked again on the host, so that a faulty device isn't taken for faulty data.
+
+    A degenerate box that a faulty device fails to flag goes unnoticed. Call this outside
+    `torch.compile(fullgraph=True)` and CUDA graphs, where `degenerate_boxes` works.
 
     Args:
         targets: For each image, [N, 4] boxes as (x1, y1, x2, y2), or a dict that has them under `"boxes"`.

@@ -16,7 +16,11 @@ MAX_FACTOR = 2**10  # of a mask's side and of the scale, whose squares the kerne
 
 
 def carafe(features: Tensor, masks: Tensor, kernel_size: int, group_size: int, scale_factor: int) -> Tensor:
-    """`mmcv.ops.carafe`: each output position is a weighted sum of the cells around the one that it lies in.
+    """`mmcv.ops.carafe`: upsampling with predicted weights.
+
+    Each output position is a weighted sum of the cells around the one that it lies in.
+
+    `kernel_size` and `scale_factor` may be up to 1,024. Tensors that aren't contiguous are copied first.
 
     Args:
         features: `[N, C, H, W]`, of any floating-point type and layout. Cells off the map take no part.

@@ -38,9 +38,14 @@ def deform_conv2d(
     dilation: Pair = (1, 1),
     mask: Tensor | None = None,
 ) -> Tensor:
-    """A convolution whose taps are each moved by an offset, read bilinearly, and scaled by a mask if there is one.
+    """A convolution whose taps are each moved by an offset.
+
+    Each tap is read bilinearly, and scaled by a mask if there is one.
 
     The map is zero beyond its edges. An offset that isn't finite gives NaN at its output position.
+
+    `groups` and `offset_groups` follow from the shapes. Each must divide `C`, and neither need divide the other. The
+    padded height and width, the stride and the dilation must be below 2**30.
 
     Args:
         input: [N, C, H, W]. The tensors may each have any floating-point type and layout.

@@ -23,7 +23,9 @@ def deform_roi_pool(
     sampling_ratio: int = 0,
     gamma: float = 0.1,
 ) -> Tensor:
-    """`mmcv.ops.deform_roi_pool`: aligned `roi_align` in which each bin moves by an offset of its own.
+    """`mmcv.ops.deform_roi_pool`: aligned `roi_align` with an offset for each bin.
+
+    A RoI may have up to 2**26 bins.
 
     Args:
         input: `[N, C, H, W]`, of any floating-point type and layout.

@@ -21,7 +21,11 @@ def dense_box_loss(
     min_variance: float = 0.0,
     eps: float = 1e-7,
 ) -> tuple[Tensor, Tensor]:
-    """The IoU loss and the distribution focal loss of all anchors, as weighted sums that repeat bit for bit.
+    """YOLO's IoU loss and distribution focal loss. Both are weighted sums over all anchors, and repeat bit for bit.
+
+    As in Ultralytics, complete IoU also adds `eps` to both heights. A true distance is clamped to `[0, bins - 1.01]`
+    and shared between its two nearest bins, and a rotated box's distances are along its own axes. Ultralytics' `floor`
+    is a `min_variance` of 0.01.
 
     Args:
         pred_bboxes: `[B, A, 4]` as `(x1, y1, x2, y2)`, measured by complete IoU; or `[B, A, 5]` as

@@ -10,7 +10,9 @@ from tritonops.ops._clouds import MAX_COUNT, check_count, check_points
 
 
 def furthest_point_sample(points_xyz: Tensor, num_points: int) -> Tensor:
-    """`mmcv.ops.furthest_point_sample`: the first point, and then each time the farthest from those already taken.
+    """`mmcv.ops.furthest_point_sample`: picks points that are spread over a cloud.
+
+    It takes the first point, and then each time the farthest from those already taken.
 
     Ties go to the lowest index, and points that aren't finite come last. Once all are taken the rest is 0.
 

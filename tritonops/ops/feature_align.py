@@ -14,7 +14,7 @@ from tritonops.ops._rois import check_features, checked_scale
 def rotated_feature_align(
     features: Tensor, best_rbboxes: Tensor, spatial_scale: float = 1 / 8, points: int = 1
 ) -> Tensor:
-    """`mmcv.ops.rotated_feature_align`: adds to each cell the bilinear samples of the map at points of its box.
+    """`mmcv.ops.rotated_feature_align`: adds to each cell the features sampled at its box. The samples are bilinear.
 
     A point more than a cell off the map adds nothing. One that isn't finite makes its cell NaN and passes no gradient.
 

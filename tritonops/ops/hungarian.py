@@ -27,10 +27,16 @@ def hungarian_match(
     alpha: float = 0.25,
     gamma: float = 2.0,
 ) -> Tensor:
-    """Gives each target a query of its own, at the least total cost, in all layers and images at once and with no sync.
+    """A DETR's matcher, for all layers and images at once.
+
+    It gives each target a query of its own, at the least total cost, and makes no host sync.
 
     A pair costs `cost_class * class cost + cost_bbox * L1 distance - cost_giou * GIoU`, in float32 or wider. It is
     forbidden if that isn't finite, or if the target's label is not a class.
+
+    For the sigmoid p of the label's logit, the focal cost is
+    `alpha * (1 - p) ** gamma * -log(p + 1e-8) - (1 - alpha) * p ** gamma * -log(1 - p + 1e-8)`.
+    The costs take `layers * B * T * Q` numbers of memory.
 
     Args:
         logits: `[..., B, Q, classes]`. The leading dimensions are usually the decoder's layers.

@@ -25,10 +25,14 @@ def linear_sum_assignment(
     column_counts: Counts | None = None,
     cost_matrix: Any = None,
 ) -> tuple[Any, Any]:
-    """SciPy's function for a batch of matrices, on their device and with no host sync.
+    """SciPy's function for a batch of matrices. It runs on their device, with no host sync.
 
     An entry that isn't finite is a forbidden pair. The result has as many pairs as possible, and among such
     assignments the least total, reckoned in float64.
+
+    A side must be under 2**30. float64 costs are scaled by 2**-64, so that the largest can be added, and those under
+    2**-958 lose bits. A count out of range is refused in a list or an array, but clamped in a tensor, since reading it
+    would be a sync.
 
     Args:
         cost: `[..., R, C]`. If it is an array or a nested list, the results are arrays, as SciPy's are.

@@ -18,7 +18,9 @@ _TARGET_TYPES = (*FLOATS, *INTEGERS, torch.bool)
 def sigmoid_focal_loss(
     inputs: Tensor, targets: Tensor, alpha: float = 0.25, gamma: float = 2, reduction: str = "none"
 ) -> Tensor:
-    """RetinaNet's loss: binary cross-entropy times `(1 - p_t) ** gamma`, where `p_t` is the target's probability.
+    """RetinaNet's classification loss.
+
+    It is binary cross-entropy times `(1 - p_t) ** gamma`, where `p_t` is the target's probability.
 
     Args:
         inputs: logits, of any shape.
@@ -41,7 +43,7 @@ def sigmoid_focal_loss(
 
 
 def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """One less the generalized IoU of each box with its partner.
+    """One less the generalized IoU of each pair of partners.
 
     Args:
         boxes1: `[..., 4]` as `(x1, y1, x2, y2)`, of any floating-point or integer type.
@@ -56,12 +58,12 @@ def generalized_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "n
 
 
 def distance_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """One less the distance IoU of each box with its partner. The rest is as in `generalized_box_iou_loss`."""
+    """One less the distance IoU of each pair of partners. The rest is as in `generalized_box_iou_loss`."""
     return _checked_box_loss(boxes1, boxes2, "distance", reduction, eps)
 
 
 def complete_box_iou_loss(boxes1: Tensor, boxes2: Tensor, reduction: str = "none", eps: float = 1e-7) -> Tensor:
-    """One less the complete IoU of each box with its partner. The rest is as in `generalized_box_iou_loss`."""
+    """One less the complete IoU of each pair of partners. The rest is as in `generalized_box_iou_loss`."""
     return _checked_box_loss(boxes1, boxes2, "complete", reduction, eps)
 
 

@@ -14,7 +14,7 @@ from tritonops._core.wrapper import operator, unknown_size
 def marching_cubes(
     vol_batch: Tensor, isolevel: float | None = None, return_local_coords: bool = True
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """PyTorch3D's `marching_cubes`: a triangle mesh of each volume's isosurface, with one host sync for the batch.
+    """PyTorch3D's `marching_cubes`: a triangle mesh of each volume's isosurface. It makes one host sync for the batch.
 
     Every grid edge that crosses the isolevel has one vertex, in the order of the edges. All triangles are kept, so a
     surface that stays inside the volume is closed. Normals point towards higher values; NaN counts as high.

@@ -20,6 +20,8 @@ def masked_conv2d(
 
     It is for inference. As in MMCV it has no gradient, but here asking for one raises.
 
+    Products are in float32 or float64, never TF32.
+
     Args:
         features: `[N, C, H, W]`, of any floating-point type and layout.
         mask: `[N, height, width]`, the size of the result, of any real type or bool.

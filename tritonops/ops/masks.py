@@ -18,7 +18,7 @@ MAX_PIXELS, MAX_PADDING = 2**36, 2**10
 def paste_masks(
     masks: Tensor, boxes: Tensor, image_size: Sequence[int], padding: int = 1, *, threshold: float | None = None
 ) -> Tensor:
-    """torchvision's `paste_masks_in_image`: stretches each mask over its box, in one launch and with no host sync.
+    """torchvision's `paste_masks_in_image`: stretches each mask over its box. It takes one launch and no host sync.
 
     A box that is outside the image, or not finite, gives zeros.
 
@@ -50,7 +50,7 @@ def paste_masks(
 
 
 def masks_to_boxes(masks: Tensor) -> Tensor:
-    """The smallest box around each mask's non-zero pixels, with no host sync.
+    """The smallest box around each mask's non-zero pixels. It makes no host sync.
 
     Args:
         masks: `[N, H, W]`, of any real type or bool.

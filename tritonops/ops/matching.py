@@ -23,7 +23,7 @@ def match_boxes(
     low_threshold: float,
     allow_low_quality_matches: bool = False,
 ) -> Tensor:
-    """torchvision's `Matcher` of `box_iou(gt_boxes, anchors)`, without that matrix and with no host sync.
+    """torchvision's `Matcher` of `box_iou(gt_boxes, anchors)`, without that matrix. It makes no host sync.
 
     A box that isn't finite takes no part. With no ground truth, every anchor gets -1.
 
@@ -54,7 +54,7 @@ def max_iou_assign(
     min_pos_iou: float = 0.0,
     match_low_quality: bool = True,
 ) -> MaxIoUAssignment:
-    """MMDetection's `MaxIoUAssigner`, without the IoU matrix and with no host sync.
+    """MMDetection's `MaxIoUAssigner`, without the IoU matrix. It makes no host sync.
 
     A ground truth that isn't finite takes no part, and such an anchor is ignored. With no ground truth, every other
     anchor is background.

@@ -26,7 +26,7 @@ def multiscale_roi_align(
     canonical_scale: float = 224,
     canonical_level: int = 4,
 ) -> Tensor:
-    """`roi_align` of each RoI on the level of a pyramid that suits its size, in one pass and with no host sync.
+    """`roi_align` on the pyramid level that suits each RoI. It takes one pass and no host sync.
 
     A map of scale `2 ** -k` is level `k`. A RoI goes to the level that is nearest to
     `floor(canonical_level + log2(sqrt(area) / canonical_scale) + 1e-6)`.
@@ -54,7 +54,15 @@ def multiscale_roi_align(
 
 
 class MultiScaleRoIAlign(nn.Module):
-    """`multiscale_roi_align` of the maps called `featmap_names`, with scales inferred from the images' sizes."""
+    """`multiscale_roi_align` of the maps called `featmap_names`, with scales inferred from the images' sizes.
+
+    The first call infers each scale as the power of two nearest to the map's height over the tallest image's, and keeps
+    them in `scales`. `image_shapes` holds each image's `(height, width)`, in a list, an array or a tensor. Under
+    `torch.compile(fullgraph=True)`, pass a list.
+
+    If maps share a scale, as in torchvision's MobileNet FPN backbones, the pyramid spans fewer levels than it has maps.
+    As in torchvision, the last maps then get no RoIs and a gradient of zeros.
+    """
 
     def __init__(
         self,

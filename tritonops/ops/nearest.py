@@ -32,7 +32,7 @@ def knn(k: int, xyz: Tensor, center_xyz: Tensor | None = None, transposed: bool 
 
 
 def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    """`mmcv.ops.three_nn`: the three nearest sources to each target, as `knn` finds them.
+    """`mmcv.ops.three_nn`: the three nearest sources to each target. They are found as in `knn`.
 
     Args:
         target: `[B, M, 3]`.

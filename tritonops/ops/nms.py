@@ -16,7 +16,9 @@ LABEL_TYPES = (*INTEGERS, *FLOATS, torch.bool, *WIDE_UNSIGNED)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """Visits boxes by falling score and keeps each whose IoU with every kept box is at most `iou_threshold`.
+    """Greedy non-maximum suppression.
+
+    It visits boxes by falling score and keeps each whose IoU with every kept box is at most `iou_threshold`.
 
     Equal scores go to the lowest index, and NaN scores come first. A box that is empty or not finite overlaps nothing.
 
@@ -33,7 +35,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
 
 
 def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """`nms` in which only boxes of the same category suppress each other.
+    """`nms` within each category. Only boxes of the same category suppress each other.
 
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`.
@@ -59,7 +61,7 @@ def nms_padded(
     idxs: Tensor | None = None,
     score_threshold: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`nms` of many images at once, with a fixed output shape and no host sync. It stops at `max_output`.
+    """`nms` of many images, with a fixed output shape. It stops at `max_output`, and makes no host sync.
 
     Args:
         boxes: `[B, N, 4]` as `(x1, y1, x2, y2)`.

@@ -13,10 +13,14 @@ _FORMATS = UPRIGHT_FORMATS + ROTATED_FORMATS
 
 
 def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
-    """Intersection over union of every box of `boxes1` with every box of `boxes2`.
+    """Intersection over union of every pair, upright or rotated.
 
     It is exactly `intersection / (area1 + area2 - intersection)` in IEEE arithmetic, the number that NMS compares
     with its threshold. An empty union gives 0, and a NaN coordinate gives NaN.
+
+    `"xyxyxyxy"` is a rectangle, not any quadrilateral. As in torchvision, the first two corners give its position,
+    direction and width, and the distance from the second to the third gives its height. The fourth gets a gradient of
+    0. Corners that are listed the other way round describe the mirror image across the first edge.
 
     Args:
         boxes1: [..., N, K], of any floating-point or integer type. K is 4, 5 or 8 as `fmt` demands.
@@ -32,7 +36,7 @@ def box_iou(boxes1: Tensor, boxes2: Tensor, fmt: str = "xyxy") -> Tensor:
 
 
 def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
-    """IoU less the fraction of the pair's enclosing box that neither box covers.
+    """IoU less the uncovered fraction of the pair's enclosing box.
 
     Args:
         boxes1: [..., N, 4] as (x1, y1, x2, y2).
@@ -45,7 +49,9 @@ def generalized_box_iou(boxes1: Tensor, boxes2: Tensor) -> Tensor:
 
 
 def distance_box_iou(boxes1: Tensor, boxes2: Tensor, eps: float = 1e-7) -> Tensor:
-    """IoU less the squared distance of the centres over the squared diagonal of the pair's enclosing box.
+    """IoU less a penalty for the distance between the centres.
+
+    The penalty is the squared distance over the squared diagonal of the pair's enclosing box.
 
     Args:
         boxes1: [..., N, 4] as (x1, y1, x2, y2).

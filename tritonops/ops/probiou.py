@@ -10,7 +10,11 @@ from tritonops.ops._two_sets import differentiate_each_set, empty_matrix
 
 
 def probiou(boxes1: Tensor, boxes2: Tensor, *, aligned: bool = False, eps: float = 1e-7) -> Tensor:
-    """One less the Hellinger distance between the Gaussians that have the boxes' centres and covariances.
+    """The overlap of rotated boxes, taken as Gaussians.
+
+    It is one less the Hellinger distance between the Gaussians that have the boxes' centres and covariances:
+    Ultralytics' `batch_probiou`, or its `probiou` if aligned. A box with itself gives `1 - sqrt(2 * eps)`, and a box
+    that isn't finite gives NaN. The sign of a side doesn't matter, and sides must be under 1e9.
 
     Args:
         boxes1: `[..., N, 5]` as `(cx, cy, w, h, radians)`, of any floating-point or integer type. The angle turns the

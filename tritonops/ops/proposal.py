@@ -37,9 +37,15 @@ def multi_proposal(
     output_score: bool = False,
     iou_loss: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """MXNet's `contrib.MultiProposal`: anchors, decoding, clipping, top-k, NMS and padding, with no host sync.
+    """MXNet's `contrib.MultiProposal`: region proposals from one map. It makes no host sync.
 
-    There are `A = len(ratios) * len(scales)` anchors on each cell, scales varying fastest.
+    Every anchor is decoded and clipped to its image. Boxes include their last pixel, so a side is `x2 - x1 + 1`. A box
+    on a cell beyond its image gets the score -1. So does a small box, which also grows by half of the least size on
+    every side. The best boxes then go through NMS, and those with the score -1 come out if too few others survive.
+
+    There are `A = len(ratios) * len(scales)` anchors on each cell, scales varying fastest, and at most 256. An anchor
+    whose score, deltas or decoded box aren't finite gives no proposal, and an image with no other anchor gets
+    boxes of zeros with the score -1.
 
     Args:
         cls_prob: `[B, 2A, H, W]`. The score of anchor `a` is channel `A + a`.

@@ -31,7 +31,9 @@ fx.wrap("ps_roi_align")
 def ps_roi_pool(
     input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: int | Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    """The mean of each bin's cells, in that bin's own channels, with the RoI's corners rounded to whole cells.
+    """Position-sensitive pooling of whole cells.
+
+    Each bin is the mean of its cells in that bin's own channels, with the RoI's corners rounded to whole cells.
 
     A bin without cells gives 0. As in torchvision, no bin holds the map's last row or column.
 
@@ -55,7 +57,9 @@ def ps_roi_align(
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
 ) -> Tensor:
-    """The mean of a grid of bilinear samples in each bin, in that bin's own channels. Cell centres are at k + 0.5.
+    """Position-sensitive pooling of bilinear samples.
+
+    Each bin is the mean of a grid of samples in that bin's own channels. Cell centres are at k + 0.5.
 
     Args:
         input: [N, D * height * width, H, W], as for `ps_roi_pool`.
@@ -108,7 +112,9 @@ def deformable_psroi_pooling(
     trans_std: float = 0.0,
     no_trans: bool = False,
 ) -> Tensor:
-    """MXNet's `DeformablePSROIPooling`: each bin is shifted, and averages those of its samples that are on the map.
+    """MXNet's `DeformablePSROIPooling`: position-sensitive pooling with shifted bins.
+
+    Each bin averages those of its samples that are on the map.
 
     Args:
         data: [N, output_dim * G * G, H, W], as for `psroi_pooling`.

@@ -20,7 +20,9 @@ from tritonops.ops.nms import (
 
 
 def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False) -> Tensor:
-    """`mmcv.ops.box_iou_quadri`. A quadrilateral may be concave. One without area gives 0, and one not finite NaN.
+    """`mmcv.ops.box_iou_quadri`: the IoU or IoF of quadrilaterals.
+
+    A quadrilateral may be concave. One without area gives 0, and one that isn't finite NaN.
 
     Args:
         bboxes1: `[N, 8]`.
@@ -40,7 +42,9 @@ def box_iou_quadri(bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned:
 
 
 def points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
-    """`mmcv.ops.points_in_polygons`. A point on an outline is outside, and so is all that isn't finite.
+    """`mmcv.ops.points_in_polygons`: which quadrilaterals hold each point.
+
+    A point on an outline is outside, and so is all that isn't finite.
 
     Args:
         points: `[N, 2]` as `(x, y)`.
@@ -57,7 +61,10 @@ def points_in_polygons(points: Tensor, polygons: Tensor) -> Tensor:
 def nms_quadri(
     dets: Tensor, scores: Tensor, iou_threshold: float, labels: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`mmcv.ops.nms_quadri`: `nms_rotated` of `dets` `[N, 8]`, by `box_iou_quadri`. It gives `[M, 9]` and `[M]`."""
+    """`mmcv.ops.nms_quadri`: greedy NMS by `box_iou_quadri`.
+
+    It is as `nms_rotated`, but takes `dets` `[N, 8]`, and gives `[M, 9]` and `[M]`.
+    """
     dets = checked_dets(dets, scores, labels, 8)
     return detections(select_quadrilaterals, dets, scores, labels, -1, iou_threshold, numbers=8)
 

@@ -28,10 +28,13 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
-    """Cuts each box into a grid of bins, and averages bilinear samples of `input` in each, as in Mask R-CNN.
+    """Averages bilinear samples in each bin of each RoI. This is the pooling of Mask R-CNN.
 
     A box with a negative image index is padding and gives zeros. One with an index past the batch or non-finite
     coordinates gives NaN. Neither adds to the gradient, which repeats bit for bit.
+
+    A list of boxes must not be longer than the batch. For `torch.fx.symbolic_trace`, import this function by name and
+    add `torch.fx.wrap("roi_align")` to that file.
 
     Args:
         input: [N, C, H, W], of any floating-point type and layout.

@@ -23,10 +23,12 @@ def roi_align(
     pool_mode: str = "avg",
     aligned: bool = True,
 ) -> Tensor:
-    """`mmcv.ops.roi_align`: `tritonops.roi_align` of `rois` `[K, 5]`, aligned by default.
+    """`mmcv.ops.roi_align`: `tritonops.roi_align`, aligned by default. `rois` are `[K, 5]`.
 
     With `pool_mode="max"` a bin gives its largest sample, not their mean. Of equal ones the first in reading order gets
     the gradient, NaN never wins, and a bin without samples gives 0.
+
+    The maximum takes up to 2**26 bins a RoI. A sample more than a cell off the map is 0.
     """
     check_pool_mode(pool_mode)
     rois = checked_map_and_rois(input, rois, 5)

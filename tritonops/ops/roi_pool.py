@@ -23,7 +23,7 @@ fx.wrap("roi_pool")  # a traced module records the call, since its checks need r
 def roi_pool(
     input: Tensor, boxes: Tensor | Sequence[Tensor], output_size: int | Sequence[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    """The maximum of each bin of each RoI, with the RoI's corners rounded to whole cells.
+    """The maximum of each bin of each RoI. The RoI's corners are rounded to whole cells.
 
     A bin without cells gives 0. Of equal maxima the first in reading order gets the gradient, and NaN never wins.
 

@@ -24,7 +24,9 @@ from tritonops.ops.nms import rotated_nms
 def box_iou_rotated(
     bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, clockwise: bool = True
 ) -> Tensor:
-    """`mmcv.ops.box_iou_rotated`. A box without a positive width and height gives 0, and one that isn't finite NaN.
+    """`mmcv.ops.box_iou_rotated`: the IoU or IoF of rotated boxes, in radians.
+
+    A box without a positive width and height gives 0, and one that isn't finite NaN.
 
     Args:
         bboxes1: `[N, 5]` as `(cx, cy, w, h, angle)`, in radians.
@@ -47,7 +49,7 @@ def box_iou_rotated(
 
 
 def diff_iou_rotated_2d(box1: Tensor, box2: Tensor) -> Tensor:
-    """`mmcv.ops.diff_iou_rotated_2d`: the IoU of each box with its partner, for a loss.
+    """`mmcv.ops.diff_iou_rotated_2d`: the IoU of rotated partners, for a loss.
 
     Args:
         box1: `[B, N, 5]` as `(cx, cy, w, h, angle)`, in radians and clockwise in the image.

@@ -34,10 +34,14 @@ def rpn_proposals(
     score_threshold: float = 0.0,
     min_size: float = 1e-3,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """torchvision's box decoding and `RegionProposalNetwork.filter_proposals` for a whole batch, with no host sync.
+    """Region proposals from a feature pyramid.
+
+    It is torchvision's box decoding and `RegionProposalNetwork.filter_proposals` for a whole batch, with no host sync.
 
     Each level's best anchors are decoded, clipped and filtered, and go through NMS within their level. They are
     ordered by logit, and equal logits by index. An anchor whose logit or deltas aren't finite gives no proposal.
+
+    There may be up to 32 levels.
 
     Args:
         objectness: `[B, N]` logits.

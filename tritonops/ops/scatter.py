@@ -12,9 +12,12 @@ from tritonops._core.wrapper import operator, unknown_size
 
 
 def dynamic_scatter(feats: Tensor, coors: Tensor, reduce_type: str = "max") -> tuple[Tensor, Tensor]:
-    """`mmcv.ops.dynamic_scatter`: reduces the features of the points that have the same coordinates.
+    """`mmcv.ops.dynamic_scatter`: reduces the features of each voxel's points. Those have the same coordinates.
 
     Of equal maxima the first point gets the gradient, and NaN never wins. Both passes repeat bit for bit.
+
+    A voxel that has only NaN has the maximum `-inf`. A sum or a mean is finite whenever the result fits its type, even
+    if a partial sum doesn't. It makes one host sync, and a second if a coordinate needs more than `63 // D` bits.
 
     Args:
         feats: `[N, C]`, of any floating-point type.

@@ -87,6 +87,9 @@ def soft_nms(
 ) -> tuple[Boxes, Boxes]:
     """`mmcv.ops.soft_nms`: each selected box lowers the scores of those it overlaps. It makes one host sync.
 
+    As in MMCV, the first box is never tested against `min_score`. In MMCV's `batched_nms` that is the first box of all,
+    not of each category.
+
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
         scores: `[N]`.

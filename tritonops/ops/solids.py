@@ -26,6 +26,8 @@ def boxes_overlap_bev(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
 def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
     """`mmcv.ops.boxes_iou3d`: the IoU of each two boxes' volumes.
 
+    A box without a positive dz gives 0 here, but its footprint still counts in `boxes_overlap_bev` and `nms3d`.
+
     Args:
         boxes_a: `[N, 7]`, whose z is their centre. A box without positive sides gives 0, and one that isn't finite NaN.
         boxes_b: `[M, 7]`.
@@ -37,7 +39,9 @@ def boxes_iou3d(boxes_a: Tensor, boxes_b: Tensor) -> Tensor:
 
 
 def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
-    """`mmcv.ops.diff_iou_rotated_3d`: the IoU of each box with its partner, for a loss.
+    """`mmcv.ops.diff_iou_rotated_3d`: the IoU of 3D partners, for a loss.
+
+    In the gradient, a face that lies on a face of the other box counts half.
 
     Args:
         box3d1: `[B, N, 7]`, whose z is their centre. Further numbers, such as a velocity, are passed over.
@@ -54,7 +58,7 @@ def diff_iou_rotated_3d(box3d1: Tensor, box3d2: Tensor) -> Tensor:
 
 
 def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
-    """`mmcv.ops.nms3d`: `nms_rotated` of the boxes seen from above, so z and dz play no part. It makes one host sync.
+    """`mmcv.ops.nms3d`: `nms_rotated` of 3D boxes seen from above. It ignores z and dz, and makes one host sync.
 
     Args:
         boxes: `[N, 7]`.
@@ -93,7 +97,10 @@ def points_in_boxes_part(points: Tensor, boxes: Tensor) -> Tensor:
 
 
 def points_in_boxes_all(points: Tensor, boxes: Tensor) -> Tensor:
-    """`mmcv.ops.points_in_boxes_all`: as `points_in_boxes_part`, but int32 `[B, M, T]`, 1 where a box holds a point."""
+    """`mmcv.ops.points_in_boxes_all`: all the boxes that hold each point.
+
+    It is as `points_in_boxes_part`, but gives int32 `[B, M, T]`, which is 1 where a box holds a point.
+    """
     return _containment(points, boxes, first_only=False)
 
 

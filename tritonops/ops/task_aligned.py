@@ -40,11 +40,15 @@ def task_aligned_assign(
     min_side: float = 16.0,
     eps: float = 1e-9,
 ) -> Assignment:
-    """Ultralytics' `TaskAlignedAssigner`, upright or rotated, with no objects x anchors tensor and no host sync.
+    """Ultralytics' `TaskAlignedAssigner`, upright or rotated. It needs no objects x anchors tensor and no host sync.
 
     Each object chooses, among the anchors inside it, the `topk` of the highest metric `score ** alpha * IoU ** beta`.
     An anchor that several choose goes to the object around it that it overlaps most. Ties go to the lowest index, and
     a metric of 0 is never chosen.
+
+    Those overlaps are compared in float32. An anchor's score for its object's class is its metric, scaled so that
+    the object's highest metric becomes its highest IoU. A background anchor has scores of 0, and the label, box and
+    index of its image's first object. With `G = 0` its label is `classes`.
 
     Args:
         pd_scores: `[B, A, classes]`, probabilities.

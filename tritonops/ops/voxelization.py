@@ -21,10 +21,15 @@ def voxelization(
     max_voxels: int = 20000,
     deterministic: bool = True,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    """`mmcv.ops.voxelization`: groups points by the cell of a grid that each lies in.
+    """`mmcv.ops.voxelization`: groups points by their cell of a grid.
 
     Voxels come in the order of their first points, and the points of each in input order. A point that is off the grid,
     or whose position isn't finite, belongs to no voxel. There is no gradient.
+
+    `voxel_size` and `coors_range` are rounded to float32. An axis has `(max - min) / size` cells, computed in float32
+    and rounded to the nearest integer, halves up, so the grid may end up to half a cell from `max`. The limit is
+    2,000,000 cells an axis. A point's cell is `floor((x - min) / size)`, in float64 for float64 points and otherwise in
+    float32.
 
     Args:
         points: `[N, C]` as `(x, y, z, ...)`.

@@ -31,7 +31,7 @@ def non_max_suppression(
     end2end: bool = False,
     return_idxs: bool = False,
 ) -> list[Tensor] | tuple[list[Tensor], list[Tensor]]:
-    """Turns a YOLO head's output into detections, with one host sync for the whole batch.
+    """Turns a YOLO head's output into detections. It makes one host sync for the whole batch.
 
     Args:
         prediction: `[B, 4 + nc + extra, N]`: `(cx, cy, w, h)`, class scores, then channels to pass on. Of a list or

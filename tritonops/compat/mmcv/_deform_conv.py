@@ -45,7 +45,7 @@ def modulated_deform_conv2d(
     groups: int = 1,
     deform_groups: int = 1,
 ) -> Tensor:
-    """`mmcv.ops.modulated_deform_conv2d`: `deform_conv2d` with a mask and a bias."""
+    """`mmcv.ops.modulated_deform_conv2d`: MMCV's `deform_conv2d` with a mask and a bias."""
     check_tensor("mask", mask, ..., dtypes=FLOATS)
     steps = stride, padding, dilation
     return strict_deform_conv2d(*checked_arguments(input, offset, weight, bias, mask, steps, groups, deform_groups))

@@ -24,7 +24,7 @@ from tritonops.ops.soft_nms import select_softly, soft_nms
 def nms(
     boxes: Boxes, scores: Boxes, iou_threshold: float, offset: int = 0, score_threshold: float = 0, max_num: int = -1
 ) -> tuple[Boxes, Boxes]:
-    """`mmcv.ops.nms`. It makes one host sync.
+    """`mmcv.ops.nms`: greedy NMS that also returns the kept boxes. It makes one host sync.
 
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
@@ -43,7 +43,7 @@ def nms(
 def batched_nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, nms_cfg: Mapping[str, Any] | None, class_agnostic: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`mmcv.ops.batched_nms`: one of the other kinds of NMS, in which only boxes of one category act on each other.
+    """`mmcv.ops.batched_nms`: one of MMCV's kinds of NMS, within each category.
 
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`, or as `nms_rotated` or `nms_quadri` takes them.

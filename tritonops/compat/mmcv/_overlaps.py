@@ -11,7 +11,7 @@ from tritonops.ops.overlap import box_overlap
 def bbox_overlaps(
     bboxes1: Tensor, bboxes2: Tensor, mode: str = "iou", aligned: bool = False, offset: int = 0
 ) -> Tensor:
-    """`mmcv.ops.bbox_overlaps`. Where there is no area to divide by, it gives 0.
+    """`mmcv.ops.bbox_overlaps`: the IoU or IoF of upright boxes. Where there is no area to divide by, it gives 0.
 
     Args:
         bboxes1: `[N, 4]` as `(x1, y1, x2, y2)`.

@@ -15,7 +15,7 @@ from tritonops.ops.roi_pool import unrounded_roi_pool
 
 
 def roi_pool(input: Tensor, rois: Tensor, output_size: int | Sequence[int], spatial_scale: float = 1.0) -> Tensor:
-    """`mmcv.ops.roi_pool`: `tritonops.roi_pool` of `rois` `[K, 5]`, with other bins.
+    """`mmcv.ops.roi_pool`: `tritonops.roi_pool` with MMCV's bins. `rois` are `[K, 5]`.
 
     A RoI reaches from `x1 * spatial_scale` to `(x2 + 1) * spatial_scale`, unrounded, and each bin takes every cell that
     it touches. A RoI without a positive width and height gives zeros.

@@ -12,7 +12,11 @@ from tritonops.ops.voxelization import checked_grid, voxelization
 
 
 class Voxelization(nn.Module):
-    """`voxelization` as a module. `max_voxels` may be a pair: for training, and for evaluation."""
+    """`voxelization` as a module. `max_voxels` may be a pair: for training, and for evaluation.
+
+    `grid_size` and `pcd_shape` are MMCV's, which round halves to even: a range of 2.5 cells has a `grid_size` of 2, and
+    points in 3 cells.
+    """
 
     def __init__(
         self,
