@@ -1,35 +1,54 @@
 """What the docs state about the code is true, where a program can tell."""
 
 import re
+from collections import Counter
 
 import pytest
-import torch
 
 import tritonops
 from tests.support.fresh_process import ROOT
-from tritonops._cases import TABLE
+from tools import api_index
+from tritonops._cases import FAMILIES
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
-API = (ROOT / "docs/operators/README.md").read_text(encoding="utf-8")
+API = api_index.PAGE.read_text(encoding="utf-8")
+DOMAINS = sorted({family.partition(".")[0] for family in FAMILIES})
 
 
-def test_the_api_table_is_the_case_table():
-    rows = re.findall(r"^\| \[`([\w.]+)`\]\S+( \*)? \|.*\| (.*) \| (.*) \| (\d) \|$", API, re.M)
-    assert sorted(name for name, *_ in rows) == sorted(entry.name for entry in TABLE)
-    assert {name: facts for name, *facts in rows} == {
-        entry.name: [
-            "" if entry.has_kernel else " *",
-            "floats, integers" if torch.int64 in entry.dtypes else "floats",
-            ", ".join(f"`{name}`" for name in entry.differentiable) or "none",
-            str(entry.syncs),
-        ]
-        for entry in TABLE
-    }
+def test_the_api_index_is_in_step_with_the_code():
+    assert api_index.text() == API, "run `make api`"
 
 
-def test_every_public_name_is_on_the_api_page():
-    modules = [tritonops, *(getattr(tritonops.compat, name) for name in tritonops.compat.__all__)]
-    assert [name for module in modules for name in module.__all__ if not re.search(rf"[`.]{name}\b", API)] == []
+def test_the_api_index_lists_every_public_name_once():
+    functions_and_tools = "".join(re.findall(r"^\|([^|]*)\|", API, re.M))
+    modules = API.partition("## Modules")[2].partition("##")[0]
+    listed = Counter(re.findall(r"`([\w.]+)`", functions_and_tools + modules))
+    public = Counter(tritonops.__all__)
+    for library in tritonops.compat.__all__:
+        module = getattr(tritonops.compat, library)
+        own = (name for name in module.__all__ if getattr(module, name) is not getattr(tritonops, name, None))
+        public.update(f"compat.{library}.{name}" for name in own)
+    assert listed == public
+
+
+def test_every_summary_says_more_than_a_name():
+    summaries = {name: api_index.summary(value) for name, value in api_index.public_names().items()}
+    assert [name for name, summary in summaries.items() if len(summary.split()) < 3] == []
+
+
+def test_there_is_one_operator_page_for_each_domain():
+    assert sorted(page.stem for page in api_index.PAGE.parent.iterdir() if page != api_index.PAGE) == DOMAINS
+
+
+@pytest.mark.parametrize("domain", DOMAINS)
+def test_the_examples_of_an_operator_page_run(domain):
+    page = api_index.PAGE.with_name(f"{domain}.md")
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    assert any("assert " in block for block in blocks)
+    namespace = {}
+    with tritonops.backend("reference"):
+        for number, block in enumerate(blocks, 1):
+            exec(compile(block, f"{page.name}, block {number}", "exec"), namespace)
 
 
 def anchors(page):
