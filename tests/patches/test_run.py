@@ -49,7 +49,7 @@ def test_on_windows_it_waits_for_the_script(tmp_path):
     (tmp_path / "a script.py").write_text(
         "import os, sys; print(sys.argv[1:], 'TRITONOPS_RUN' in os.environ); sys.exit(7)"
     )
-    prelude = "import os, sys; from tritonops.compat import _run; sys.platform, os.execve = 'win32', None"
+    prelude = "import os, sys; from tritonops.patches import _run; sys.platform, os.execve = 'win32', None"
     done = run_python(
         "-c", f"{prelude}; _run._python_options = list; _run.start(sys.argv[1:], None)", tmp_path / "a script.py", "a b"
     )

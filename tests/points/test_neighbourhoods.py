@@ -1,5 +1,6 @@
 """Farthest sampling, ball query and nearest points: by hand, and against definitions in torch."""
 
+import functools
 import tracemalloc
 
 import pytest
@@ -11,6 +12,7 @@ from tritonops._cases.inputs import spoiled
 from tritonops._cases.points.clouds import counts, lattice, room
 from tritonops.compat import mmcv
 from tritonops.patches.mmcv import _mmdet3d
+from tritonops.patches.mmcv._habits import as_known_caller
 
 
 def line(*xs):
@@ -115,17 +117,19 @@ def test_nearest_around_the_blocks(route, count, k):
     assert route(mmcv.knn, k, points, centres).tolist() == expected.tolist()
 
 
-def test_only_the_patch_reads_wide_points_as_mmcv_does():
+def test_only_known_callers_get_wide_points_read_as_mmcv_does():
     points = room(2, 5)
     wide = torch.cat([points, room(2, 5) + 9]).view(2, 5, 6).mT.contiguous().mT
+    knn, three_nn = (functools.partial(as_known_caller, function) for function in (_mmdet3d.knn, _mmdet3d.three_nn))
     for centres in None, wide, points:
-        assert torch.equal(_mmdet3d.knn(2, wide, centres), mmcv.knn(2, points))
-    assert torch.equal(_mmdet3d.knn(2, points.mT, None, True), mmcv.knn(2, points))
-    assert all(map(torch.equal, _mmdet3d.three_nn(wide, wide), mmcv.three_nn(points, points)))
-    with pytest.raises(ValueError, match="xyz must have shape"):
-        mmcv.knn(2, wide)
+        assert torch.equal(knn(2, wide, centres), mmcv.knn(2, points))
+    assert torch.equal(knn(2, points.mT, None, True), mmcv.knn(2, points))
+    assert all(map(torch.equal, three_nn(wide, wide), mmcv.three_nn(points, points)))
+    for other_caller in mmcv.knn, _mmdet3d.knn:
+        with pytest.raises(ValueError, match="xyz must have shape"):
+            other_caller(2, wide)
     with pytest.raises(ValueError, match="source must have shape"):
-        _mmdet3d.three_nn(wide, wide[..., :2])
+        three_nn(wide, wide[..., :2])
 
 
 def test_an_empty_cloud_gives_indices_that_read_zeros(route):

@@ -105,7 +105,7 @@ def test_a_passing_run_without_pytest_benchmark(tmp_path):
 
 
 def test_the_first_pass_is_on_disk_before_the_long_stages_start(tmp_path, monkeypatch):
-    sample, seen = results.load(ROOT / "bench/formats/version-1.json"), []
+    sample, seen = results.load(ROOT / "tests/formats/benchmarks-v1.json"), []
 
     def on_disk():
         return results.load(next(tmp_path.glob("*.json")))
