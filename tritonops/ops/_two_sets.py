@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
 from tritonops._core.wrapper import Operator
+from tritonops.ops._gradients import saving_first
 
 
 def empty_matrix(boxes1: Tensor, boxes2: Tensor) -> Tensor:
@@ -29,10 +30,6 @@ def differentiate_each_set(
     dimensions and rounded to its type. `exchanged(grad, *options)` gives those arguments with the sets exchanged.
     """
 
-    def save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.options = inputs[2:]
-
     def gradient(boxes: Tensor, others: Tensor, grad: Tensor, *options: Any) -> Tensor:
         return backward(grad, boxes, others, *options).sum_to_size(boxes.shape).to(boxes.dtype)
 
@@ -43,4 +40,4 @@ def differentiate_each_set(
             gradient(boxes2, boxes1, *exchanged(grad, *ctx.options)) if ctx.needs_input_grad[1] else None,
         )
 
-    forward.register_autograd(differentiate, save)
+    forward.register_autograd(differentiate, saving_first(2))

@@ -1,8 +1,7 @@
 """Multi-scale deformable attention, the core of Deformable DETR and its successors."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from tritonops._core.sizes import differ, unusual
 from tritonops._core.wrapper import operator
 from tritonops.kernels.deformable.outputs import AttentionGradients, empty_attention_output
 from tritonops.ops import _onnx
+from tritonops.ops._gradients import differentiate_wanted
 
 MAX_COUNT = 2**30  # of one image's cells or queries, which the kernels count in 32 bits
 
@@ -175,16 +175,5 @@ def _empty_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Atten
     return first, second, third
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _differentiate(backward: Callable[..., AttentionGradients], ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (value, shapes, starts, locations, weights), needed = ctx.saved_tensors, ctx.needs_input_grad
-    wanted = [needed[0], needed[3], needed[4]]
-    first, second, third = backward(grad, value, shapes, starts, locations, weights, wanted)
-    return first if needed[0] else None, None, None, second if needed[3] else None, third if needed[4] else None
-
-
-_ms_deform_attn.register_autograd(partial(_differentiate, _ms_deform_attn_backward), _save_inputs)
-strict_ms_deform_attn.register_autograd(partial(_differentiate, strict_ms_deform_attn_backward), _save_inputs)
+differentiate_wanted(_ms_deform_attn, _ms_deform_attn_backward, (0, 3, 4))
+differentiate_wanted(strict_ms_deform_attn, strict_ms_deform_attn_backward, (0, 3, 4))

@@ -1,7 +1,6 @@
 """Content-aware upsampling."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +9,7 @@ from tritonops._core.dtypes import FLOATS
 from tritonops._core.outputs import empty_gradient, empty_map_gradient
 from tritonops._core.sizes import differ
 from tritonops._core.wrapper import operator
+from tritonops.ops._gradients import differentiate_wanted
 from tritonops.ops._rois import check_pooled_features
 
 MAX_FACTOR = 2**10  # of a mask's side and of the scale, whose squares the kernels count in 32 bits
@@ -75,15 +75,4 @@ def carafe_backward(
     return empty_map_gradient(features, wanted[0]), empty_gradient(masks, wanted[1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (features, masks), (side, groups, scale), wanted = ctx.saved_tensors, ctx.options, list(ctx.needs_input_grad[:2])
-    gradients = carafe_backward(grad, features, masks, side, groups, scale, wanted)
-    return tuple(gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True))
-
-
-_carafe.register_autograd(_differentiate, _save)
+differentiate_wanted(_carafe, carafe_backward, (0, 1))

@@ -1,8 +1,7 @@
 """Deformable convolution, versions 1 and 2."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from tritonops.kernels.deformable.outputs import (
     group_count,
 )
 from tritonops.ops import _onnx
+from tritonops.ops._gradients import differentiate_wanted
 from tritonops.ops._rois import check_features
 
 MAX_SIDE = 2**30 - 1  # a position plus a clamped offset then fits in 32 bits
@@ -208,18 +208,5 @@ def strict_deform_conv2d_backward(
     return empty_deform_conv_gradients((input, offset, weight, bias, mask), wanted)
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _differentiate(backward: Callable[..., DeformConvGradients], ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    input, offset, weight, bias, mask = ctx.saved_tensors
-    stride, padding, dilation = ctx.options
-    wanted = list(ctx.needs_input_grad[:5])
-    gradients = backward(grad, input, offset, weight, bias, mask, stride, padding, dilation, wanted)
-    return [gradient if needed else None for gradient, needed in zip(gradients, wanted, strict=True)]
-
-
-_deform_conv2d.register_autograd(partial(_differentiate, _deform_conv2d_backward), _save_inputs)
-strict_deform_conv2d.register_autograd(partial(_differentiate, strict_deform_conv2d_backward), _save_inputs)
+differentiate_wanted(_deform_conv2d, _deform_conv2d_backward, range(5))
+differentiate_wanted(strict_deform_conv2d, strict_deform_conv2d_backward, range(5))

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -10,6 +9,7 @@ from tritonops._core.checks import check_tensor, checked_float
 from tritonops._core.dtypes import FLOATS
 from tritonops._core.outputs import empty_gradient, empty_map_gradient
 from tritonops._core.wrapper import operator
+from tritonops.ops._gradients import differentiate_wanted
 from tritonops.ops._rois import checked_bins, checked_map_and_rois, checked_sampling_ratio, checked_scale
 from tritonops.ops.roi_align_max import roi_align
 
@@ -81,16 +81,4 @@ def deform_roi_pool_backward(
     return empty_map_gradient(input, wanted[0]), empty_gradient(offset, wanted[1])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:]
-
-
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (input, rois, offset), wanted = ctx.saved_tensors, [ctx.needs_input_grad[0], ctx.needs_input_grad[2]]
-    scale, sampling_ratio, gamma = ctx.options
-    input_grad, offset_grad = deform_roi_pool_backward(grad, input, rois, offset, scale, sampling_ratio, gamma, wanted)
-    return input_grad if wanted[0] else None, None, offset_grad if wanted[1] else None
-
-
-_deform_roi_pool.register_autograd(_differentiate, _save)
+differentiate_wanted(_deform_roi_pool, deform_roi_pool_backward, (0, 2))

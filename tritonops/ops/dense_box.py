@@ -9,6 +9,7 @@ from tritonops._core.checks import check_tensor, checked_float, detached
 from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops._core.sizes import unusual
 from tritonops._core.wrapper import operator
+from tritonops.ops._gradients import saving_first
 
 
 def dense_box_loss(
@@ -93,11 +94,6 @@ def _dense_box_loss_backward(
     return pred_bboxes.new_empty(pred_bboxes.shape), of_logits
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], _output: Any) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
 def _differentiate(ctx: Any, grad: Tensor, dfl_grad: Tensor) -> tuple[Tensor | None, ...]:
     (boxes, targets, weights, logits, points), needed = ctx.saved_tensors, ctx.needs_input_grad
     if not needed[3]:
@@ -108,4 +104,4 @@ def _differentiate(ctx: Any, grad: Tensor, dfl_grad: Tensor) -> tuple[Tensor | N
     return of_boxes if needed[0] else None, None, None, of_logits if needed[3] else None
 
 
-_dense_box_loss.register_autograd(_differentiate, _save)
+_dense_box_loss.register_autograd(_differentiate, saving_first(5))

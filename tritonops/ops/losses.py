@@ -10,6 +10,7 @@ from tritonops._core.checks import check_broadcast, check_choice, check_tensor, 
 from tritonops._core.dtypes import FLOATS, INTEGERS, compute_dtype
 from tritonops._core.wrapper import operator
 from tritonops.ops import _onnx
+from tritonops.ops._gradients import saving_first
 
 REDUCTIONS = ("none", "mean", "sum")
 _TARGET_TYPES = (*FLOATS, *INTEGERS, torch.bool)
@@ -106,13 +107,8 @@ def _box_loss_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: str
     return boxes.new_empty(boxes.shape)
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.options = inputs[2:4]
-
-
 def _differentiate_focal(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (inputs, targets), (alpha, gamma), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+    (inputs, targets), (alpha, gamma, _), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
     return (
         focal_loss_backward(grad, inputs, targets, alpha, gamma, False) if needed[0] else None,
         focal_loss_backward(grad, inputs, targets, alpha, gamma, True) if needed[1] else None,
@@ -120,12 +116,12 @@ def _differentiate_focal(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor 
 
 
 def _differentiate_boxes(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    (boxes1, boxes2), (measure, eps), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
+    (boxes1, boxes2), (measure, eps, _), needed = ctx.saved_tensors, ctx.options, ctx.needs_input_grad
     return (
         _box_loss_backward(grad, boxes1, boxes2, measure, eps) if needed[0] else None,
         _box_loss_backward(grad, boxes2, boxes1, measure, eps) if needed[1] else None,
     )
 
 
-_focal_loss.register_autograd(_differentiate_focal, _save_inputs)
-_box_loss.register_autograd(_differentiate_boxes, _save_inputs)
+_focal_loss.register_autograd(_differentiate_focal, saving_first(2))
+_box_loss.register_autograd(_differentiate_boxes, saving_first(2))

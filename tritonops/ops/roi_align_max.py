@@ -1,14 +1,14 @@
 """MMCV's RoIAlign, which may take the largest of a bin's samples."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from tritonops._core.checks import check_choice
-from tritonops._core.outputs import empty_features, is_channels_last
+from tritonops._core.outputs import empty_features
 from tritonops._core.wrapper import operator
 from tritonops.kernels.roi.outputs import empty_roi_align_max_outputs
+from tritonops.ops._gradients import differentiate_maxima
 from tritonops.ops._rois import checked_bins, checked_map_and_rois, checked_scale
 from tritonops.ops.roi_align import checked_sampling
 from tritonops.ops.roi_align import roi_align as mean_roi_align
@@ -57,16 +57,4 @@ def roi_align_max_backward(
     return empty_features(grad, shape, channels_last)
 
 
-def _save_winners(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input, rois = inputs[:2]
-    ctx.save_for_backward(rois, output[1])
-    ctx.options = input.shape, is_channels_last(input), *inputs[4:]
-    ctx.set_materialize_grads(False)  # or autograd fills a gradient for the winners with zeros
-
-
-def _differentiate(ctx: Any, grad: Tensor | None, _winners_grad: None) -> tuple[Tensor | None]:
-    rois, winners = ctx.saved_tensors
-    return (None if grad is None else roi_align_max_backward(grad, rois, winners, *ctx.options),)
-
-
-roi_align_max.register_autograd(_differentiate, _save_winners)
+differentiate_maxima(roi_align_max, roi_align_max_backward)

@@ -1,15 +1,14 @@
 """RoI max pooling, as in Fast R-CNN."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 from torch import Tensor, fx, nn
 
-from tritonops._core.outputs import empty_features, is_channels_last
+from tritonops._core.outputs import empty_features
 from tritonops._core.wrapper import operator
 from tritonops.kernels.roi.outputs import empty_roi_pool_outputs
 from tritonops.ops import _onnx
+from tritonops.ops._gradients import differentiate_maxima
 from tritonops.ops._rois import (
     check_pooled_features,
     checked_output_size,
@@ -81,19 +80,5 @@ def unrounded_roi_pool_backward(
     return empty_features(grad, shape, channels_last)
 
 
-def _save_argmax(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input, boxes, _, _, scale = inputs
-    ctx.save_for_backward(boxes, output[1])
-    ctx.options = input.shape, is_channels_last(input), scale
-    ctx.set_materialize_grads(False)  # or autograd fills a gradient for argmax with zeros
-
-
-def _differentiate(
-    backward: Callable[..., Tensor], ctx: Any, grad: Tensor | None, _argmax_grad: None
-) -> tuple[Tensor | None]:
-    boxes, argmax = ctx.saved_tensors
-    return (None if grad is None else backward(grad, boxes, argmax, *ctx.options),)
-
-
-_roi_pool.register_autograd(partial(_differentiate, _roi_pool_backward), _save_argmax)
-unrounded_roi_pool.register_autograd(partial(_differentiate, unrounded_roi_pool_backward), _save_argmax)
+differentiate_maxima(_roi_pool, _roi_pool_backward)
+differentiate_maxima(unrounded_roi_pool, unrounded_roi_pool_backward)
