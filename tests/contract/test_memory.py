@@ -54,3 +54,8 @@ def test_unpadding(sizes, shape, needs_gradient):
     )
     assert all(image.requires_grad == needs_gradient for image in images)
     assert_holds_little(images)
+    if needs_gradient and sizes:
+        (gradient,) = torch.autograd.grad(torch.cat(images).sum(), padded)
+        assert all(
+            image[:size].eq(1).all() and not image[size:].any() for image, size in zip(gradient, sizes, strict=True)
+        )

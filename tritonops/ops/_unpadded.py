@@ -10,7 +10,9 @@ def unpadded(padded: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     """`padded[image, :size]` for each image. They are copies, so one that is kept or saved doesn't hold the batch."""
     _, width, *row = padded.shape
     rows = padded.flatten(0, 1)
-    if len(sizes) <= 2 or padded.requires_grad or torch.compiler.is_compiling():
+    if padded.requires_grad:  # torch 2.11 has no derivative of `narrow_copy`
+        return [rows.narrow(0, image * width, size).clone() for image, size in enumerate(sizes)]
+    if len(sizes) <= 2 or torch.compiler.is_compiling():
         return [rows.narrow_copy(0, image * width, size) for image, size in enumerate(sizes)]
     # On CUDA this is one launch for the batch. It must split all of `rows`, so the padding goes to spare pieces.
     results = [rows.new_empty(size, *row) for size in sizes]
