@@ -12,6 +12,14 @@ from tritonops.diagnostics.agreement import assert_same
 
 BOXES = torch.tensor([[0.0, 0, 4, 4], [2, 2, 4, 4]])
 OTHERS = torch.tensor([[2.0, 0, 6, 4], [3, 3, 3, 3]])
+# For each kind of greedy NMS, a box and one that is far from it.
+APART = {
+    "nms": [[0.1, 0, 4, 4.3], [9, 9, 12, 12]],
+    "nms_rotated": [[0.1, 0, 4, 4.3, 0.7], [19, 19, 2, 2, 0]],
+    "nms_quadri": [[0.1, 0, 4, 0.2, 4.3, 4, 0, 3], [9, 9, 12, 9, 12, 12, 9, 12]],
+    "nms3d": [[0.1, 0, 0, 4, 4.3, 1, 0.7], [19, 19, 0, 2, 2, 1, 0]],
+    "nms3d_normal": [[0.1, 0, 0, 4, 4.3, 1, 0.7], [19, 19, 0, 2, 2, 1, 0]],
+}
 
 
 @pytest.mark.parametrize(
@@ -158,3 +166,36 @@ def test_batched_nms_needs_no_categories_where_it_ignores_them(route):
 def test_boxes_in_space_may_carry_a_velocity(route):
     first, second = torch.tensor([[[[0.0, 0, 0, 4, 2, 2, 0, 5, 6]]], [[[1, 0, 0, 4, 2, 2, 0, 7, 8]]]])
     assert_same(route(mmcv.diff_iou_rotated_3d, first, second), torch.tensor([[0.6]]))
+
+
+def twins_and_another(kind):
+    return torch.tensor(APART[kind])[[0, 0, 1]]
+
+
+@pytest.mark.parametrize("kind", APART)
+@pytest.mark.parametrize(("threshold", "expected"), [(1.1, [1, 2, 0]), (float("inf"), [1, 2, 0]), (-0.1, [1])])
+def test_greedy_nms_takes_any_threshold(route, kind, threshold, expected):
+    kept = route(getattr(mmcv, kind), twins_and_another(kind), torch.tensor([0.1, 0.9, 0.5]), threshold)
+    assert (kept if "3d" in kind else kept[1]).tolist() == expected
+
+
+@pytest.mark.parametrize(("threshold", "groups"), [(1, [[1, 0], [2]]), (1.1, [[1], [2], [0]]), (-0.1, [[1, 2, 0]])])
+def test_nms_that_acts_at_the_threshold_takes_any(route, threshold, groups):
+    boxes, scores = twins_and_another("nms"), torch.tensor([0.1, 0.9, 0.5])
+    matched = route(mmcv.nms_match, torch.cat([boxes, scores[:, None]], 1), threshold)
+    assert [group.tolist() for group in matched] == groups
+    options = {"type": "soft_nms", "method": "naive", "iou_threshold": threshold}
+    assert route(mmcv.batched_nms, boxes, scores, torch.zeros(3), options)[1].tolist() == [group[0] for group in groups]
+
+
+@pytest.mark.parametrize("kind", ["nms", "nms_rotated", "nms_quadri"])
+def test_greedy_nms_takes_integer_scores(route, kind):
+    dets, kept = route(getattr(mmcv, kind), twins_and_another(kind), torch.tensor([1, 9, 5]), 0.5)
+    assert (kept.tolist(), dets[:, -1].tolist()) == ([1, 2], [9, 5])
+
+
+def test_integer_scores_are_sorted_exactly_and_never_decayed():
+    scores = torch.tensor([2**24, 2**24 + 1])
+    assert mmcv.batched_nms(BOXES, scores, torch.zeros(2), None)[1].tolist() == [1, 0]
+    with pytest.raises(TypeError, match="scores must have one of the types"):
+        mmcv.soft_nms(BOXES, scores)

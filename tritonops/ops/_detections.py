@@ -11,10 +11,11 @@ from torch import Tensor
 from tritonops._core.checks import (
     check_one_device,
     check_tensor,
+    checked_float,
     checked_int,
     no_boxes_as,
 )
-from tritonops._core.dtypes import FLOATS, compute_dtype
+from tritonops._core.dtypes import compute_dtype
 from tritonops.ops.nms import (
     LABEL_TYPES,
     MAX_BOXES,
@@ -60,12 +61,26 @@ def detections(
     """Runs `select`, which gives indices and scores, and returns them as MMCV does. A box has that many `numbers`."""
     wants_arrays = isinstance(boxes, np.ndarray)
     boxes, scores = as_tensor("boxes", boxes), as_tensor("scores", scores)
-    check_candidates(boxes, scores, numbers=numbers, score_types=FLOATS)
+    check_candidates(boxes, scores, numbers=numbers)
     max_num = checked_int("max_num", max_num, None)
     indices, selected = select(boxes, scores, idxs, min(max_num, MAX_BOXES) if max_num > 0 else None, *args, **options)
     dtype = compute_dtype(boxes, scores)
     dets = torch.cat([boxes[indices].to(dtype), selected[:, None].to(dtype)], 1)
     return (dets.numpy(force=True), indices.numpy()) if wants_arrays else (dets, indices)
+
+
+def threshold_and_limit(iou_threshold: Any, limit: int | None = None) -> tuple[float, int | None]:
+    """MMCV's greedy NMS takes any threshold. No IoU is above 1, and below 0 the best box suppresses all others."""
+    threshold = checked_float("iou_threshold", iou_threshold)
+    if threshold < 0:
+        return 0.0, 1
+    return 1.0 if threshold > 1 else threshold, limit
+
+
+def reached_threshold(iou_threshold: Any) -> float:
+    """Likewise where an IoU that equals the threshold counts. Every IoU reaches 0, and none reaches 2."""
+    threshold = checked_float("iou_threshold", iou_threshold)
+    return 0.0 if threshold < 0 else 2.0 if threshold > 1 else threshold
 
 
 def as_tensor(name: str, value: Any) -> Any:

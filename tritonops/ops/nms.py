@@ -126,15 +126,18 @@ def greedy_nms(
 def rotated_nms(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None, fmt: str
 ) -> Tensor:
-    """`greedy_nms` of boxes (cx, cy, w, h, radians), whose `fmt` is "clockwise" or "counterclockwise"."""
-    return _nms_rotated(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs, fmt)
+    """`greedy_nms` of boxes (cx, cy, w, h, radians), whose `fmt` is "clockwise" or "counterclockwise".
+
+    The caller has checked `iou_threshold` too.
+    """
+    return _nms_rotated(boxes, scores, iou_threshold, max_output, idxs, fmt)
 
 
 def quadrilateral_nms(
     boxes: Tensor, scores: Tensor, iou_threshold: float, max_output: int | None, idxs: Tensor | None
 ) -> Tensor:
-    """`greedy_nms` of quadrilaterals."""
-    return _nms_quadri(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1), max_output, idxs)
+    """`rotated_nms` of quadrilaterals."""
+    return _nms_quadri(boxes, scores, iou_threshold, max_output, idxs)
 
 
 @operator("nms.nms", "N 8, N, N", kind="nms", syncs=True)

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from tritonops._core.checks import (
     check_tensor,
-    checked_float,
     detached,
     no_boxes_as,
 )
 from tritonops._core.dtypes import FLOATS
 from tritonops._core.wrapper import operator
-from tritonops.ops._detections import Boxes, as_tensor
+from tritonops.ops._detections import Boxes, as_tensor, reached_threshold
 from tritonops.ops.nms import check_candidate_count
 
 
@@ -23,7 +22,7 @@ def nms_match(dets: Boxes, iou_threshold: float) -> list[Boxes]:
 
     Args:
         dets: `[N, 5]` as `(x1, y1, x2, y2, score)`. If it is a NumPy array, so are the results.
-        iou_threshold: in [0, 1]. As in MMCV, an IoU of at least this is a match.
+        iou_threshold: as in MMCV, an IoU of at least this is a match.
 
     Returns:
         The int64 indices of each group by falling score, and the groups by the falling score of their first.
@@ -32,7 +31,7 @@ def nms_match(dets: Boxes, iou_threshold: float) -> list[Boxes]:
     check_tensor("dets", rows, "N", 5, dtypes=FLOATS)
     check_candidate_count("dets", rows.shape[0])
     boxes, scores = detached(rows)[:, :4], detached(rows)[:, 4]
-    groups, members = nms_groups(boxes, scores, checked_float("iou_threshold", iou_threshold, 0, 1))
+    groups, members = nms_groups(boxes, scores, reached_threshold(iou_threshold))
     sizes = [size for _, size in sorted(Counter(groups.tolist()).items())]
     parts = [part.clone() for part in members.split(sizes)]  # or each would hold, and pickle, all members
     return [part.numpy() for part in parts] if isinstance(dets, np.ndarray) else parts

@@ -13,7 +13,7 @@ from tritonops._core.checks import (
 )
 from tritonops._core.dtypes import compute_dtype
 from tritonops._core.wrapper import operator
-from tritonops.ops._detections import checked_dets, detections
+from tritonops.ops._detections import checked_dets, detections, threshold_and_limit
 from tritonops.ops.nms import (
     quadrilateral_nms,
 )
@@ -72,7 +72,7 @@ def nms_quadri(
 def select_quadrilaterals(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, limit: int | None, iou_threshold: float
 ) -> tuple[Tensor, Tensor]:
-    indices = quadrilateral_nms(boxes, scores, iou_threshold, limit, idxs)
+    indices = quadrilateral_nms(boxes, scores, *threshold_and_limit(iou_threshold, limit), idxs)
     return indices, scores[indices]
 
 

@@ -16,7 +16,7 @@ from tritonops._core.checks import (
 )
 from tritonops._core.dtypes import compute_dtype
 from tritonops._core.wrapper import operator
-from tritonops.ops._detections import checked_dets, detections
+from tritonops.ops._detections import checked_dets, detections, threshold_and_limit
 from tritonops.ops._two_sets import differentiate_each_set, empty_matrix, swapped
 from tritonops.ops.nms import rotated_nms
 
@@ -76,7 +76,7 @@ def nms_rotated(
     Args:
         dets: `[N, 5]` as `(cx, cy, w, h, angle)`, in radians.
         scores: `[N]`.
-        iou_threshold: in [0, 1]. A box is suppressed at an IoU above it.
+        iou_threshold: a box is suppressed at an IoU above it, so from 1 on none is.
         labels: `[N]` categories. If given, only boxes of the same category suppress each other.
         clockwise: whether a positive angle turns clockwise in the image.
 
@@ -90,7 +90,7 @@ def nms_rotated(
 def select_rotated(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, limit: int | None, iou_threshold: float, clockwise: bool = True
 ) -> tuple[Tensor, Tensor]:
-    indices = rotated_nms(boxes, scores, iou_threshold, limit, idxs, radian_format(clockwise))
+    indices = rotated_nms(boxes, scores, *threshold_and_limit(iou_threshold, limit), idxs, radian_format(clockwise))
     return indices, scores[indices]
 
 

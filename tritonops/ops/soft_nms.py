@@ -7,13 +7,14 @@ from torch import Tensor
 
 from tritonops._core.checks import (
     check_choice,
+    check_tensor,
     checked_float,
     checked_int,
     detached,
 )
 from tritonops._core.dtypes import FLOATS, compute_dtype
 from tritonops._core.wrapper import operator, unknown_size
-from tritonops.ops._detections import Boxes, also_as_iou_thr, detections, is_inclusive
+from tritonops.ops._detections import Boxes, also_as_iou_thr, detections, is_inclusive, reached_threshold
 from tritonops.ops.nms import MAX_BOXES, check_candidates, greedy_nms
 
 
@@ -93,7 +94,7 @@ def soft_nms(
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
         scores: `[N]`.
-        iou_threshold: in [0, 1]. `"naive"` and `"linear"` act at an IoU of at least this.
+        iou_threshold: `"naive"` and `"linear"` act at an IoU of at least this.
         sigma: the width of `"gaussian"`.
         min_score: after each selection, boxes with a lower score are dropped.
         method: the factor on a positive score: 0 for `"naive"`, `1 - iou` for `"linear"`, and `exp(-iou ** 2 / sigma)`
@@ -118,7 +119,8 @@ def select_softly(
     offset: int = 0,
 ) -> tuple[Tensor, Tensor]:
     check_choice("method", method, ("naive", "linear", "gaussian"))
-    iou_threshold, sigma = checked_float("iou_threshold", iou_threshold, 0, 1), checked_float("sigma", sigma, 0)
+    check_tensor("scores", scores, "N", dtypes=FLOATS)
+    iou_threshold, sigma = reached_threshold(iou_threshold), checked_float("sigma", sigma, 0)
     if method == "gaussian" and sigma == 0:
         raise ValueError("sigma must be positive with method 'gaussian', got 0")
     floor, inclusive = checked_float("min_score", min_score), is_inclusive(offset)

@@ -6,6 +6,7 @@ from torch import Tensor
 from tritonops._core.checks import check_one_device, check_tensor, detached
 from tritonops._core.dtypes import compute_dtype
 from tritonops._core.wrapper import operator
+from tritonops.ops._detections import threshold_and_limit
 from tritonops.ops._two_sets import differentiate_each_set, empty_matrix
 from tritonops.ops.nms import check_candidates, greedy_nms, rotated_nms
 
@@ -63,14 +64,15 @@ def nms3d(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     Args:
         boxes: `[N, 7]`.
         scores: `[N]`.
-        iou_threshold: in [0, 1]. A box is suppressed at an IoU above it.
+        iou_threshold: a box is suppressed at an IoU above it, so from 1 on none is.
 
     Returns:
         The int64 indices of the kept boxes, by falling score.
     """
     check_candidates(boxes, scores, numbers=7)
     centres, _, sides, _, yaws = detached(boxes).split([2, 1, 2, 1, 1], 1)
-    return rotated_nms(torch.cat([centres, sides, yaws], 1), scores, iou_threshold, None, None, "clockwise")
+    footprints = torch.cat([centres, sides, yaws], 1)
+    return rotated_nms(footprints, scores, *threshold_and_limit(iou_threshold), None, "clockwise")
 
 
 def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
@@ -78,7 +80,8 @@ def nms3d_normal(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     check_candidates(boxes, scores, numbers=7)
     centres, _, sides, _ = detached(boxes).to(compute_dtype(boxes)).split([2, 1, 2, 2], 1)
     corners = torch.cat([centres.sub(sides, alpha=0.5), centres.add(sides, alpha=0.5)], 1)
-    return greedy_nms(corners, scores, iou_threshold)
+    threshold, limit = threshold_and_limit(iou_threshold)
+    return greedy_nms(corners, scores, threshold, max_output=limit)
 
 
 def points_in_boxes_part(points: Tensor, boxes: Tensor) -> Tensor:

@@ -90,7 +90,7 @@ ENTRIES = (
         (
             BadCall("dets", torch.ones(4, 5)),
             BadCall("scores", torch.ones(3)),
-            BadCall("iou_threshold", -0.1),
+            BadCall("iou_threshold", float("nan")),
             BadCall("labels", torch.ones(3)),
         ),
         stays_float32=("dets",),

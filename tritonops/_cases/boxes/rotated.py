@@ -101,7 +101,7 @@ _NMS_ROTATED = Entry(
         BadCall("dets", torch.ones(6, 4)),
         BadCall("scores", torch.ones(7)),
         BadCall("labels", torch.ones(7)),
-        BadCall("iou_threshold", 1.1),
+        BadCall("iou_threshold", nan),
         BadCall("clockwise", "yes", TypeError),
     ),
     syncs=1,

@@ -93,7 +93,7 @@ def _nms_entry(function: Callable[..., Tensor]) -> Entry:
         Sample("odd boxes", lambda: _detections(_odd())),
         Sample("no boxes", lambda: _detections(solids(0)), launches=False),
     )
-    bad_calls = BadCall("boxes", torch.ones(6, 5)), BadCall("scores", torch.ones(7)), BadCall("iou_threshold", 1.1)
+    bad_calls = BadCall("boxes", torch.ones(6, 5)), BadCall("scores", torch.ones(7)), BadCall("iou_threshold", nan)
     return Entry(function, samples, bad_calls, syncs=1)
 
 

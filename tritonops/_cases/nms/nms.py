@@ -85,14 +85,14 @@ def _many_classes() -> dict[str, Any]:
     return _images(2, 4500, 4500, idxs=(labels(9000, 600) - 300).clamp(min=0).view(2, 4500), score_threshold=0.01)
 
 
-def _bad_calls(*leading: int) -> tuple[BadCall, ...]:
+def _bad_calls(*leading: int, thresholds: tuple[float, ...] = (-0.1, 1.1, nan)) -> tuple[BadCall, ...]:
     return (
         BadCall("boxes", torch.zeros(*leading, 40, 5)),
         BadCall("boxes", torch.zeros(1, *leading, 40, 4)),
         BadCall("boxes", torch.zeros(*leading, 40, 4, dtype=torch.bool), TypeError),
         BadCall("scores", torch.zeros(*leading, 39)),
         BadCall("scores", torch.zeros(*leading, 40, 1)),
-        *(BadCall("iou_threshold", value) for value in (-0.1, 1.1, nan)),
+        *(BadCall("iou_threshold", value) for value in thresholds),
         *(BadCall("iou_threshold", value, TypeError) for value in ("0.5", None, torch.zeros(2))),
     )
 
@@ -166,7 +166,7 @@ _MMCV_NMS = Entry(
         Sample("odd boxes", lambda: odd_boxes() | {"offset": 1}),
     ),
     (
-        *_bad_calls(),
+        *_bad_calls(thresholds=(nan,)),
         BadCall("offset", 2),
         BadCall("boxes", np.empty((40, 4), object), TypeError),
         BadCall("score_threshold", nan),

@@ -30,7 +30,7 @@ ENTRIES = (
             Sample("one large group", _call(lambda: spoiled(clustered_boxes(700), 0.01), 0.0), large=True),
             Sample("no boxes", _call(lambda: grid_boxes(0), 0.5), launches=False),
         ),
-        (BadCall("dets", torch.ones(3, 4)), BadCall("iou_threshold", 1.5)),
+        (BadCall("dets", torch.ones(3, 4)), BadCall("iou_threshold", float("nan"))),
         compiles=False,
         syncs=1,
     ),

@@ -58,7 +58,7 @@ ENTRIES = (
         ),
         (
             BadCall("boxes", torch.zeros(8, 5)),
-            BadCall("iou_threshold", -1),
+            BadCall("iou_threshold", nan),
             BadCall("sigma", -1),
             BadCall("min_score", nan),
             BadCall("method", "cubic"),

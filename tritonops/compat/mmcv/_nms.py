@@ -13,7 +13,7 @@ from tritonops._core.checks import (
     checked_flag,
     checked_float,
 )
-from tritonops.ops._detections import Boxes, also_as_iou_thr, detections, is_inclusive
+from tritonops.ops._detections import Boxes, also_as_iou_thr, detections, is_inclusive, threshold_and_limit
 from tritonops.ops.nms import LABEL_TYPES, greedy_nms
 from tritonops.ops.quadrilaterals import nms_quadri, select_quadrilaterals
 from tritonops.ops.rotated import nms_rotated, select_rotated
@@ -29,7 +29,7 @@ def nms(
     Args:
         boxes: `[N, 4]` as `(x1, y1, x2, y2)`. If it is a NumPy array, so are the results.
         scores: `[N]`.
-        iou_threshold: in [0, 1]. A box is suppressed at an IoU above it.
+        iou_threshold: a box is suppressed at an IoU above it, so from 1 on none is.
         offset: 0 or 1, added to the length of every side.
         score_threshold: if positive, only scores above it take part.
         max_num: if positive, the most boxes to keep.
@@ -96,6 +96,7 @@ def _greedy(
     score_threshold: float = 0,
 ) -> tuple[Tensor, Tensor]:
     floor = checked_float("score_threshold", score_threshold)
+    iou_threshold, limit = threshold_and_limit(iou_threshold, limit)
     indices = greedy_nms(
         boxes,
         scores,
@@ -110,7 +111,8 @@ def _greedy(
 
 def _sorted(_boxes: Tensor, scores: Tensor, _idxs: None, _limit: None) -> tuple[Tensor, Tensor]:
     # Some devices sort by the sign bit, which NaN and zero may have.
-    indices = torch.where(scores.isnan(), torch.nan, scores + 0).argsort(descending=True, stable=True)
+    keys = torch.where(scores.isnan(), torch.nan, scores + 0) if scores.is_floating_point() else scores
+    indices = keys.argsort(descending=True, stable=True)
     return indices, scores[indices]
 
 
