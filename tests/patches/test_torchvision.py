@@ -3,6 +3,7 @@
 import pickle
 import sys
 import warnings
+from math import inf
 
 import pytest
 import torch
@@ -100,6 +101,25 @@ def test_rotated_iou_becomes_ours():
     wide, narrow = torch.tensor([[30.0, 91, 13, 34, 22]]), torch.tensor([[30.0, 91, 4, 34, 22]])
     with tritonops.patch_torchvision():  # torchvision 0.29 itself gives 1
         assert torchvision.ops.box_iou(wide, narrow, "cxcywhr").item() == pytest.approx(4 / 13)
+
+
+@pytest.mark.parametrize("far", [inf, -inf])
+def test_a_tap_at_an_infinite_offset_reads_zero(route, far):
+    def with_gradients(*tensors):
+        leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+        result = torchvision.ops.deform_conv2d(leaves[0], offset=leaves[1], weight=leaves[2])
+        return [result.detach(), *torch.autograd.grad(result.sum(), leaves)]
+
+    image, offset, weight = (
+        torch.arange(1.0, 5).view(1, 1, 2, 2),
+        torch.full((1, 2, 2, 2), 0.25),
+        torch.ones(1, 1, 1, 1),
+    )
+    offset[0, 0, 0, 0] = far
+    expected = with_gradients(image, offset, weight)
+    expected[2].nan_to_num_(0)  # torchvision multiplies 0 by infinity for that offset's slope
+    with tritonops.patch_torchvision():
+        torch.testing.assert_close(route(with_gradients, image, offset, weight), expected)
 
 
 def test_without_torchvision():

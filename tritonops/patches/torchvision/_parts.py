@@ -8,6 +8,7 @@ import tritonops
 from tritonops.patches._engine import Library, Part, twice_differentiable
 from tritonops.patches.torchvision import (
     _coder,
+    _deform_conv,
     _detections,
     _matching,
     _models,
@@ -35,7 +36,7 @@ _SAMPLER = (f"{_DETECTION}_utils.BalancedPositiveNegativeSampler.__call__",)
 def _function(name: str) -> Part:
     ours = getattr(tritonops, name)
     if name not in PLAIN_TORCH:
-        return Part(f"ops.{name}", ours, like=ours)
+        return Part(f"ops.{name}", _deform_conv.deform_conv2d if name == "deform_conv2d" else ours, like=ours)
     # An RPN keeps `ops.boxes.box_iou` as an attribute, and pickle finds it again by that name.
     spares = ("ops.boxes",) if name == "box_iou" else ()
     replacement = twice_differentiable(ours)
