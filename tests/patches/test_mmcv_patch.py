@@ -7,8 +7,10 @@ import os
 import pickle
 import re
 import sys
+import threading
 import types
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -288,7 +290,7 @@ def test_checkpoints_with_logs_open(patch, tmp_path, core):
     from mmengine.runner import CheckpointLoader
 
     path = tmp_path / "epoch.pth"
-    content = {"loss": HistoryBuffer([1.0, 3.0], [1, 1]), "best": np.float32(0.5)}
+    content = {"loss": HistoryBuffer([1.0, 3.0], [1, 1]), "best": np.float32(0.5), "unused": HistoryBuffer()}
     torch.save(content, tmp_path / "saved.pth")
     with zipfile.ZipFile(tmp_path / "saved.pth") as saved, zipfile.ZipFile(path, "w") as rewritten:
         for name in saved.namelist():
@@ -297,7 +299,29 @@ def test_checkpoints_with_logs_open(patch, tmp_path, core):
         allowed = set(torch.serialization.get_safe_globals())
         loaded = CheckpointLoader.load_checkpoint(str(path))
         assert set(torch.serialization.get_safe_globals()) == allowed
-    assert (loaded["loss"].mean(), loaded["best"]) == (2, 0.5)
+    assert (loaded["loss"].mean(), loaded["best"], loaded["unused"].data[0].size) == (2, 0.5, 0)
+
+
+def test_a_load_that_outlasts_another_threads_still_opens(patch, tmp_path):
+    from mmengine.runner import CheckpointLoader
+
+    torch.save(np.float32(0.5), tmp_path / "best.pth")
+    allowed, load = set(torch.serialization.get_safe_globals()), torch.load
+    loading, both_loading, first_done = threading.Event(), threading.Event(), threading.Event()
+
+    def in_turn(*args, **kwargs):
+        announced, awaited = (both_loading, first_done) if loading.is_set() else (loading, both_loading)
+        announced.set()
+        assert awaited.wait(60)
+        return load(*args, **kwargs)
+
+    with mock.patch("torch.load", in_turn), ThreadPoolExecutor(2) as pool:
+        first = pool.submit(CheckpointLoader.load_checkpoint, str(tmp_path / "best.pth"))
+        first.add_done_callback(lambda _: first_done.set())
+        assert loading.wait(60)
+        second = pool.submit(CheckpointLoader.load_checkpoint, str(tmp_path / "best.pth"))
+        assert first.result() == second.result() == 0.5
+    assert set(torch.serialization.get_safe_globals()) == allowed
 
 
 SCHEDULES = {
@@ -349,7 +373,7 @@ class Asks:
         return self.reduced
 
 
-@pytest.mark.parametrize("content", [Asks(os.getcwd), Asks(getattr, np.ndarray, "tofile")])
+@pytest.mark.parametrize("content", [Asks(os.getcwd), Asks(getattr, np.ndarray, "tofile"), np.array([1], object)])
 def test_checkpoints_with_anything_else_are_still_refused(patch, tmp_path, content):
     from mmengine.runner import CheckpointLoader
 

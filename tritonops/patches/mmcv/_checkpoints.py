@@ -3,6 +3,8 @@
 Loading stays restricted. Only its logs, schedules and settings are allowed too, and only within MMEngine's loader.
 """
 
+import contextlib
+import threading
 from pickle import UnpicklingError
 from typing import Any
 
@@ -15,9 +17,31 @@ from mmengine.optim.scheduler import OneCycleParamScheduler
 from tritonops.patches._engine.parts import Function
 
 
+class _Allowance:
+    """torch has one list for the process, so our part of it must stay until the last thread has loaded."""
+
+    def __init__(self) -> None:
+        self._lock, self._loads, self._granted = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            already = torch.serialization.get_safe_globals()  # leaving the block would withdraw the user's too
+            missing = [item for item in _ALLOWED if item not in already]
+            self._granted.enter_context(torch.serialization.safe_globals(missing))
+            self._loads += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._loads -= 1
+            if not self._loads:
+                self._granted.close()
+
+
+_allowance = _Allowance()
+
+
 def load(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    already = torch.serialization.get_safe_globals()  # leaving the block would withdraw the user's too
-    with torch.serialization.safe_globals([item for item in _ALLOWED if item not in already]):
+    with _allowance:
         return original(*args, **kwargs)
 
 
@@ -40,6 +64,7 @@ _ALLOWED: list[Any] = [
     *_METHODS,
     ConfigDict,
     (_method, "builtins.getattr"),
+    bytes,  # an empty array's data is pickled as a call of this
     np.ndarray,
     np.dtype,
     *{type(np.dtype(code)) for code in "?bBhHiIlLqQefdSU"},
