@@ -172,7 +172,8 @@ def test_a_carafe_mask_head_takes_no_rois(patch):
     assert not any(gradient.any() for gradient in torch.autograd.grad(masks.sum(), list(head.parameters())))
 
 
-def test_only_dyhead_and_glip_have_a_finer_levels_offsets_read_as_mmcv_reads_them(patch):
+@pytest.mark.filterwarnings("error:.*copy of DyHead")
+def test_only_dyhead_and_its_like_have_a_finer_levels_offsets_read_as_mmcv_reads_them(patch):
     from mmdet.models.dense_heads.atss_vlfusion_head import Conv3x3Norm
     from mmdet.models.necks.dyhead import DyDCNv2
 
@@ -184,8 +185,18 @@ def test_only_dyhead_and_glip_have_a_finer_levels_offsets_read_as_mmcv_reads_the
         torch.testing.assert_close(*[(result, torch.autograd.grad(result.sum(), predicted)) for result in results])
         with pytest.raises(ValueError, match="offset must have shape"):
             layer(images, offset=offset[..., :2, :2], mask=mask[..., :2, :2])
+        with pytest.warns(UserWarning, match="copy of DyHead"):
+            torch.testing.assert_close(layer.conv(images, offset, mask), results[0])
         with pytest.raises(ValueError, match="offset must have shape"):
-            layer.conv(images, offset, mask)
+            layer.conv(images, offset[..., :4, :5], mask[..., :4, :5])
+
+
+def test_a_forgotten_stride_is_not_taken_for_dyhead(patch):
+    from mmcv.ops import ModulatedDeformConv2d
+
+    layer, predicted = ModulatedDeformConv2d(2, 3, 3, stride=2, padding=1), feature_map(1, 27, 6, 8)
+    with pytest.raises(ValueError, match="offset must have shape"):
+        layer(feature_map(1, 2, 6, 8), *predicted.split(18, 1))
 
 
 @pytest.mark.parametrize("label", [-1, 7])

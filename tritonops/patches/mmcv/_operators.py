@@ -1,6 +1,7 @@
 """Where MMCV's callers expect something other than `tritonops.compat.mmcv` gives."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,14 +70,35 @@ def modulated_deform_conv2d(
     stride: Pair = 1, padding: Pair = 0, dilation: Pair = 1, groups: int = 1, deform_groups: int = 1,
 ) -> Tensor:  # fmt: skip
     """DyHead and GLIP pass a finer level's offsets and masks, and their checkpoints have learned MMCV's reading."""
-    if caller.is_known:
+    may_be_a_copy = not caller.is_known and _is_of_a_finer_level(offset, input, stride)
+    if caller.is_known or may_be_a_copy:
         for name, tensor in ("input", input), ("offset", offset), ("mask", mask), ("weight", weight):
             check_features(name, tensor)
         steps = map(checked_pair, ("stride", "padding", "dilation"), (stride, padding, dilation), (1, 0, 1))
         rows, columns = map(output_side, input.shape[2:], weight.shape[2:], *steps)
+        if may_be_a_copy and offset.shape[2:] != (rows, columns) and not torch.compiler.is_compiling():
+            warnings.warn(_MISREAD, stacklevel=1)
         offset, mask = maps_as_read(offset, rows, columns), maps_as_read(mask, rows, columns)
     options = stride, padding, dilation, groups, deform_groups
     return ours.modulated_deform_conv2d(input, offset, mask, weight, bias, *options)
+
+
+_MISREAD = (
+    "modulated_deform_conv2d got the offset of a finer level, as from a copy of DyHead. As in MMCV, each image's first "
+    "numbers are read as if offset and mask had the result's size, which misplaces them. Unless your weights were "
+    "trained that way, resize both."
+)
+
+
+def _is_of_a_finer_level(offset: Tensor, input: Tensor, stride: Pair) -> bool:
+    """Many projects hold a copy of DyHead. A forgotten stride or padding gives other shapes, and stays an error."""
+    if not (isinstance(offset, Tensor) and isinstance(input, Tensor)):
+        return False
+    finer, coarser = offset.shape[2:], input.shape[2:]
+    if finer == coarser or not len(finer) == len(coarser) == 2:
+        return False
+    halved = all(abs(fine - 2 * coarse) <= 1 for fine, coarse in zip(finer, coarser, strict=True))
+    return halved and checked_pair("stride", stride, 1) == (1, 1)
 
 
 def roi_align(
