@@ -2,12 +2,16 @@
 
 import ast
 import json
+import runpy
+import sys
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 import tritonops
+from tests.support import torchscript
 from tests.support.fresh_process import run_python
 from tritonops._core import torch_private
 
@@ -39,6 +43,30 @@ def test_a_name_that_behaves_otherwise_counts_as_missing(monkeypatch):
         monkeypatch.setattr(torch._C, "_asked_by_a_test", changed, raising=False)
         assert torch_private._question("torch._C:_asked_by_a_test", bool) is bool
     assert len(torch_private.missing) == 2
+
+
+def loaded_without(monkeypatch, owner, name):
+    with monkeypatch.context() as patch:
+        patch.delattr(owner, name)
+        return types.SimpleNamespace(**runpy.run_path(torch_private.__file__))
+
+
+@pytest.mark.parametrize("name", ["_get_tracing_state", "_set_tracing_state"])
+def test_a_trace_goes_on_after_a_block_that_cant_be_hidden(monkeypatch, name):
+    hidden = loaded_without(monkeypatch, torch._C, name).outside_jit_trace
+
+    def doubled(x):
+        with hidden():
+            pass
+        return 2 * x
+
+    assert torchscript.trace(doubled, torch.ones(1))(torch.full((1,), 3.0)).item() == 6
+
+
+def test_torch_may_drop_the_rest_of_torchscript(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch.jit", None)
+    monkeypatch.delattr(torch._C, "_is_tracing")
+    assert not loaded_without(monkeypatch, torch, "jit").in_jit_trace()
 
 
 @pytest.mark.parametrize("name", ["_forward_hooks", "_forward_pre_hooks"])

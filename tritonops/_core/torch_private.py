@@ -65,7 +65,7 @@ in_dispatch_mode = _question("torch._C:_len_torch_dispatch_stack", _perhaps)
 # True between two compiled graphs too, where Dynamo would trace the launchers.
 dynamo_watches = _question("torch._C._dynamo.eval_frame:get_eval_frame_callback", _perhaps)
 in_torch_func = _question("torch._C:_are_functorch_transforms_active", _refuses_bare_functions)
-in_jit_trace = _question("torch._C:_is_tracing", getattr(torch.jit, "is_tracing", bool))
+in_jit_trace = _question("torch._C:_is_tracing", getattr(getattr(torch, "jit", None), "is_tracing", bool))
 in_forward_mode: Callable[[], bool] = (
     (lambda: forward_ad._current_level >= 0)
     if _private("torch.autograd.forward_ad:_current_level", None, lambda level: isinstance(level, int)) is not None
@@ -75,13 +75,16 @@ is_profiling = _question("torch._C._autograd:_profiler_enabled", _perhaps)
 _fx_traces = _question("torch.fx._symbolic_trace:is_fx_symbolic_tracing", _perhaps)
 
 
-_tracer = _private("torch._C:_get_tracing_state", lambda: None, callable)
-_set_tracer = _private("torch._C:_set_tracing_state", lambda _: None, callable)
+_tracer = _private("torch._C:_get_tracing_state", None, callable)
+_set_tracer = _private("torch._C:_set_tracing_state", None, callable)
 
 
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
     """Hides what runs inside from `torch.jit.trace`. Where it can't, our operators refuse the trace."""
+    if not (_tracer and _set_tracer):  # a trace whose state isn't put back crashes the process
+        yield
+        return
     tracer = _tracer()
     _set_tracer(None)
     try:
