@@ -161,6 +161,11 @@ def test_a_key_made_in_python_sees_a_storage_past_two_gibibytes():
     assert shortcuts.described_in_python(((near,),)) != shortcuts.described_in_python(((far,),))
 
 
+def test_a_key_made_in_python_sees_the_constants_in_a_tuple():
+    constants = tl.constexpr(2), tl.constexpr(3), tl.float16, tl.float32, "sum", "mean"
+    assert len({shortcuts.described_in_python(((constant,),)) for constant in constants}) == len(constants)
+
+
 @compiled_only
 def test_profilers_see_launches(kernel):
     affine(kernel.device)

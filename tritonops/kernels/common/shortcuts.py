@@ -21,7 +21,7 @@ def described_in_python(value: Any) -> Any:
         return 1 if value == 1 else (value % 16 == 0, -(2**31) <= value < 2**31)
     if isinstance(value, tuple):
         return type(value), *map(described_in_python, value)
-    return None if value is None else type(value)
+    return type(value) if isinstance(value, float | bool) else value  # a constant is compiled in
 
 
 class _Fields(NamedTuple):
