@@ -109,6 +109,18 @@ def test_a_compiled_function_is_timed_backward_too():
     assert tritonops.benchmark(tritonops.box_area, BOXES[0]).against(compiled, "mine").ratio("mine", "backward") == 1
 
 
+def test_compiling_for_no_grad_doesnt_set_the_number_of_rounds(clock):
+    modes = set()
+
+    def compiling(boxes):
+        clock.now += 60 * (torch.is_grad_enabled() not in modes)
+        modes.add(torch.is_grad_enabled())
+        return tritonops.degenerate_boxes(boxes)
+
+    costs = tritonops.benchmark(tritonops.degenerate_boxes, BOXES[0]).against(compiling).costs
+    assert costs["compiling"]["forward"]["rounds"] == costs["reference"]["forward"]["rounds"] > 1
+
+
 def test_modules_and_arguments_stay_as_they_are():
     class Model(torch.nn.BatchNorm1d):
         def forward(self, boxes):

@@ -56,12 +56,19 @@ def too_large(_):
     raise torch.OutOfMemoryError("planted")
 
 
+class ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, boxes):
+        return area(boxes)
+
+
 @pytest.mark.parametrize(
     ("peer", "wrt", "status"),
     [
         (area, (0,), "agrees"),
         (Library("no_such_peer").ops.area, (), "not installed"),
         (too_large, (), "failed"),
+        (ForwardOnly.apply, (0,), "failed"),
         (torch.sin, (), "disagrees"),
         (lambda boxes: 2 * area(boxes) - area(boxes).detach(), (0,), "disagrees"),
     ],
@@ -80,6 +87,17 @@ def test_a_compiled_peer_is_never_fatal_and_spends_the_budget(monkeypatch, resul
     trial, budget = Trial(workload(wrt=(0,)), CPU, 0), CompileBudget(0.01)
     assert [trial.time_peer("torch, compiled", budget)["status"] for _ in range(2)] == [status, "skipped"]
     assert trial.passed
+
+
+@pytest.mark.parametrize("wrt", [(), (0,)])
+def test_a_peer_is_compiled_once(monkeypatch, wrt):
+    """A second compilation would spend the budget, and in the first round would leave time for only one more."""
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    assert Trial(workload(wrt=wrt), CPU, 0).time_peer("torch, compiled", CompileBudget(60))["status"] == "agrees"
+    assert len(graphs) == 1
 
 
 def test_a_step_is_patched_only_on_our_side_and_leaves_the_weights():

@@ -21,7 +21,6 @@ def step(patch: Callable[[], Any], build: Callable[[], nn.Module], loss: Callabl
     model = build().train()
     optimiser = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)
 
-    @torch.enable_grad()
     def train(model: nn.Module, *batch: Any) -> Tensor:
         torch.manual_seed(0)  # a patch draws random numbers as its library does
         total = loss(model, *batch)

@@ -53,8 +53,8 @@ def add_to(commands: Any) -> argparse.ArgumentParser:
         "--compile-seconds",
         type=float,
         default=0,
-        help="also run peers that are chains of torch calls under torch.compile, with static shapes, until compiling "
-        "has taken this long; default: 0",
+        help="also run peers that are chains of torch calls under torch.compile, with static shapes, until those "
+        "peers have taken this long in all; default: 0",
     )
     return parser
 

@@ -40,6 +40,7 @@ class Engine:
     directions: Sequence[str]
     seconds: float = timing.SECONDS
     times_wrong_answers: bool = True
+    no_grad: bool = True  # for the forward pass, in case a user's function has parameters that it would track
 
     @property
     def device(self) -> torch.device:
@@ -74,10 +75,10 @@ class Engine:
         with tritonops.backend("auto"), runs.leaving_no_trace(function), unverified():
             for direction in (one for one in self.directions if one == "forward" or run.gradients):
                 call = one_round(function, self.arguments, direction)
-                with torch.no_grad():
-                    if direction == "forward" and run.gradients:
+                with torch.set_grad_enabled(not self.no_grad):
+                    if direction == "forward" and self.no_grad:
                         with timing.refusing_the_interpreter():
-                            call()  # without a gradient it may compile anew
+                            call()  # in this mode it may compile anew
                     costs[direction] = timing.cost(call, self.device, self.seconds, repeat)
         return costs
 

@@ -70,7 +70,9 @@ class Trial:
         function = next((entry.function for entry in TABLE if entry.name == workload.op), None)
         with self.as_ours(), timing.refusing_the_interpreter(), _requiring(function or Operator.run):
             ours = runs.as_it_is(self.race.ours, arguments)
-        self.engine = Engine(arguments, ours, self._judge, [workload.direction], seconds, times_wrong_answers=False)
+        self.engine = Engine(
+            arguments, ours, self._judge, [workload.direction], seconds, times_wrong_answers=False, no_grad=False
+        )
 
     @contextlib.contextmanager
     def as_ours(self) -> Iterator[None]:
@@ -129,6 +131,8 @@ class Trial:
         )
 
     def _judge(self, peers: Run) -> tuple[list[str], str]:
+        if self.workload.wrt and not peers.gradients:
+            raise NotImplementedError("it has no gradient here")
         both = self.engine.standard, peers
         answers = (tuple(run.gradients.values()) if self.workload.wrt else run.outputs for run in both)
         try:
