@@ -119,3 +119,9 @@ def test_messages_lose_paths_and_the_host_name(monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "rack7")
     text = f"{ROOT}/bench/tune.py:3 and ../../home/ann/lib/torch.py on rack7: 1/2 of tests/golden/nms"
     assert anonymous(text) == "bench/tune.py:3 and .../torch.py on <host>: 1/2 of tests/golden/nms"
+
+
+@pytest.mark.parametrize("separator", ["\\", "\\\\", "/"])  # the second as `repr` shows it
+def test_messages_lose_the_paths_of_windows(separator):
+    path = separator.join(["C:", "Users", "Ann Lee", "lib", "torch.py"])
+    assert anonymous(f"{path}:3 isn't {path}") == ".../torch.py:3 isn't .../torch.py"
