@@ -1,1 +1,0 @@
-"""Other libraries' spellings of operators that have cases of their own."""
