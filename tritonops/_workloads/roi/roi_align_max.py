@@ -22,5 +22,11 @@ def mmcv_pooling(*offset: Tensor) -> tuple[Any, ...]:
 
 WORKLOADS = (
     Workload("compat.mmcv.roi_align", "Cascade R-CNN R50-FPN", "128 RoIs to 7 x 7, adaptive", _roi_align, wrt=(0,)),
-    alone("roi_align", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7, max", lambda: (*mmcv_pooling(), 0, "max"), (0,)),
+    alone(
+        "compat.mmcv.roi_align",
+        "Faster R-CNN R50-FPN",
+        "128 RoIs to 7 x 7, max",
+        lambda: (*mmcv_pooling(), 0, "max"),
+        (0,),
+    ),
 )

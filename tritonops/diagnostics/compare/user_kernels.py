@@ -98,11 +98,11 @@ class _Packer(pickle.Pickler):
         return place, value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
 
     def reducer_override(self, value: Any) -> Any:
-        from triton.runtime.jit import ConstexprFunction, JITCallable
-
         if isinstance(value, types.ModuleType):
             return importlib.import_module, (value.__name__,)
-        if not isinstance(value, JITCallable):
+        if not (
+            inspect.isfunction(getattr(value, "fn", None)) and hasattr(value, "src")
+        ):  # what Triton's decorators make
             return NotImplemented
         function = value.fn
         if function.__module__.startswith("triton."):
@@ -110,7 +110,7 @@ class _Packer(pickle.Pickler):
         named = {node.id for node in ast.walk(ast.parse(value.src)) if isinstance(node, ast.Name)}
         named -= {function.__name__, *function.__code__.co_varnames}
         scope = {name: item for name, item in value.get_capture_scope().items() if name in named}
-        decorator = "constexpr_function" if isinstance(value, ConstexprFunction) else "jit"
+        decorator = "constexpr_function" if "Constexpr" in type(value).__name__ else "jit"
         return _defined, (function.__name__, value.src, scope, decorator)
 
 
