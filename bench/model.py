@@ -106,11 +106,11 @@ def main(operators: Sequence[str]) -> int:
     torch.set_num_threads(1)
     ptxsim.install()
     chosen = [one for one in WORKLOADS if one.op in operators or not operators]
-    table = as_markdown([HEADER, *map(row, tqdm(chosen, unit="workload", leave=False))])
-    print(table)
+    rows = [HEADER, *map(row, tqdm(chosen, unit="workload", leave=False))]
+    print(as_markdown(rows, aligned=True))
     if not operators:
         versions = f"torch {torch.__version__}, Triton {triton.__version__} and torchvision {torchvision.__version__}"
-        parts = ["## Known error", known_error(), "## Every workload", f"Modelled with {versions}.", table]
+        parts = ["## Known error", known_error(), "## Every workload", f"Modelled with {versions}.", as_markdown(rows)]
         PAGE.write_text(rewrite(PAGE, "make model", parts), encoding="utf-8")
     return 0
 

@@ -102,7 +102,7 @@ def _outcome(name: str, stage: Stage) -> str:
 def _workloads(rows: list[Row], cpu: bool) -> str:
     header = ["Operator", "Workload", "Reference, ms" if cpu else "Kernel, ms", "Fastest peer", "Peer, ms", "Peer/ours"]
     header += ["Our time on one thread (bound)"] if cpu else GPU_COLUMNS
-    table = as_markdown([header, *(_cells(row, cpu) for row in rows)])
+    table = as_markdown([header, *(_cells(row, cpu) for row in rows)], aligned=True)
     return table if cpu else f"{table}\n\nFigures in brackets are the fastest peer's."
 
 
@@ -134,7 +134,7 @@ def _absent_peers(rows: list[Row]) -> str:
             if not peer["cost"]:
                 absent[peer["name"], peer["status"]].append(f"`{row['op']}`")
     cells = [[name, status, ", ".join(dict.fromkeys(ops))] for (name, status), ops in absent.items()]
-    return as_markdown([["Peer not timed", "Why", "In workloads of"], *cells]) if cells else ""
+    return as_markdown([["Peer not timed", "Why", "In workloads of"], *cells], aligned=True) if cells else ""
 
 
 def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
@@ -152,4 +152,4 @@ def _wrapper(wrapper: Wrapper, cpu: bool) -> str:
     if checks := sorted(wrapper["checks"].items(), key=lambda item: item[1]):
         low, middle, high = (f"{checks[i][1] * 1e6:.1f} µs (`{checks[i][0]}`)" for i in (0, len(checks) // 2, -1))
         lines.append(f"Checking and preparing arguments adds {low} to {high}, with a median of {middle}.")
-    return "\n".join([as_markdown([header, *cells]), "", *lines]).rstrip()
+    return "\n".join([as_markdown([header, *cells], aligned=True), "", *lines]).rstrip()

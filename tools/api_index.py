@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +10,7 @@ import tritonops
 from bench.pages import rewrite
 from tritonops._cases import FAMILIES, TABLE
 from tritonops._cases.entry import Entry
+from tritonops.diagnostics.rendering import as_markdown
 
 PAGE = Path(__file__).parents[1] / "docs/operators/README.md"
 TITLES = {
@@ -43,11 +43,6 @@ def summary(value: object) -> str:
     return sentence if sentence.startswith("torchvision") else sentence[:1].upper() + sentence[1:]
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Without padding, so that one longer summary doesn't change every line."""
-    return "\n".join(f"|{'|'.join(row)}|" for row in (header, ["---"] * len(header), *rows))
-
-
 def function_row(entry: Entry, domain: str, names: dict[str, object]) -> list[str]:
     links = ", ".join(f"[`{name}`]({domain}.md)" for name, value in names.items() if value is entry.function)
     shared = getattr(tritonops.compat.mmcv, entry.name, None) is entry.function
@@ -70,14 +65,14 @@ def text() -> str:
     for domain, title in TITLES.items():
         ordered = sorted(domains[domain], key=lambda entry: ("." in entry.name, entry.name))
         rows = (function_row(entry, domain, names) for entry in ordered)
-        parts += [f"## {title}", table(["Function", "Summary", "Gradient", "Syncs"], rows)]
+        parts += [f"## {title}", as_markdown([["Function", "Summary", "Gradient", "Syncs"], *rows])]
 
     functions = [entry.function for entry in TABLE]
     rest = {name: names[name] for name in sorted(names) if names[name] not in functions}
     modules = ", ".join(f"`{name}`" for name, value in rest.items() if is_layer(value))
     tools = [[f"`{name}`", summary(value)] for name, value in rest.items() if not is_layer(value)]
     parts += ["## Modules", f"These classes wrap the functions above: {modules}."]
-    parts += ["## Tools", table(["Name", "Summary"], sorted(tools, key=lambda row: row[0].strip("`").lower()))]
+    parts += ["## Tools", as_markdown([["Name", "Summary"], *sorted(tools, key=lambda row: row[0].strip("`").lower())])]
     return rewrite(PAGE, "make api", parts)
 
 

@@ -9,7 +9,7 @@ from tests.support.fresh_process import run_python
 
 
 def cells(text):
-    return [[cell.strip() for cell in line.strip("|").split("|")] for line in re.findall(r"^\| `.*", text, re.M)]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in re.findall(r"^\| ?`.*", text, re.M)]
 
 
 def test_the_page_has_every_workload_and_the_known_error():

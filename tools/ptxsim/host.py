@@ -21,6 +21,8 @@ from .report import Profile, profile
 LAUNCH_HOST_US = 4.0  # the driver's share of one launch
 SEVERAL_LAUNCHES = {"sort": 8, "argsort": 8, "topk": 6, "cumsum": 2, "nonzero": 3, "masked_select": 4}
 YARDSTICK_US = 25.0  # what `_yardstick` takes on the nominal CPU, a server core of 2024
+# Python's spellings of the same calls.
+OPERATORS = {name: f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")} | {"copy_": "__setitem__"}
 ROUNDS, SMALL, INDICES = 200, 4096, 16384
 
 
@@ -74,6 +76,7 @@ class _Tape:
 
     def __init__(self, work: Profile) -> None:
         self.names = set(work.torch_ops) - {"item", "is_nonzero"}
+        self.names |= {OPERATORS[name] for name in self.names & OPERATORS.keys()}
         self.steps: list[Any] = []
         self.playing: Iterator[Any] | None = None
 

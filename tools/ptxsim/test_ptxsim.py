@@ -326,6 +326,16 @@ def test_host_time_sees_python_and_not_the_simulator() -> None:
     assert lean.latency_us >= lean.issued_us[0] + lean.work.model_us
 
 
+def test_host_time_leaves_out_bulk_work_however_it_is_spelt():
+    x, out, flags = torch.rand(2**22), torch.zeros(64), torch.zeros(2, 2**22, dtype=torch.bool)
+
+    def call():
+        flags[0] = x > 0.5
+        copy_some[(1,)](x, out, 32, 1, 64)
+
+    assert host.timeline(call)[1].host_us < 100
+
+
 @pytest.mark.parametrize(("pair", "high", "low"), [((-5, -3), 0, 0), ((-5, 3), 3, 0), ((9, 3), 9, 3)])
 def test_min_and_max_with_relu(pair, high, low) -> None:
     ptx = """.entry k(.param .u64 p) { ld.param.u64 %rd1, [p]; ld.global.b32 %r1, [%rd1]; ld.global.b32 %r2, [%rd1+4];

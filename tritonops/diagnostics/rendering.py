@@ -15,9 +15,10 @@ def as_text(rows: Rows) -> str:
     return "\n".join("   ".join(row).rstrip() for row in _aligned(rows))
 
 
-def as_markdown(rows: Rows) -> str:
-    header, *body = _aligned(rows)
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["-" * len(cell) for cell in header], *body))
+def as_markdown(rows: Rows, aligned: bool = False) -> str:
+    header, *body = _aligned(rows) if aligned else rows
+    rule = ["-" * len(cell) if aligned else "---" for cell in header]
+    return "\n".join((" | " if aligned else "|").join(["", *row, ""]).strip() for row in (header, rule, *body))
 
 
 def as_report(headline: str, rows: Rows, notes: Sequence[str]) -> str:

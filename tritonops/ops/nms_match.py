@@ -33,7 +33,9 @@ def nms_match(dets: Boxes, iou_threshold: float) -> list[Boxes]:
     boxes, scores = detached(rows)[:, :4], detached(rows)[:, 4]
     groups, members = nms_groups(boxes, scores, reached_threshold(iou_threshold))
     sizes = [size for _, size in sorted(Counter(groups.tolist()).items())]
-    parts = [part.clone() for part in members.split(sizes)]  # or each would hold, and pickle, all members
+    parts = [members.new_empty(size) for size in sizes]  # views would each hold, and pickle, all members
+    if parts:
+        torch.split_with_sizes_copy(members, sizes, out=parts)  # one launch on CUDA
     return [part.numpy() for part in parts] if isinstance(dets, np.ndarray) else parts
 
 

@@ -27,9 +27,9 @@ def same_area(ours: tuple[list[Tensor], list[Tensor]], peers: tuple[Any, ...]) -
 def _ball(size: int) -> Race:
     volume = bumpy_ball(size)
     return Race(
-        lambda volume: tritonops.marching_cubes(volume[None], 0.8, return_local_coords=False),
+        lambda batch: tritonops.marching_cubes(batch, 0.8, return_local_coords=False),
         lambda _: skimage.measure.marching_cubes(volume.numpy(), 0.8),
-        (volume,),
+        (volume[None],),
         agree=same_area,
     )
 
