@@ -90,6 +90,7 @@ CHANGED = {
 }  # fmt: skip
 CALLS = {name: functools.partial(sample, name) for name in ours.__all__ if name.islower()} | CHANGED
 NO_GRADIENT = {"bbox_overlaps", "box_iou_rotated"}  # in MMCV
+ON_THE_HOST = {"nms_match", "soft_nms"}  # MMCV's Python moves their inputs there, whatever the device
 
 
 def both_passes(function, differentiable, arguments):
@@ -131,6 +132,8 @@ def test_mmcvs_python_gets_our_results(ops, route, case):
         del bound.arguments["features_batch_cnt"], bound.arguments["indices_batch_cnt"]
     expected = both_passes(function, differentiable, dict(bound.arguments))
     only_torch = name.startswith(("diff_iou", "masked_conv"))
+    if name in ON_THE_HOST:
+        route = type(route)("reference", route.device)
     with as_if_on_cuda(route.device), operators_run() as ran:
         results = route(
             both_passes, mmcvs_own(ops, name), differentiable, dict(bound.arguments), launches=not only_torch

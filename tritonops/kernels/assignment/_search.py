@@ -167,7 +167,9 @@ def admit(problem, state, newcomer, BLOCK: tl.constexpr) -> None:
         present = task < problem.tasks
         settled = (tl.load(state.links + task, present, 0) & 1) != 0
         gain = _value_of(tl.load(state.distances + task, present, 0)) - reach
-        tl.store(state.prices + task, tl.load(state.prices + task, present, 0) + gain, settled)
+        price = tl.load(state.prices + task, present, 0)
+        tl.debug_barrier()  # as in _relax
+        tl.store(state.prices + task, price + gain, settled)
         first += BLOCK
     while last >= 0:
         previous = tl.load(state.links + last) >> 1
