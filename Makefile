@@ -28,8 +28,7 @@ test-ptxsim: $(VENV)/.dev
 
 test-tritons: $(OTHER_TRITONS:%=test-triton-%)
 
-test-triton-%: $(VENV)/.dev
-	test -d $(VENV)/triton-$* || $(PIP) --no-deps --target $(VENV)/triton-$* "triton==$*.*"
+test-triton-%: $(VENV)/triton-%
 	PYTHONPATH=$(VENV)/triton-$* $(PYTEST) -m every_triton tests/contract
 	PYTHONPATH=$(VENV)/triton-$* $(PTXSIM) -m "every_triton and kernel" tests/contract
 
@@ -37,8 +36,10 @@ test-triton-%: $(VENV)/.dev
 test-torch-%:
 	$(MAKE) test VENV=.venv-$* PINS="'torch==$*.*'"
 
-test-targets: $(VENV)/.dev
+# Triton 3.8 is the last that supports gfx1030.
+test-targets: $(VENV)/triton-3.8
 	$(PYTEST) --thorough --all-targets -m targets
+	PYTHONPATH=$< $(PYTEST) --thorough --all-targets tests/contract/test_targets.py -k gfx1030
 
 test-exhaustive: $(VENV)/.dev
 	$(PTXSIM) --thorough --all-targets --exhaustive -m "targets or exhaustive or repeats_a_compilation"
@@ -70,6 +71,9 @@ gpu-report:
 
 tune:
 	PYTHONPATH=reference$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m bench.tune $(ARGS)
+
+$(OTHER_TRITONS:%=$(VENV)/triton-%): $(VENV)/triton-%: | $(VENV)/.dev
+	$(PIP) --no-deps --target $@ "triton==$*.*"
 
 # One stamp file for each extra that is installed. mmdet3d's models need only numba; the rest would pin NumPy 1.
 $(VENV)/.%: pyproject.toml $(filter %.txt,$(PINS))

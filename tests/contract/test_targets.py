@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
+from packaging.version import Version
 from torch.utils._pytree import tree_map_only
 
 import tritonops.kernels
@@ -67,7 +69,14 @@ def test_every_kernel_compiles(request, target):
     first, others = request.getfixturevalue("launches")
     if target in ("gfx90a", "gfx1100"):  # so that AMD's variants for tensors of 2 GiB or more are compiled too
         first = [launch._replace(stand_ins=far(launch.stand_ins)) for launch in first]
-    assert set(compiler.compile_for(target, first + others)) == all_kernels()
+    if target == "gfx1030" and Version(triton.__version__).release >= (3, 9):
+        # It compiles nothing for this GPU, so `make test-targets` runs this case on Triton 3.8 too.
+        with pytest.raises(
+            AssertionError, match=r"can't compile \S+ for gfx1030: .* install a torch whose Triton does"
+        ):
+            compiler.compile_for(target, first)
+    else:
+        assert set(compiler.compile_for(target, first + others)) == all_kernels()
 
 
 def test_kernels_are_launched_only_through_the_launch_layer():

@@ -104,8 +104,15 @@ class Kernel:
 
     def compile(self, stand_ins: tuple[Any, ...], threads: int) -> CompiledKernel:
         """The binary for the current device, from Triton's own caches if it is there."""
-        warps = max(threads // driver.active.get_current_target().warp_size, 1)
-        return self.jit.warmup(*stand_ins, grid=(1,), num_warps=warps, enable_fp_fusion=self.fusion)
+        target = driver.active.get_current_target()
+        warps = max(threads // target.warp_size, 1)
+        try:
+            return self.jit.warmup(*stand_ins, grid=(1,), num_warps=warps, enable_fp_fusion=self.fusion)
+        except RuntimeError as error:  # for a GPU that it has dropped, Triton says only "PassManager::run failed"
+            raise RuntimeError(
+                f"Triton {triton.__version__} can't compile {self.name} for {target.arch}: {error}. If it doesn't "
+                "support this GPU, install a torch whose Triton does, or set TRITONOPS_BACKEND=reference"
+            ) from error
 
     def stand_ins(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Arguments that lead to the same binary are equal here."""
