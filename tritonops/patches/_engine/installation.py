@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tritonops.patches._engine import places
 from tritonops.patches._engine.aside import Guard, Portable, stand_in
 from tritonops.patches._engine.parts import Library, Part
-from tritonops.patches._engine.recognition import objection
+from tritonops.patches._engine.recognition import objections_to
 
 
 class Installation:
@@ -14,7 +14,7 @@ class Installation:
         self.library, self._found = library, found
         self._undo: list[places.Undo] = []
         # Everything is judged before anything is replaced, and guarded after, since one part may cover another.
-        self.objections = {part.name: objection(library, part, found) for part in library.parts}
+        self.objections = objections_to(library, found)
         try:
             guards = [(part, self._install(part)) for part in library.parts if not self.objections[part.name]]
             for part, guard in guards:

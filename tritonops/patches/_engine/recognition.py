@@ -11,8 +11,12 @@ from tritonops.patches._engine.places import Place, autograd_function_of
 LACKING = "this version lacks it"
 
 
-def objection(library: Library, part: Part, found: Mapping[str, Place]) -> str | None:
-    """Why the part must be left alone, if it must. `found` is the result of `places_of`."""
+def objections_to(library: Library, found: Mapping[str, Place]) -> dict[str, str | None]:
+    """For each part, why it must be left alone, if it must. `found` is the result of `places_of`."""
+    return {part.name: _objection(library, part, found) for part in library.parts}
+
+
+def _objection(library: Library, part: Part, found: Mapping[str, Place]) -> str | None:
     if any(name not in found for name in (part.name, *part.held_as)):
         return LACKING
     try:

@@ -2,7 +2,7 @@
 
 from tritonops.patches._engine.parts import declared, installed_version, is_absent
 from tritonops.patches._engine.places import places_of
-from tritonops.patches._engine.recognition import objection
+from tritonops.patches._engine.recognition import objections_to
 
 
 def describe(name: str) -> str:
@@ -15,8 +15,7 @@ def describe(name: str) -> str:
         library = declared(name)
     except Exception as error:
         return f"{name} {version}: patch_{name}() can't work with it ({error})"
-    found = places_of(library)
-    objections = {part.name: objection(library, part, found) for part in library.parts}
+    objections = objections_to(library, places_of(library))
     known = sum(not why for why in objections.values())
     lines = [f"  left alone  {part}: {why}" if why else f"  known       {part}" for part, why in objections.items()]
     lines += [f"  left alone  {part}: {why}" for part, why in library.unsupported.items()]
