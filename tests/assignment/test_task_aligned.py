@@ -81,6 +81,14 @@ def test_a_small_object_reaches_as_far_as_one_of_the_least_side(route, side):
     ]
 
 
+@pytest.mark.parametrize("rotated", [False, True])
+@pytest.mark.parametrize(("side", "anchors"), [(7.9, [5, 6, 9, 10]), (8, [5]), (12, [5])])
+def test_only_a_side_under_the_small_one_grows(route, rotated, side, anchors):
+    truth = torch.tensor([[13.0, 13, side, side, 0]]) if rotated else 13 + torch.tensor([[-1, -1, 1, 1]]) * side / 2
+    result = assign(route, truth.repeat(16, 1), anchor_points(32)[:16], truth, small_side=8)
+    assert result.fg_mask[0].nonzero()[:, 0].tolist() == anchors
+
+
 @pytest.mark.parametrize("beta", [6, 60])
 def test_powers_that_would_underflow_still_rank(route, beta):
     boxes = 50 + 50 * torch.tensor([[-1, -1, 1, 1]]) * torch.tensor([[0.04], [0.05]]).sqrt()

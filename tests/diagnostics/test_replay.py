@@ -105,13 +105,16 @@ def test_a_file_of_version_1_opens_whole(kernel, replay):
 def test_saved_calls_still_fit_their_operators():
     """A file names an operator and its arguments. To change those, first teach `mismatch_file.load` the old ones."""
     ours = [op for op in OPERATORS.values() if op.declaration.__module__.startswith("tritonops.")]
-    assert {op.name: list(op.parameters) for op in ours} == json.loads((FORMATS / "operators-v2.json").read_text())
-    for name, parameters in json.loads((FORMATS / "operators-v1.json").read_text()).items():
-        assert set(mismatch_file.from_version_1(name, dict.fromkeys(parameters))) == set(OPERATORS[name].parameters)
+    listed = {version: json.loads((FORMATS / f"operators-v{version}.json").read_text()) for version in (1, 2, 3)}
+    assert {op.name: list(op.parameters) for op in ours} == listed[mismatch_file.FORMAT_VERSION]
+    for version, operators in listed.items():
+        for name, parameters in operators.items():
+            migrated = mismatch_file.migrated(name, dict.fromkeys(parameters), version)
+            assert set(migrated) == set(OPERATORS[name].parameters)
 
 
-@pytest.mark.parametrize("path", sorted(FORMATS.glob("mismatches-v1/*.npz")), ids=lambda path: path.stem)
-def test_renamed_arguments_of_version_1_keep_their_meaning(path):
+@pytest.mark.parametrize("path", sorted(FORMATS.glob("mismatches-v*/*.npz")), ids=lambda path: path.stem)
+def test_the_arguments_of_earlier_versions_keep_their_meaning(path):
     saved = mismatch_file.load(path)
     assert saved.call.disagreement(saved.call.on_reference(), saved.reference) is None
 
@@ -169,7 +172,7 @@ def with_flipped_bit(path):
         (with_cut_header, "is damaged"),
         (lambda path: rewritten(path, arguments={}), "is damaged"),
         (lambda path: rewritten(path, machine=None), "is damaged"),
-        (lambda path: rewritten(path, format_version=3), "has format version 3"),
+        (lambda path: rewritten(path, format_version=4), "has format version 4"),
         (lambda path: rewritten(path, operator="teleport"), "'teleport', which this release doesn't have"),
     ],
 )

@@ -123,7 +123,7 @@ def _assert_now(holds: Any, message: str = "two sizes differ") -> None:
 
 # The first takes a tensor and doesn't wait for it. Neither makes a compiled graph specific to the answer.
 assert_later: Callable[[Tensor, str], None] = _private("torch:_assert_async", _assert_now)
-assert_of_sizes: Callable[[Any], None] = _private("torch:_check", _assert_now, lambda found: found(True) is None)
+assert_of_sizes: Callable[[Any], None] = _private("torch:_check", _assert_now, callable)  # a call would import SymPy
 
 _base = _private("torch._C:_FunctionBase", None, lambda base: vars(base)["apply"].__get__(None, _Bare)(3) == (3,))
 _node_of = _private("torch.autograd:Function._backward_cls", None, lambda node: callable(node.apply))

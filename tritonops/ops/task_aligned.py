@@ -38,6 +38,7 @@ def task_aligned_assign(
     beta: float = 6.0,
     topk2: int | None = None,
     min_side: float = 16.0,
+    small_side: float | None = None,
     eps: float = 1e-9,
 ) -> Assignment:
     """Ultralytics' `TaskAlignedAssigner`, upright or rotated. It needs no objects x anchors tensor and no host sync.
@@ -63,6 +64,7 @@ def task_aligned_assign(
         beta: the IoU's exponent, not negative.
         topk2: if it differs from `topk`, each object finally keeps only this many of its anchors.
         min_side: a shorter side of an object counts as this long, for which anchors are inside it.
+        small_side: if given, only a side that is also shorter than this does. Before 8.4.128 Ultralytics had 8.
         eps: added to an object's highest metric where the target scores are divided by it.
 
     Returns:
@@ -87,6 +89,8 @@ def task_aligned_assign(
         )
     topk = checked_int("topk", topk, 1, MAX_TOPK)
     topk2 = topk if topk2 is None else checked_int("topk2", topk2, 1, MAX_TOPK)
+    min_side = checked_float("min_side", min_side, 0, sys.float_info.max)
+    small_side = min_side if small_side is None else checked_float("small_side", small_side, 0, sys.float_info.max)
     results = _task_aligned_assign(
         detached(pd_scores),
         detached(pd_bboxes),
@@ -98,7 +102,8 @@ def task_aligned_assign(
         None if topk2 == topk else topk2,
         checked_float("alpha", alpha, 0, 1e6),
         checked_float("beta", beta, 0, 1e6),
-        checked_float("min_side", min_side, 0, sys.float_info.max),
+        min_side,
+        min(small_side, min_side),
         checked_float("eps", eps, 0, 1),
     )
     return Assignment(*results)
@@ -107,7 +112,7 @@ def task_aligned_assign(
 @operator("assignment.task_aligned", "B A _, B A K, A 2, B G 1, B G K, B G 1")
 def _task_aligned_assign(
     pd_scores: Tensor, pd_bboxes: Tensor, anc_points: Tensor, gt_labels: Tensor, gt_bboxes: Tensor, mask_gt: Tensor,
-    topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, eps: float,
+    topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, small_side: float, eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     dtype, each = compute_dtype(pd_scores, pd_bboxes, anc_points, gt_bboxes), pd_scores.shape[:2]
     return (

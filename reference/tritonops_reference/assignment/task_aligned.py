@@ -45,7 +45,7 @@ class Pairs(NamedTuple):
 @np.errstate(all="ignore")
 def task_aligned_assign(
     pd_scores: Array, pd_bboxes: Array, anc_points: Array, gt_labels: Array, gt_bboxes: Array, mask_gt: Array,
-    topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, eps: float,
+    topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, small_side: float, eps: float,
 ) -> tuple[Array, Array, Array, Array, Array]:  # fmt: skip
     """Each anchor's label, box and scores, whether it is foreground, and its object."""
     dtype, (images, anchors, classes) = compute_type(pd_scores, pd_bboxes, anc_points, gt_bboxes), pd_scores.shape
@@ -59,7 +59,7 @@ def task_aligned_assign(
     for image in range(images):
         (real,) = np.nonzero(known[image] & (mask_gt[image, :, 0] != 0))
         chosen = closest = Pairs(real[:0], real[:0], np.zeros(0, dtype), np.zeros(0, dtype))
-        for truth, anchor in _inside(truths[image], real, anc_points.astype(dtype), min_side):
+        for truth, anchor in _inside(truths[image], real, anc_points.astype(dtype), min_side, small_side):
             overlap = _overlap(truths[image, truth], pd_bboxes[image, anchor].astype(dtype))
             score = pd_scores[image, anchor, labels[image, truth]].astype(dtype)
             pairs = Pairs(truth, anchor, overlap, _log_of_power(score, alpha) + _log_of_power(overlap, beta))
@@ -74,14 +74,16 @@ def task_aligned_assign(
     return labels[rows, owners], truths[rows, owners], scores, foreground, owners
 
 
-def _inside(truths: Array, real: Array, points: Array, min_side: float) -> Iterator[tuple[Array, Array]]:
+def _inside(
+    truths: Array, real: Array, points: Array, min_side: float, small_side: float
+) -> Iterator[tuple[Array, Array]]:
     """The `real` objects and the anchors inside them, as pairs. A rotated object includes its edge."""
     step, rotated = max(PAIRS_PER_BLOCK // max(len(points), 1), 1), truths.shape[1] == 5
     x, y = np.ascontiguousarray(points.T)
     for some in np.split(real, range(step, len(real), step)):
         box = truths[some].T[..., None]
         centre, size = (box[:2], box[2:4]) if rotated else ((box[:2] + box[2:]) / 2, box[2:] - box[:2])
-        half = np.maximum(size, truths.dtype.type(min_side)) / 2
+        half = np.where(size < truths.dtype.type(small_side), truths.dtype.type(min_side), size) / 2
         if rotated:
             (sin, cos), dx, dy = (part.astype(truths.dtype) for part in sin_cos(box[4])), x - centre[0], y - centre[1]
             inside = (np.abs(dx * cos + dy * sin) <= half[0]) & (np.abs(dy * cos - dx * sin) <= half[1])

@@ -69,6 +69,7 @@ ENTRIES = (
             Sample("upright", partial(dense_head, 2, 32, 2, topk=4)),
             Sample("rotated, and trimmed", partial(dense_head, 1, 32, 4, rotated=True, topk=5, topk2=2)),
             Sample("several blocks", partial(dense_head, 1, 128, 3, 17, alpha=1, beta=2, min_side=0)),
+            Sample("only the smallest grow", partial(dense_head, 1, 32, 4, min_side=24, small_side=12)),
             Sample("ties", _ties),
             Sample("non-finite", partial(_non_finite, False)),
             Sample("non-finite, rotated", partial(_non_finite, True)),
@@ -89,6 +90,7 @@ ENTRIES = (
             BadCall("alpha", -1),
             BadCall("beta", nan),
             BadCall("min_side", -1),
+            BadCall("small_side", nan),
         ),
     ),
 )

@@ -19,7 +19,7 @@ from tritonops.diagnostics import machine
 from tritonops.diagnostics.calls import Call
 from tritonops.diagnostics.verify.shapes import check_shapes
 
-FORMAT, FORMAT_VERSION = "tritonops-mismatch", 2
+FORMAT, FORMAT_VERSION = "tritonops-mismatch", 3
 _SAMPLES = {"samples": "sampling_ratio"}
 _RENAMED_IN_2 = {
     "combined_nms": {"per_class": "max_per_class", "total": "max_output"},
@@ -83,8 +83,9 @@ def load(path: Path) -> Mismatch:
         try:
             with np.load(file, allow_pickle=False) as archive:
                 meta = _meta(archive)
-                if meta and meta["format_version"] == 1:
-                    meta |= {"format_version": 2, "arguments": from_version_1(meta["operator"], meta["arguments"])}
+                if meta and meta["format_version"] in range(1, FORMAT_VERSION):
+                    arguments = migrated(meta["operator"], meta["arguments"], meta["format_version"])
+                    meta |= {"format_version": FORMAT_VERSION, "arguments": arguments}
                 if meta and meta["format_version"] == FORMAT_VERSION and meta["operator"] in OPERATORS:
                     return _mismatch(meta, archive)
         except Exception as error:  # NumPy, zipfile and torch have no common type for damage
@@ -98,7 +99,18 @@ def load(path: Path) -> Mismatch:
     raise ValueError(f"{path} {found}: upgrade tritonops")
 
 
-def from_version_1(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def migrated(operator: str, arguments: dict[str, Any], version: int) -> dict[str, Any]:
+    """The arguments that an earlier format `version` saved, as the operator takes them now."""
+    for step in (_from_version_1, _from_version_2)[version - 1 :]:
+        arguments = step(operator, arguments)
+    return arguments
+
+
+def _from_version_2(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return arguments | {"small_side": arguments["min_side"]} if operator == "task_aligned_assign" else arguments
+
+
+def _from_version_1(operator: str, arguments: dict[str, Any]) -> dict[str, Any]:
     upgraded = {_RENAMED_IN_2.get(operator, {}).get(name, name): value for name, value in arguments.items()}
     if operator == "nms":
         corners = upgraded.pop("corners")

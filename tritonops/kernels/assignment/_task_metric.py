@@ -50,16 +50,19 @@ def load_label(scene, image, truth) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def region_of(truth, min_side) -> tuple[tl.tensor, ...]:
+def region_of(truth, min_side, small_side) -> tuple[tl.tensor, ...]:
     """What `is_inside` takes."""
     if len(truth) == 5:
+        width, height = truth[2], truth[3]
+    else:
+        width, height = truth[2] - truth[0], truth[3] - truth[1]
+    half_width = tl.where(width < small_side, min_side, width) * 0.5
+    half_height = tl.where(height < small_side, min_side, height) * 0.5
+    if len(truth) == 5:
         sin, cos = sin_cos(truth[4])
-        half_width, half_height = tl.maximum(truth[2], min_side) * 0.5, tl.maximum(truth[3], min_side) * 0.5
         return truth[0], truth[1], half_width, half_height, sin.to(min_side.dtype), cos.to(min_side.dtype)
     else:
         x, y = (truth[0] + truth[2]) * 0.5, (truth[1] + truth[3]) * 0.5
-        half_width = tl.maximum(truth[2] - truth[0], min_side) * 0.5
-        half_height = tl.maximum(truth[3] - truth[1], min_side) * 0.5
         return x - half_width, y - half_height, x + half_width, y + half_height
 
 

@@ -99,7 +99,7 @@ def _keep_best(best, rank, anchor) -> tuple[tl.tensor, tl.tensor]:
 @kernel(threads=32)
 def choose_kernel(
     workspace, scene, topk, trimming, alpha: tl.float64, beta: tl.float64, min_side: tl.float64,
-    DTYPE: tl.constexpr, ROTATED: tl.constexpr, SLOTS: tl.constexpr,
+    small_side: tl.float64, DTYPE: tl.constexpr, ROTATED: tl.constexpr, SLOTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """When `trimming`, it is the third step: the choice is among the anchors that were settled on this object."""
     image, index = (tl.program_id(0) // scene.objects).to(tl.int64), tl.program_id(0) % scene.objects
@@ -108,7 +108,10 @@ def choose_kernel(
     truth = load_box(scene.truths, image, index, None, ROTATED, DTYPE)
     if not (known & (flag != 0) & all_finite(truth)):
         return
-    ledger, region = _ledger(workspace, scene, image), region_of(truth, rounded(min_side, DTYPE))
+    ledger, region = (
+        _ledger(workspace, scene, image),
+        region_of(truth, rounded(min_side, DTYPE), rounded(small_side, DTYPE)),
+    )
     shape, exponents = shape_of(truth), (rounded(alpha, DTYPE), rounded(beta, DTYPE))
 
     best, first = _no_best(topk, SLOTS, DTYPE), 0
@@ -205,7 +208,7 @@ CHOOSING, TRIMMING = 0, 1  # the two launches of `choose_kernel`
 
 def task_aligned_assign(
     pd_scores: Tensor, pd_bboxes: Tensor, anc_points: Tensor, gt_labels: Tensor, gt_bboxes: Tensor, mask_gt: Tensor,
-    topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, eps: float,
+    topk: int, topk2: int | None, alpha: float, beta: float, min_side: float, small_side: float, eps: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     (images, anchors, classes), (_, objects, numbers) = pd_scores.shape, gt_bboxes.shape
     floats = pd_scores, pd_bboxes, anc_points, gt_bboxes
@@ -229,7 +232,7 @@ def task_aligned_assign(
         Matrices(gt_bboxes, *gt_bboxes.stride()), Matrix(mask_gt, *mask_gt.stride()[:2]), anchors, objects, classes,
     )  # fmt: skip
     dtype, rotated, by_anchor = triton_dtype(*floats), numbers == 5, list_grid(images, anchors, BLOCK.value)
-    choosing = alpha, beta, min_side, dtype, rotated, next_power_of_2(max(topk, topk2 or 0, 32))
+    choosing = alpha, beta, min_side, small_side, dtype, rotated, next_power_of_2(max(topk, topk2 or 0, 32))
     choose_kernel.launch((images * objects,), workspace, scene, topk, CHOOSING, *choosing)
     settle_kernel.launch(by_anchor, workspace, scene, int(topk2 is None), alpha, beta, dtype, rotated)
     if topk2 is not None:
