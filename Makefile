@@ -7,9 +7,12 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 PTXSIM := PTXSIM_DEVICE=1 PTXSIM_POISON=0xFF $(PYTEST) --ptxsim
 # Every supported Triton but the newest torch's.
 OTHER_TRITONS := 3.6 3.7 3.8
+# For test-releases. Those of Ultralytics have every rule that its seams know.
+ULTRALYTICS := 8.3.200 8.3.253 8.4.0 8.4.30 8.4.60 8.4.93 8.4.110 8.4.150 8.4.170 newest
+TRANSFORMERS := 4.57.6 5.0.0 5.10.4 5.22.2 newest
 
 .DEFAULT_GOAL := test
-.PHONY: demo test test-thorough test-ptxsim test-tritons test-targets test-exhaustive lint bench gpu-report tune model api figures notebooks
+.PHONY: demo test test-thorough test-ptxsim test-tritons test-releases test-targets test-exhaustive lint bench gpu-report tune model api figures notebooks
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -31,6 +34,21 @@ test-tritons: $(OTHER_TRITONS:%=test-triton-%)
 test-triton-%: $(VENV)/triton-%
 	PYTHONPATH=$(VENV)/triton-$* $(PYTEST) -m every_triton tests/contract
 	PYTHONPATH=$(VENV)/triton-$* $(PTXSIM) -m "every_triton and kernel" tests/contract
+
+test-releases: $(ULTRALYTICS:%=test-ultralytics-%) $(TRANSFORMERS:%=test-transformers-%)
+
+# Each release goes into a folder of its own, ahead of the one that the tests pin.
+define test_release
+	$(PIP) --upgrade --no-compile --no-warn-conflicts $(2) --target $(VENV)/$@ "$(1)$(if $(filter newest,$*),,==$*)"
+	YOLO_OFFLINE=1 PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m tritonops patches $(1)
+	PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m pytest -q --thorough tests/patches/test_releases.py -k $(1) $(3)
+endef
+
+test-ultralytics-%: $(VENV)/.dev
+	$(call test_release,ultralytics,--no-deps,"tests/patches/test_ultralytics_runs.py::test_train_val_predict_and_export[yolo11n]")
+
+test-transformers-%: $(VENV)/.dev
+	$(call test_release,transformers)
 
 # Such as test-torch-2.11: make test on that torch and its Triton, in an environment of their own.
 test-torch-%:

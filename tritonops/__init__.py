@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from tritonops import compat
+from tritonops import _early_run, compat  # noqa: F401
 from tritonops._core.routing import backend
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.ball_query import ball_query

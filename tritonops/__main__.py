@@ -10,44 +10,32 @@ from tritonops.diagnostics.benchmark import command as bench_command
 from tritonops.diagnostics.check import command as check_command
 from tritonops.diagnostics.verify import verification
 from tritonops.diagnostics.verify.replay import replay
-from tritonops.patches._engine.parts import DECLARED_IN
+from tritonops.patches import _run
 from tritonops.patches._engine.report import describe
-from tritonops.patches._run import start
+from tritonops.patches._libraries import LIBRARIES
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if _run.is_asked_for(arguments):
+        _run.start(arguments)
     parser = argparse.ArgumentParser(prog="python -m tritonops", description=__doc__)
     parser.add_argument("--version", action="version", version=f"tritonops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     checking = check_command.add_to(commands)
     replaying = commands.add_parser("replay", help="run a call that verify() saved again")
     replaying.add_argument("file", type=Path, metavar="FILE")
-    patches = commands.add_parser("patches", help="list the parts of the installed libraries that the patches know")
+    patches = commands.add_parser("patches", help="say what the patches would replace in the installed libraries")
     patches.add_argument("libraries", nargs="*", metavar="LIBRARY", help="such as torchvision; default: all")
     benching = bench_command.add_to(commands)
-    running = commands.add_parser("run", help="run a script, patching each library when it is imported")
-    running.add_argument(
-        "--patch", action="append", choices=DECLARED_IN, metavar="NAME",
-        help=f"one of {', '.join(DECLARED_IN)}; may be repeated; default: all",
-    )  # fmt: skip
-    running.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT names a module, as in python -m")
-    running.add_argument("script", metavar="SCRIPT")
-    running.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGUMENT")
-    parser.add_argument("--local-rank", help=argparse.SUPPRESS)  # torch.distributed.launch puts it first
+    commands.add_parser("run", help=_run.HELP)
     options = parser.parse_args(arguments)
-    if options.command == "run":
-        rank = [] if options.local_rank is None else [f"--local-rank={options.local_rank}"]
-        given = sys.argv[1:] if arguments is None else arguments
-        # argparse drops a "--" that follows the script.
-        dashes = ["--"] * (given[: len(given) - len(options.arguments)][-1] == "--")
-        program = [*["-m"] * options.is_module, options.script, *rank, *dashes, *options.arguments]
-        running.error(start(program, options.patch))
     if options.command == "bench":
         return bench_command.run(benching, options)
     if options.command == "patches":
-        if unknown := [name for name in options.libraries if name not in DECLARED_IN]:
-            patches.error(f"LIBRARY must be one of {', '.join(DECLARED_IN)}; got {unknown[0]!r}")
-        print("\n\n".join(map(describe, options.libraries or DECLARED_IN)))
+        if unknown := [name for name in options.libraries if name not in LIBRARIES]:
+            patches.error(f"LIBRARY must be one of {', '.join(LIBRARIES)}; got {unknown[0]!r}")
+        print("\n\n".join(map(describe, options.libraries or LIBRARIES)))
         return 0
     if options.command == "replay":
         return replay(options.file)

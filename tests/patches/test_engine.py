@@ -1,61 +1,24 @@
 """The patch engine, on a library made up for it."""
 
 import copy
-import dataclasses
 import functools
 import importlib
 import pickle
 import sys
 import threading
 import time
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+import tritonops
+from tests.support.toy_library import declare, patch, read, toy  # noqa: F401
 from tritonops.__main__ import main
-from tritonops.patches._engine import Library, Part, installation, parts, patch_library
-from tritonops.patches._engine.fingerprint import fingerprint
-from tritonops.patches._engine.places import locate
+from tritonops.patches._engine import Part, installation, patch_library
+from tritonops.patches._engine.survey import survey_all
+from tritonops.patches._libraries import LIBRARIES, Library, Selection
 
-SOURCE = """
-import torch
-
-def loss(x):
-    return "theirs"
-
-def core(x):
-    return "theirs"
-
-def helper():
-    return "theirs"
-
-TABLE = {"a": loss, "b": loss}
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.core, self.loss = core, TABLE["a"]
-
-    @torch.no_grad()
-    def forward(self, x):
-        return self.inner()
-
-    def inner(self):
-        return helper()
-
-    @staticmethod
-    def static(x):
-        return "theirs"
-
-    @classmethod
-    def bound(cls, x):
-        return "theirs"
-
-class Child(Model):
-    pass
-"""
 FORWARD = {"name": "code.Model.forward", "covers": ("code.Model.inner", "code.helper")}
 
 
@@ -63,30 +26,9 @@ def ours(*args):
     return "ours"
 
 
-@pytest.fixture
-def toy(tmp_path, monkeypatch):
-    (tmp_path / "toy").mkdir()
-    for name, text in ("__init__", "__version__ = '1.0'"), ("code", SOURCE), ("user", "from toy.code import loss"):
-        (tmp_path / f"toy/{name}.py").write_text(text)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(parts.DECLARED_IN, "toy", "toy.parts")
-    yield importlib.import_module("toy.code")
-    for name in "toy", "toy.code", "toy.user", "toy.parts":
-        sys.modules.pop(name, None)
-
-
-def known(name, replacement=ours, covers=(), **options):
-    found = fingerprint(*(locate(f"toy.{each}").get() for each in (name, *covers)))
-    return Part(name, replacement, {"another version", found}, covers=covers, **options)
-
-
-def declare(*listed):
-    sys.modules["toy.parts"] = types.SimpleNamespace(LIBRARY=Library("toy", listed, importers=("toy",)))
-
-
-def patch(*listed):
-    declare(*listed)
-    return patch_library("toy")
+def known(name, replacement=ours, covers=(), kind="loss", **options):
+    read(name, *covers)
+    return Part(kind, name, replacement, covers=covers, **options)
 
 
 def test_a_function_is_followed_and_copies_end_with_the_patch(toy):
@@ -175,28 +117,87 @@ def test_strict_export_gets_the_original(toy):
 
 
 def test_unknown_code_warns_once_and_is_reported(toy, capsys, recwarn):
-    unknown = dataclasses.replace(known("code.core"), known={"another version"})
-    with patch(known("code.loss"), unknown, Part("newer.loss", ours, optional=True)) as first, patch_library("toy"):
-        assert (first.replaced, list(first.skipped)) == (("toy.code.loss",), ["toy.code.core", "toy.newer.loss"])
-        assert (toy.loss(0), toy.core(0)) == ("ours", "theirs")
-    reason = f"its code, {fingerprint(toy.core)}, is of no version that tritonops knows"
-    assert [str(w.message) for w in recwarn] == [
-        f"tritonops left these parts of toy 1.0 alone: toy.code.core ({reason})"
-    ]
+    read("code.Model.forward")
+    unknown = Part("core", "code.Model.forward", ours, covers=("code.Model.inner", "code.gone"))
+    lacking = Part("loss", "newer.loss", ours, optional=True)
+    with patch(known("code.loss"), unknown, lacking) as first, patch_library("toy"):
+        assert first.replaced == ("toy.code.loss",)
+        assert list(first.skipped) == ["toy.code.Model.forward", "toy.newer.loss"]
+        assert (toy.loss(0), toy.Model()(0)) == ("ours", "theirs")
+    reason = "toy.code.Model.forward (Model.inner and gone differ from toy 0.8 or 0.9)"
+    assert [str(w.message) for w in recwarn] == [f"tritonops left these parts of toy 1.0 alone: {reason}"]
     assert main(["patches", "toy"]) == 0
     assert capsys.readouterr().out.splitlines() == [
-        "toy 1.0: patch_toy() knows 1 of 3 parts",
-        "  known       code.loss",
-        f"  left alone  code.core: {reason}",
-        "  left alone  newer.loss: this version lacks it",
+        "toy 1.0: patch_toy() replaces 1 of 2 parts",
+        "  names for only and skip: core, loss",
+        f"  left alone: {reason}",
     ]
+
+
+def test_only_and_skip(toy):
+    def results():
+        return [toy.loss(0), toy.core(0), toy.Model()(0), toy.helper()].count("ours"), toy.loss(0)
+
+    original = toy.loss
+    declare(known("code.loss"), known("code.core", kind="core"), known(**FORWARD, kind="core", includes=("loss",)))
+    with patch_library("toy", only="loss") as first:
+        assert (results(), first.replaced, first.skipped) == ((1, "ours"), ("toy.code.loss",), {})
+        with patch_library("toy", skip=iter(["loss"])):
+            assert (results(), toy.loss) == ((1, "theirs"), original)
+        with patch_library("toy"):
+            assert results() == (3, "ours")
+        with patch_library("toy", only=[]):
+            assert results() == (0, "theirs")
+        assert results() == (1, "ours")
+    assert toy.loss is original
+
+
+def test_a_part_that_covers_another_outlasts_its_coming_and_going(toy):
+    declare(known(**FORWARD), known("code.helper", lambda: "helped", kind="core"))
+    with patch_library("toy", only="loss"):
+        with patch_library("toy"):
+            assert (toy.Model()(0), toy.helper()) == ("ours", "helped")
+        assert (toy.Model()(0), toy.helper()) == ("ours", "theirs")
+
+
+@pytest.mark.parametrize("argument", ["only", "skip"])
+def test_a_name_that_is_no_part(toy, argument):
+    with pytest.raises(ValueError, match=f"{argument} must name parts among core, loss; got 'nms'"):
+        patch_library("toy", **{argument: ["loss", "nms"]})
+    with pytest.raises(TypeError, match=f"{argument} must be a part's name or a list of them, got bool"):
+        patch_library("toy", **{argument: True})
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_the_short_names_are_those_of_the_parts(name):
+    pytest.importorskip(name)
+    library = LIBRARIES[name]
+    parts = [verdict.part for verdict in survey_all(library, Selection()).values()]
+    assert {kind for part in parts for kind in (part.kind, *part.includes) if kind} == set(library.kinds)
+    declared = importlib.import_module(f"{library.package}._parts").PARTS
+    assert [part.name for part in declared if not library.full(part.name).startswith(library.sections)] == []
+    assert all(f'`"{kind}"`' in getattr(tritonops, f"patch_{name}").__doc__ for kind in library.kinds)
+
+
+def test_calls_are_counted(toy):
+    parts = known("code.loss", int, applies=bool), known("code.helper", kind=None)
+    with patch(*parts, known("code.core", kind="core", applies=bool, occasional=True)) as made:
+        assert [toy.loss("1"), toy.loss(""), toy.core(0), toy.core(1), toy.helper()].count("theirs") == 2
+        with pytest.warns(UserWarning, match="left a call"):
+            toy.loss("x")
+        compiled = torch.compile(lambda x: x + len(toy.core(1)), backend="eager", fullgraph=True)
+        for _ in range(12):  # more than Dynamo would compile
+            compiled(torch.zeros(()))
+        kept = toy.loss
+    kept("1")
+    assert (made.served, made.stepped_aside) == ({"loss": 1, "core": 2}, {"loss": 2})
 
 
 def test_the_report_on_missing_and_broken_libraries(tmp_path, monkeypatch, capsys):
     (tmp_path / "broken.py").write_text("import absent")
     monkeypatch.syspath_prepend(tmp_path)
     for name in "absent", "broken":
-        monkeypatch.setitem(parts.DECLARED_IN, name, "")
+        monkeypatch.setitem(LIBRARIES, name, Library(name, (), (name,)))
     assert main(["patches", "absent", "broken"]) == 0
     assert capsys.readouterr().out.split("\n\n") == [
         "absent: not installed",
@@ -235,7 +236,7 @@ def test_a_patch_waits_for_an_import_that_patches(toy, tmp_path):
         patches.append(patch_library("toy"))
 
     sys.modules["toy"].on_import = on_import
-    declare(known("code.loss"), Part("late.loss", ours, optional=True))
+    declare(known("code.loss"), Part("loss", "late.loss", ours, optional=True))
     threads = [
         threading.Thread(target=lambda: importlib.import_module("toy.late"), daemon=True),
         threading.Thread(target=lambda: importing.wait(10) and patches.append(patch_library("toy")), daemon=True),
@@ -246,13 +247,16 @@ def test_a_patch_waits_for_an_import_that_patches(toy, tmp_path):
         thread.join(10)
     assert [each.replaced for each in patches] == [("toy.code.loss",)] * 2
     patches[0].undo()
-    del sys.modules["toy.late"]
     assert toy.loss(0) == "theirs"
 
 
 def test_parts_that_are_broken_or_something_else_are_skipped(toy, tmp_path):
     (tmp_path / "toy/broken.py").write_text("raise RuntimeError('built for another torch')")
-    odd = Part("broken.loss", ours), Part("code.TABLE", ours, like=ours), Part("code.core", ours, covers=("broken.a",))
+    odd = (
+        Part("loss", "broken.loss", ours),
+        Part("loss", "code.TABLE", ours, like=ours),
+        Part("loss", "code.core", ours, covers=("broken.a",)),
+    )
     with pytest.warns(UserWarning, match="left these parts"), patch(known("code.loss"), *odd) as made:
         assert (made.replaced, len(made.skipped), toy.loss(0)) == (("toy.code.loss",), 3, "ours")
 
@@ -260,16 +264,18 @@ def test_parts_that_are_broken_or_something_else_are_skipped(toy, tmp_path):
 @pytest.mark.parametrize("source", ["import absent", "raise OSError('undefined symbol')", ""])
 def test_a_broken_or_old_library_is_left_alone(tmp_path, monkeypatch, capsys, source):
     (tmp_path / "aged.py").write_text(source)
-    (tmp_path / "aged_parts.py").write_text("from aged import newer")
+    (tmp_path / "aged_patch").mkdir()
+    (tmp_path / "aged_patch/_parts.py").write_text("from aged import newer")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setitem(parts.DECLARED_IN, "aged", "aged_parts")
-    with pytest.warns(UserWarning, match="left all of aged alone"), patch_library("aged") as made:
+    monkeypatch.setitem(LIBRARIES, "aged", Library("aged", (), ("aged",), home="aged_patch"))
+    with pytest.warns(UserWarning, match="of aged .*alone"), patch_library("aged") as made:
         assert (made.replaced, list(made.skipped)) == ((), ["aged.*"])
     assert main(["patches", "aged"]) == 0
     assert "can't" in capsys.readouterr().out
     sys.modules.pop("aged", None)
 
 
-def test_a_library_that_is_not_installed_is_an_error():
+def test_a_library_that_is_not_installed_is_an_error(monkeypatch):
+    monkeypatch.setitem(LIBRARIES, "absent", Library("absent", (), ()))
     with pytest.raises(ImportError, match="patch_absent needs absent to be installed"):
         patch_library("absent")

@@ -52,12 +52,12 @@ def test_the_report(patch):
 
 
 def test_a_refusal_of_an_untried_version_stands(patch, tmp_path, monkeypatch):
-    from tritonops.patches.mmcv._companions import _import_past_refusal
+    from tritonops.patches.mmcv._imports import load
 
     (tmp_path / "picky.py").write_text("import mmcv\nassert mmcv.__version__ < '2.2', 'too new'\n__version__ = '1'")
     monkeypatch.syspath_prepend(tmp_path)
     with mock.patch("mmcv.__version__", "3.0.0"), pytest.raises(AssertionError, match="too new"):
-        _import_past_refusal("picky")
+        load("picky", lambda: importlib.import_module("picky"))
 
 
 def test_an_extension_that_loads_is_kept_and_a_broken_one_is_not(patch, monkeypatch):

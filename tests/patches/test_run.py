@@ -42,7 +42,7 @@ def started(*arguments, python=("-m", "tritonops")):
     ):
         main()
     _, command, variables = execve.call_args.args
-    return command[1:], set(json.loads(variables["TRITONOPS_RUN"])["patches"].values())
+    return command[1:], set(json.loads(variables["TRITONOPS_RUN"])["patches"])
 
 
 def test_on_windows_it_waits_for_the_script(tmp_path):
@@ -51,7 +51,11 @@ def test_on_windows_it_waits_for_the_script(tmp_path):
     )
     prelude = "import os, sys; from tritonops.patches import _run; sys.platform, os.execve = 'win32', None"
     done = run_python(
-        "-c", f"{prelude}; _run._python_options = list; _run.start(sys.argv[1:], None)", tmp_path / "a script.py", "a b"
+        "-c",
+        f"{prelude}; _run._python_options = list; _run.start(sys.argv[1:])",
+        "run",
+        tmp_path / "a script.py",
+        "a b",
     )
     assert (done.returncode, done.stdout) == (7, "['a b'] True\n"), done.stderr
 
@@ -84,6 +88,75 @@ def test_a_script_and_its_children_are_patched_on_import(tmp_path):
     assert done.stdout.splitlines() == ["(['--lr', '1'], True, 'xx')", *["(False, True, False)"] * 2]
 
 
+COUNTED = """
+import subprocess, sys, torch, torchvision
+
+boxes = torch.tensor([[0.0, 0, 1, 1]])
+torchvision.ops.nms(boxes, torch.ones(1), 0.5)
+torchvision.ops.box_iou(boxes, boxes)
+torchvision.ops.complete_box_iou_loss(boxes, boxes, eps=0.1)
+if len(sys.argv) > 1:
+    subprocess.run([sys.executable, __file__], check=True)
+"""
+
+
+@pytest.mark.slow
+def test_the_last_line_counts_the_children_too(tmp_path):
+    (tmp_path / "script.py").write_text(COUNTED)
+    done = run_python("-m", "tritonops", "run", "--skip", "iou", tmp_path / "script.py", "parent", TMPDIR=str(tmp_path))
+    assert done.stderr == "tritonops: served torchvision (nms 2); stepped aside for torchvision (box_loss 2)\n"
+    assert not [*tmp_path.glob("tritonops-*")]
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [([], "tritonops: served nothing, since the script imported no module that it patches\n"), (["--quiet"], "")],
+)
+def test_a_script_that_needs_no_patch_never_loads_torch(tmp_path, options, said):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    done = run_python("-m", "tritonops", "run", *options, "-m", "this", PYTHONPATH=f"{tmp_path}:{ROOT}")
+    assert (done.returncode, done.stderr) == (0, said)
+
+
+UNREAD_NMS = {
+    "ultralytics/__init__.py": "__version__ = '9.0.0'",
+    "ultralytics/utils/__init__.py": "",
+    "ultralytics/utils/nms.py": "def non_max_suppression(prediction, **more): return 'theirs'",
+    "ultralytics/utils/tal.py": "def make_anchors(): pass",
+    "ultralytics/utils/loss.py": "raise SystemExit('the script never asked for this')",
+    "script.py": """
+import sys, ultralytics
+assert "tritonops" not in sys.modules
+from ultralytics.utils import nms, tal
+assert type(nms.__loader__) is type(nms.__spec__.loader) is type(ultralytics.utils.__loader__)
+assert [nms.non_max_suppression(None) for _ in range(3)] == ["theirs"] * 3
+""",
+}
+
+
+def test_modules_are_patched_one_by_one_and_verbose_says_why_not(tmp_path):
+    write(tmp_path, UNREAD_NMS)
+    done = run_python("-m", "tritonops", "run", "--verbose", "--only=nms,anchors", tmp_path / "script.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("UserWarning: tritonops left ultralytics.utils.nms.non_max_suppression alone") == 1
+    assert done.stderr.splitlines()[-2:] == [
+        "  left alone: ultralytics.utils.tal.make_anchors (make_anchors differs from ultralytics 8.4.190)",
+        "tritonops: served nothing; stepped aside for ultralytics (nms 3); left alone ultralytics (anchors, nms)",
+    ]
+
+
+def test_a_name_that_is_no_part_of_the_chosen_patches(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "--patch", "torchvision", "--only", "nms,attention", "a.py"])
+    assert "--only must name parts among assigner, box_loss" in capsys.readouterr().err
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
 OLD_LIBRARIES = {
     "transformers/__init__.py": "__version__ = '4.57.1'\nclass BertConfig: pass",
     "transformers/loss/__init__.py": "",
@@ -101,23 +174,22 @@ except RuntimeError as error:
 import tritonops
 for name in "mmcv", "torchvision", "transformers", "ultralytics":
     patch = getattr(tritonops, f"patch_{name}")()
-    print(name, len(patch.replaced), f"{name}.*" in patch.skipped)
+    assert patch.skipped
+    print(name, sum(part.startswith(name) for part in patch.replaced))
 """,
 }
 
 
 def test_old_and_broken_libraries_stop_no_script(tmp_path):
-    for name, text in OLD_LIBRARIES.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write(tmp_path, OLD_LIBRARIES)
     done = run_python("-m", "tritonops", "run", tmp_path / "script.py")
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [
         "operator torchvision::nms does not exist",
-        "mmcv 0 True",
-        "torchvision 0 True",
-        "transformers 0 False",  # each part is judged by itself
-        "ultralytics 0 True",
+        "mmcv 0",
+        "torchvision 0",
+        "transformers 0",
+        "ultralytics 0",
     ]
 
 

@@ -24,7 +24,7 @@ from tests.support.ultralytics_models import (
     ultralytics,
 )
 from tests.support.ultralytics_sandbox import sandboxed  # noqa: F401
-from tritonops.patches.ultralytics import _anchors, _detection, _keypoints, _masks
+from tritonops.patches.ultralytics import _anchors, _detection, _masks
 
 YOLOS = [f"{family}{task}" for family in ("yolov8n", "yolo26n") for task in ("", "-obb", "-seg", "-pose")] + [
     "yolov10n"
@@ -100,16 +100,15 @@ def test_a_mask_for_each_object(name):
         compare(criterion, predictions, batch(name, overlap=False))
 
 
-@pytest.mark.parametrize("name", ["yolov8n-pose", "yolo26n-pose"])
-@pytest.mark.parametrize(
-    "change",
-    [lambda points: points[..., :2], lambda points: points * torch.tensor([1, 1, 0])],
-    ids=["no visibility", "none visible"],
-)
-def test_other_keypoints(name, change):
-    criterion, predictions, targets = build(name).criterion, outputs(name), batch(name)
-    with calling(_keypoints.padded, _keypoints.losses):
-        compare(criterion, predictions, targets | {"keypoints": change(targets["keypoints"])})
+@BATCHES
+@pytest.mark.parametrize("name", ["yolov8n", "yolov8n-obb"])
+@pytest.mark.parametrize("part", ["assigner", "box_loss", "criterion"])
+def test_each_part_works_without_the_others(name, objects, part):
+    criterion = build(name).criterion
+    expected = step(criterion, outputs(name), batch(name, objects))
+    with tritonops.patch_ultralytics(only=part) as patch:
+        assert_same_step(step(criterion, outputs(name), batch(name, objects)), expected)
+    assert set(patch.served) == {part} or not any(objects)
 
 
 @pytest.mark.parametrize("name", ["yolov8n", "yolov8n-obb"])

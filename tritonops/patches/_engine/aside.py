@@ -4,73 +4,67 @@ import functools
 import pkgutil
 import types
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_compiling
 
 from tritonops._core.torch_private import in_forward_mode, in_fx_trace, in_jit_trace, in_torch_func
+from tritonops.patches._engine.guard import Guard, stand_ins
 from tritonops.patches._engine.parts import Function, Part
-from tritonops.patches._engine.places import Place
+from tritonops.patches._engine.trial import Refusal, Trial, checking
 
 
-def is_stock(thing: Any, kind: type, *methods: str) -> bool:
-    """Whether `thing` is a `kind` in which neither a subclass nor an attribute overrides any of `methods`."""
-    return isinstance(thing, kind) and all(
-        name not in thing.__dict__ and _function(getattr(type(thing), name)) is _function(getattr(kind, name))
-        for name in methods
-    )
+class Tally(NamedTuple):
+    """Calls, by the short name of their part."""
+
+    served: Counter[str]
+    stepped_aside: Counter[str]
 
 
-def _function(method: Any) -> Any:
-    """A class method is bound anew at each look-up."""
-    return method.__func__ if isinstance(method, types.MethodType) else method
-
-
-class Guard:
-    """Holds from `arm` to `disarm`, while the code that a replacement stands for is what it was."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner, self.armed = owner, False
-        self.covered: list[tuple[Place, Any]] = []
-        self.methods: list[tuple[type, str]] = []
-
-    def arm(self, covered: Iterable[Place]) -> None:
-        self.covered = [(place, _function(place.get())) for place in covered]
-        bases = getattr(self.owner, "__mro__", ())
-        self.methods = [(self.owner, place.key) for place, _ in self.covered if place.owner in bases]
-        self.armed = True
-
-    def disarm(self) -> None:
-        self.armed = False
-
-    def holds(self, args: tuple[Any, ...]) -> bool:
-        if not self.armed:
-            return False
-        for place, function in self.covered:
-            if _function(place.get()) is not function:
-                return False
-        return all(is_stock(args[0], kind, name) for kind, name in self.methods if args and isinstance(args[0], kind))
-
-
-def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Function:
+def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: Tally, trial: Trial | None) -> Function:
     """Runs the part's replacement where that is right. To pickle and TorchScript it's `original`."""
-    applies, retries, sole = part.applies, part.retries and not part.sole, part.sole
+    applies, sole, occasional = part.applies, part.sole, part.occasional
+    refusals = (TypeError, ValueError) if part.retries and not sole else ()
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
+    served, stepped_aside = _counting(tally.served, part.kind), _counting(tally.stepped_aside, part.kind)
+
+    def retried(reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        stepped_aside()
+        result = original(*args, **kwargs)
+        if reason:
+            warnings.warn(f"tritonops left a call of {original.__qualname__} to {library}: {reason}", stacklevel=4)
+        return result
 
     def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        transformed = not sole and _is_transformed(args, kwargs)
-        if transformed or not guard.holds(args) or (applies and not applies(*args, **kwargs)):
+        if not sole and checking.runs_original:
             return original(*args, **kwargs)
-        if not retries:
-            return replacement(*args, **kwargs)
+        if (not sole and _is_transformed(args, kwargs)) or not guard.holds(args) or (trial and is_compiling()):
+            if guard.armed:
+                stepped_aside()
+            return original(*args, **kwargs)
+        if trial:
+            try:
+                result, agreed = trial.call(args, kwargs)
+            except Refusal as refusal:
+                reason = str(refusal)
+            else:
+                (served if agreed else stepped_aside)()
+                return result
+            return retried(reason, args, kwargs)
+        if applies and not applies(*args, **kwargs):
+            if not occasional:
+                stepped_aside()
+            return original(*args, **kwargs)
         try:
-            return replacement(*args, **kwargs)
-        except (TypeError, ValueError) as refusal:
+            result = replacement(*args, **kwargs)
+        except refusals as refusal:
             reason = str(refusal)
-        result = original(*args, **kwargs)
-        warnings.warn(f"tritonops left a call of {original.__qualname__} to {library}: {reason}", stacklevel=3)
-        return result
+        else:
+            served()
+            return result
+        return retried(reason, args, kwargs)
 
     _tritonops_choose = _with_own_code(choose, globals())
 
@@ -81,7 +75,25 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard) -> Func
 
     # TorchScript reads the source of `__wrapped__`, but looks its names up in the globals of the function itself.
     namespace = getattr(original, "__globals__", globals())  # an autograd function's `apply` may be built in
-    return functools.update_wrapper(_with_own_code(entry, namespace), original)
+    either = functools.update_wrapper(_with_own_code(entry, namespace), original)
+    stand_ins.add(either)
+    return either
+
+
+def _counting(counter: Counter[str], kind: str | None) -> Function:
+    def count() -> None:
+        if kind:
+            counter[kind] += 1
+
+    def count_anywhere() -> None:
+        if is_compiling():  # a graph that read the counter would be compiled anew for each value
+            from tritonops._core import while_compiling
+
+            while_compiling.once(count)
+        else:
+            count()
+
+    return count_anywhere
 
 
 def _with_own_code(function: Function, namespace: dict[str, Any]) -> Function:

@@ -1,21 +1,43 @@
 """Recognising the code that a replacement stands for."""
 
 import ast
+import functools
 import hashlib
+import importlib.resources
 import inspect
+import json
 from collections.abc import Iterator
 from typing import Any
 
+from tritonops.patches._libraries import Library
+
+FILE = "fingerprints.json"
 _IGNORED_FIELDS = ("annotation", "returns", "type_comment", "type_params", "kind", "ctx", "decorator_list")
 
 
-def fingerprint(*functions: Any) -> str:
-    """A digest of their logic, the same under any formatting, comments, docstrings, annotations and Python version.
+@functools.cache
+def known_in(package: str) -> dict[str, dict[str, list[str]]]:
+    """The `releases` of each package that we have read, and the fingerprints that their `functions` have had."""
+    return json.loads(importlib.resources.files(package).joinpath(FILE).read_text(encoding="utf-8"))
 
-    Their decorators don't count either.
+
+def known_releases(library: Library) -> str:
+    releases = known_in(library.package)["releases"]
+    return ", ".join(f"{package} {' or '.join(versions)}" for package, versions in releases.items())
+
+
+def qualified(function: Any) -> str:
+    function = inspect.unwrap(function)
+    return f"{function.__module__}:{function.__qualname__}"
+
+
+@functools.cache
+def fingerprint(function: Any) -> str:
+    """A digest of its logic, the same under any formatting, comments, docstrings, annotations and Python version.
+
+    Its decorators don't count either.
     """
-    trees = (_parsed(inspect.getsource(function)) for function in functions)
-    return hashlib.sha256(" ".join(word for tree in trees for word in _words(tree)).encode()).hexdigest()[:12]
+    return hashlib.sha256(" ".join(_words(_parsed(inspect.getsource(function)))).encode()).hexdigest()[:12]
 
 
 def _parsed(source: str) -> ast.AST:

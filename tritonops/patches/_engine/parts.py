@@ -1,19 +1,47 @@
 """How a library's patch is declared."""
 
-import importlib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tritonops._core.tensors import map_tensors
 
 Function = Callable[..., Any]
+Arguments = dict[str, Any]
+Change = Callable[[Tensor], Tensor]
 
-# The module of each library's `LIBRARY`. It may import that library, so it's named here and imported when needed.
-DECLARED_IN = {
-    "mmcv": "tritonops.patches.mmcv._parts",
-    "torchvision": "tritonops.patches.torchvision._parts",
-    "transformers": "tritonops.patches.transformers._parts",
-    "ultralytics": "tritonops.patches.ultralytics._parts",
-}
+
+class Rule(NamedTuple):
+    """One way in which releases have done a seam's job. The fields mean what they do in `Part`."""
+
+    replacement: Function
+    applies: Callable[..., bool] | None = None
+
+
+def changing_all(arguments: Arguments, change: Change) -> Arguments:
+    return map_tensors(lambda tensor: change(tensor) if tensor.is_floating_point() else tensor, arguments)
+
+
+@dataclass(frozen=True)
+class Seam:
+    """How a part earns its place on code that we haven't read. Its replacement then gets all arguments by name.
+
+    Attributes:
+        probes: takes the class or module that has the part, and yields seeded calls on the CPU, free of ties. Between
+            them they use each argument that we serve, and tell all rules apart. Gradients are compared where a tensor
+            asks for one.
+        earlier: the rules of other releases, which are tried in turn if the part's own replacement doesn't agree.
+        determined: from a result, nested tensors that don't depend on a choice among zeros or other padding.
+        changing: gives the arguments after a change to each tensor of measured values, as opposed to labels.
+    """
+
+    probes: Callable[[Any], Iterator[Arguments]]
+    earlier: tuple[Rule, ...] = ()
+    _: KW_ONLY
+    determined: Function = lambda result: result
+    changing: Callable[[Arguments, Change], Arguments] = changing_all
 
 
 @dataclass(frozen=True)
@@ -21,14 +49,19 @@ class Part:
     """One thing that is replaced. Names are relative to the library's package, unless they start with a companion.
 
     Attributes:
+        kind: its short name, one of the library's `kinds`. A repair has none, and is neither chosen nor counted.
         name: `module.function` or `module.Class.method`, which may be a static, class or inherited method. An autograd
             function's `apply` is replaced in its class and under this name, but not in a subclass.
         replacement: takes the same arguments. It doesn't inherit the original's decorators.
-        known: the fingerprints of `name` and `covers` together, one for each version that it was written for.
         covers: the other code whose job the replacement does. If a user replaces some of that, at any time, or
-            overrides it in the object whose method `name` is, the original runs.
+            overrides it in the object whose method `name` is, the original runs. A seam also covers the library's
+            functions that any of these call by a global name.
+        includes: the other kinds whose job it does, so that skipping one of them skips it.
+        seam: without one it is a rewrite, and needs known fingerprints for `name` and `covers`.
         applies: takes the call's arguments, and says whether the replacement is right for them.
-        like: in place of `known`, for a documented function: one whose first parameters and defaults it must have.
+        occasional: `applies` only says whether the call has a job for us, so a no isn't counted as stepping aside.
+        like: in place of fingerprints, for a documented function: one whose first parameters and defaults it must have.
+        wraps: in place of fingerprints: the replacement only surrounds the original, and so suits any version.
         takes_original: the replacement gets the original before the call's arguments.
         retries: after a `TypeError` or `ValueError` the original gets the call. Turn it off where the replacement may
             by then have drawn random numbers or run a user's module.
@@ -39,13 +72,17 @@ class Part:
         optional: some supported versions lack it, which is worth no warning.
     """
 
+    kind: str | None
     name: str
     replacement: Function
-    known: Collection[str] = ()
     _: KW_ONLY
     covers: tuple[str, ...] = ()
+    includes: tuple[str, ...] = ()
+    seam: Seam | None = None
     applies: Callable[..., bool] | None = None
+    occasional: bool = False
     like: Function | None = None
+    wraps: bool = False
     takes_original: bool = False
     retries: bool = True
     held_as: tuple[str, ...] = ()
@@ -54,34 +91,5 @@ class Part:
     optional: bool = False
 
 
-@dataclass(frozen=True)
-class Library:
-    """A package's parts. A replaced function is followed into the modules under `importers` that took it by name.
-
-    `unsupported` names what a user might expect to be replaced, and says why it isn't. That is worth no warning.
-    `companions` are other packages that have parts, and `notes` what else the user should know that the patch did.
-    """
-
-    name: str
-    parts: tuple[Part, ...]
-    importers: tuple[str, ...] = ()
-    unsupported: Mapping[str, str] = field(default_factory=dict)
-    companions: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
-
-    def full(self, name: str) -> str:
-        return name if name.partition(".")[0] in self.companions else f"{self.name}.{name}"
-
-
-def is_absent(name: str, error: Exception) -> bool:
-    """Whether `error`, from importing the library, means that it isn't installed rather than broken."""
-    return isinstance(error, ModuleNotFoundError) and error.name == name
-
-
-def declared(name: str) -> Library:
-    return importlib.import_module(DECLARED_IN[name]).LIBRARY
-
-
-def installed_version(name: str) -> str:
-    """Imports the library."""
-    return getattr(importlib.import_module(name), "__version__", "of unknown version")
+def within(owner: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{name}" for name in names.split())

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritonops.patches._engine.parts import Function, Library
+from tritonops.patches._engine.parts import Function, Part
+from tritonops.patches._libraries import Library
 
 Undo = Callable[[], None]
 
@@ -39,16 +40,15 @@ def locate(name: str) -> Place:
     return Place(owner, key)
 
 
-def places_of(library: Library) -> dict[str, Place]:
-    """Where each name in the library's parts leads, if it exists. This makes all the imports that a patch needs."""
+def places_of(library: Library, part: Part) -> dict[str, Place]:
+    """Where each of the part's names leads, if it exists."""
     found = {}
-    for part in library.parts:
-        for name in part.name, *part.covers, *part.held_as:
-            with contextlib.suppress(Exception):  # a module of another version may raise anything on import
-                place = locate(library.full(name))
-                if name not in part.held_as:  # those are attributes of objects, which their class lacks
-                    place.get()
-                found[name] = place
+    for name in part.name, *part.covers, *part.held_as:
+        with contextlib.suppress(Exception):  # a module of another version may raise anything on import
+            place = locate(library.full(name))
+            if name not in part.held_as:  # those are attributes of objects, which their class lacks
+                place.get()
+            found[name] = place
     return found
 
 

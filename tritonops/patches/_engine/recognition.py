@@ -1,36 +1,129 @@
-"""Whether the installed library's code is what a replacement was written for."""
+"""Whether the installed library's code is what a replacement was written for, or may be tried."""
 
 import inspect
-from collections.abc import Mapping
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
-from tritonops.patches._engine.fingerprint import fingerprint
-from tritonops.patches._engine.parts import Function, Library, Part
-from tritonops.patches._engine.places import Place, autograd_function_of
+from tritonops.patches._engine.fingerprint import fingerprint, known_in, known_releases, qualified
+from tritonops.patches._engine.guard import unpatched
+from tritonops.patches._engine.parts import Function, Part
+from tritonops.patches._engine.places import Place, autograd_function_of, places_of
+from tritonops.patches._engine.trial import Trial
+from tritonops.patches._libraries import Library
 
 LACKING = "this version lacks it"
 
 
-def objections_to(library: Library, found: Mapping[str, Place]) -> dict[str, str | None]:
-    """For each part, why it must be left alone, if it must. `found` is the result of `places_of`."""
-    return {part.name: _objection(library, part, found) for part in library.parts}
+@dataclass
+class Verdict:
+    """What became of one part. A seam on unread code has a `trial`, which may still object."""
+
+    part: Part
+    places: dict[str, Place]
+    covered: list[Place] = field(default_factory=list)
+    unread: list[Place] = field(default_factory=list)  # guarded like `covered`, but without fingerprints
+    refusal: str | None = None
+    trial: Trial | None = None
+
+    @property
+    def objection(self) -> str | None:
+        return self.trial.objection if self.trial else self.refusal
+
+    @property
+    def is_surprise(self) -> bool:
+        """Whether a user should hear of the objection."""
+        return bool(self.objection) and not (self.part.optional and self.objection == LACKING)
 
 
-def _objection(library: Library, part: Part, found: Mapping[str, Place]) -> str | None:
-    if any(name not in found for name in (part.name, *part.held_as)):
-        return LACKING
+def judge(library: Library, part: Part) -> Verdict:
+    verdict = Verdict(part, places_of(library, part))
     try:
-        original = found[part.name].get()
-        if part.like:
-            theirs = _parameters(original)
-            return None if theirs == _parameters(part.like)[: len(theirs)] else "its arguments differ"
-        code = [original, *(found[name].get() for name in part.covers)]
-        digest = fingerprint(*code)
+        verdict.refusal = _refusal(library, verdict)
     except Exception:  # in another version, the name may stand for anything
-        return "its source code can't be found"
-    if any(_is_wrapped_by_another(library, function) for function in code):
+        verdict.refusal = "its source code can't be found"
+    return verdict
+
+
+def _refusal(library: Library, verdict: Verdict) -> str | None:
+    part, places = verdict.part, verdict.places
+    if any(name not in places for name in (part.name, *part.held_as)):
+        return LACKING
+    place = places[part.name]
+    if part.wraps:
+        return None
+    if part.like:
+        theirs = _parameters(place.get())
+        return None if theirs == _parameters(part.like)[: len(theirs)] else "its arguments differ"
+
+    verdict.covered = [places[name] for name in part.covers if name in places]
+    if part.seam:
+        verdict.covered += _called_by(library, [place, *verdict.covered])
+    functions = functions_of(verdict)
+    if any(_is_anothers(library, wrapper) for function in functions for wrapper in _chain(function)[:-1]):
         return "other code has wrapped it"
-    return None if digest in part.known else f"its code, {digest}, is of no version that tritonops knows"
+    known = known_in(library.package)["functions"]
+    changed = [function for function in functions if fingerprint(function) not in known.get(qualified(function), ())]
+    names = [
+        *(function.__qualname__ for function in changed),
+        *(_short(name) for name in part.covers if name not in places),
+    ]
+    if not names:
+        return None
+    if foreign := [function.__qualname__ for function in changed if _is_anothers(library, inspect.unwrap(function))]:
+        return f"other code has put {foreign[0]} into it"
+    changes = f"{_listed(names)} from {known_releases(library)}"
+    if not part.seam:
+        return changes
+    verdict.unread = _methods(library, place)
+    verdict.trial = Trial(library.full(part.name), part, part.seam, place.owner, unpatched(place.get()), changes)
+    return None
+
+
+def functions_of(verdict: Verdict) -> list[Any]:
+    """Those that need a fingerprint."""
+    return [*dict.fromkeys(unpatched(place.get()) for place in (verdict.places[verdict.part.name], *verdict.covered))]
+
+
+def _short(name: str) -> str:
+    *_, owner, key = name.split(".")
+    return f"{owner}.{key}" if owner[0].isupper() else key
+
+
+def _listed(names: list[str], most: int = 4) -> str:
+    names = [*dict.fromkeys(names)]
+    *others, last = [*names[:most], f"{len(names) - most} more"] if len(names) > most + 1 else names
+    return f"{', '.join(others)} and {last} differ" if others else f"{last} differs"
+
+
+def _called_by(library: Library, places: list[Place]) -> list[Place]:
+    """The library's functions that these reach by global names, directly or not."""
+    reached = list(places)
+    for place in reached:
+        function = inspect.unwrap(place.get())
+        module = sys.modules[function.__module__]
+        for name in _names_in(function.__code__):
+            value = vars(module).get(name)
+            is_own = inspect.isfunction(value) and _package_of(inspect.unwrap(value)) in _packages(library)
+            if is_own and Place(module, name) not in reached:
+                reached.append(Place(module, name))
+    return reached[len(places) :]
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _methods(library: Library, place: Place) -> list[Place]:
+    """Unread code may call any of its class's methods, so a subclass mustn't override one."""
+    bases = [base for base in getattr(place.owner, "__mro__", ()) if _package_of(base) in _packages(library)]
+    names = {name for base in bases for name in vars(base) if inspect.isroutine(getattr(base, name, None))}
+    return [Place(place.owner, name) for name in sorted(names - {place.key, "__init__"})]
 
 
 def _parameters(function: Function) -> list[tuple[str, Any]]:
@@ -39,11 +132,20 @@ def _parameters(function: Function) -> list[tuple[str, Any]]:
     return [(parameter.name, parameter.default) for parameter in parameters[1 if kind else 0 :]]
 
 
-def _is_wrapped_by_another(library: Library, function: Any) -> bool:
+def _chain(function: Any) -> list[Any]:
+    """From the outermost wrapper to what it wraps."""
+    return [function, *(_chain(function.__wrapped__) if hasattr(function, "__wrapped__") else ())]
+
+
+def _is_anothers(library: Library, function: Any) -> bool:
     """A wrapper made with `functools.wraps` shows the source of what it wraps, but keeps its own globals."""
-    packages = {"torch", library.name, *library.companions, *(name.partition(".")[0] for name in library.importers)}
-    while hasattr(function, "__wrapped__"):
-        if inspect.isfunction(function) and function.__globals__.get("__name__", "").partition(".")[0] not in packages:
-            return True
-        function = function.__wrapped__
-    return False
+    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else "torch"
+    return home.partition(".")[0] not in {"torch", *_packages(library)}
+
+
+def _package_of(thing: Any) -> str:
+    return (getattr(thing, "__module__", None) or "").partition(".")[0]
+
+
+def _packages(library: Library) -> set[str]:
+    return {library.name, *library.companions}

@@ -1,24 +1,27 @@
 """What `python -m tritonops patches` prints. It replaces nothing."""
 
-from tritonops.patches._engine.parts import declared, installed_version, is_absent
-from tritonops.patches._engine.places import places_of
-from tritonops.patches._engine.recognition import objections_to
+from tritonops.patches._engine.recognition import LACKING
+from tritonops.patches._engine.survey import installed_version, is_absent, notes_of, run_probes, survey_all
+from tritonops.patches._libraries import LIBRARIES, Selection
 
 
 def describe(name: str) -> str:
+    library = LIBRARIES[name]
     try:
         version = installed_version(name)
     except Exception as error:  # a build for another torch raises almost anything
         absent = is_absent(name, error)
         return f"{name}: not installed" if absent else f"{name}: installed, but can't be imported ({error})"
-    try:
-        library = declared(name)
-    except Exception as error:
-        return f"{name} {version}: patch_{name}() can't work with it ({error})"
-    objections = objections_to(library, places_of(library))
-    known = sum(not why for why in objections.values())
-    lines = [f"  left alone  {part}: {why}" if why else f"  known       {part}" for part, why in objections.items()]
-    lines += [f"  left alone  {part}: {why}" for part, why in library.unsupported.items()]
-    return "\n".join(
-        [f"{name} {version}: patch_{name}() knows {known} of {len(objections)} parts", *lines, *library.notes]
-    )
+    verdicts = survey_all(library, Selection())
+    run_probes(verdicts.values())
+    present = {part: v for part, v in verdicts.items() if v.is_surprise or v.objection != LACKING}
+    tried = [part for part, verdict in present.items() if verdict.trial and not verdict.objection]
+    objections = {part: verdict.objection for part, verdict in present.items() if verdict.objection}
+    lines = [
+        f"{name} {version}: patch_{name}() replaces {len(present) - len(objections)} of {len(present)} parts",
+        f"  names for only and skip: {', '.join(library.kinds)}",
+        *(f"  matched by behaviour: {part}" for part in tried),
+        *(f"  left alone: {part} ({why})" for part, why in objections.items()),
+        *(f"  {note}" for note in notes_of(library)),
+    ]
+    return "\n".join(lines)

@@ -1,15 +1,16 @@
 """Swapping tritonops into MMCV and the detection libraries built on it, which only the patch imports."""
 
 from tritonops.patches._engine import Patch, patch_library
+from tritonops.patches._libraries import Names
 
 
-def patch_mmcv() -> Patch:
+def patch_mmcv(*, only: Names = None, skip: Names = None) -> Patch:
     """Makes `mmcv.ops` work without its compiled extension. Call it before importing mmdet, mmrotate or mmdet3d.
 
     MMCV's modules and registries stay in use, with our operators under them. One that we lack is left to the extension,
     and if there is none, raises by name when called. In MMDetection it also replaces the RoI extractor and the
-    assigners. Weights and checkpoints are untouched. Patching again changes nothing. An extension that was built for
-    another torch, and doesn't load, counts as none.
+    assigners. Weights and checkpoints are untouched. An extension that was built for another torch, and doesn't load,
+    counts as none.
 
     MMDetection's own code still runs in these cases, and under export, tracing and `torch.func`:
 
@@ -38,5 +39,10 @@ def patch_mmcv() -> Patch:
       the top level of your script, or under `python -m tritonops run`.
 
     `undo()` puts the functions back, but what has been imported stays imported.
+
+    Args:
+        only: the short names of the parts to replace, among `"assigner"`, `"attention"`, `"convolution"`,
+            `"focal_loss"`, `"iou"`, `"nms"`, `"points"`, `"roi"`.
+        skip: those to leave alone.
     """
-    return patch_library("mmcv")
+    return patch_library("mmcv", only, skip)

@@ -7,10 +7,9 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-import mmcv
-
 from tritonops.compat.mmcv._entries import ENTRIES
 from tritonops.patches._engine.patch import is_patched
+from tritonops.patches._engine.trial import checking
 from tritonops.patches.mmcv._tracing import traceable
 
 NAME = "mmcv._ext"
@@ -25,7 +24,7 @@ class _StandIn(types.ModuleType):
         ours = traceable(ENTRIES[name]) if name in ENTRIES else None
 
         def entry_point(*args: Any, **kwargs: Any) -> Any:
-            if ours and is_patched("mmcv"):
+            if ours and (is_patched("mmcv") or checking.runs_original):  # probes come before the patch
                 return ours(*args, **kwargs)
             raise NotImplementedError(
                 f"MMCV's compiled operator {name!r} can't run: this MMCV has no extension that loads, and no "
@@ -43,8 +42,13 @@ class _StandIn(types.ModuleType):
     get_compiling_cuda_version = get_compiler_version
 
 
+def is_stand_in() -> bool:
+    return isinstance(sys.modules.get(NAME), _StandIn)
+
+
 def provide_extension() -> str | None:
     """Returns a note for the user if the stand-in was needed."""
+    mmcv: Any = sys.modules["mmcv"]
     try:
         importlib.import_module(NAME)
     except ImportError as error:

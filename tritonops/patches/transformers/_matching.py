@@ -1,6 +1,6 @@
 """Giving objects to queries. Each function returns `owned`, `[..., B, Q]`: each query's slot, or `targets.none`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.ops.linear_assignment import linear_sum_assignment
-from tritonops.patches.transformers._targets import Targets
+from tritonops.patches.transformers._targets import Annotations, Targets, check_corners
 
 
 def by_boxes(matcher: Any, logits: Tensor, boxes: Tensor, targets: Targets, groups: int = 1, **options: Any) -> Tensor:
@@ -19,6 +19,21 @@ def by_boxes(matcher: Any, logits: Tensor, boxes: Tensor, targets: Targets, grou
     queries = hungarian_match(scores, places, targets.labels, targets.boxes, targets.counts, **weights, **options)
     slots = torch.arange(targets.none + 1, device=queries.device).expand_as(queries)
     return _owned(queries, slots, logits.shape[-2], targets)
+
+
+@torch.compiler.disable  # its shapes change with every batch
+def on_the_host(
+    class_cost: Callable[[Any], dict[str, Any]], self: Any, outputs: Mapping[str, Any], targets: Annotations
+) -> list[tuple[Tensor, Tensor]]:
+    """A matcher's own result: each image's queries, rising, and their objects. Only these cross to the host."""
+    logits, boxes = outputs["logits"], outputs["pred_boxes"]
+    padded = Targets.of(targets, logits.shape[-1])
+    check_corners("pred_boxes", boxes)
+    owned = by_boxes(self, logits, boxes, padded, **class_cost(self)).cpu()
+    pairs = [(queries, image[queries]) for image in owned for queries in (image != padded.none).nonzero().unbind(1)]
+    if [len(queries) for queries, _ in pairs] != padded.pair_counts(owned.shape[1], 1):
+        raise ValueError("some object has no query of finite cost")
+    return pairs
 
 
 def by_cost(cost: Tensor, targets: Targets, groups: int = 1) -> Tensor:

@@ -1,13 +1,23 @@
-"""What is replaced in Transformers. The fingerprints are those of 5.27 and, where they differ, 5.17."""
+"""What is replaced in Transformers."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from tritonops._core.torch_private import has_hooks
-from tritonops.patches._engine import Library, Part, is_stock, twice_differentiable
+from tritonops.patches._engine import Part, Seam, is_stock, twice_differentiable, within
+from tritonops.patches._probes import attention
 from tritonops.patches._upload import may_upload
-from tritonops.patches.transformers import _attention, _criteria, _distributions, _mask2former, _rf_detr, _terms
+from tritonops.patches.transformers import (
+    _attention,
+    _criteria,
+    _distributions,
+    _mask2former,
+    _matching,
+    _probes,
+    _rf_detr,
+    _terms,
+)
 from tritonops.patches.transformers._criteria import Criterion
 
 
@@ -15,17 +25,13 @@ def _modeling(model: str) -> str:
     return f"models.{model}.modeling_{model}"
 
 
-def _within(owner: str, names: str) -> tuple[str, ...]:
-    return tuple(f"{owner}.{name}" for name in names.split())
-
-
-def _core(model: str, name: str, ours: Callable[..., Any], known: str, holder: str = "", **options: Any) -> Part:
+def _core(model: str, name: str, ours: Callable[..., Any], probes: Any, holder: str = "", **options: Any) -> Part:
     module = _modeling(model)
     held_as = (f"{module}.{holder}.ms_deformable_attn_core",) if holder else ()
-    replacement = twice_differentiable(ours)
     return Part(
-        f"{module}.{name}", replacement, {known}, takes_original=True, held_as=held_as, optional=True, **options
-    )
+        "attention", f"{module}.{name}", twice_differentiable(ours), seam=Seam(probes), takes_original=True,
+        held_as=held_as, optional=True, **options,
+    )  # fmt: skip
 
 
 _WITH_A_CORE_MODULE = (
@@ -39,24 +45,31 @@ _V2_HOLDERS = {
 }
 CORES = (
     *(
-        _core(model, "MultiScaleDeformableAttention.forward", _attention.of_module, "89651bb87f91")
+        _core(model, "MultiScaleDeformableAttention.forward", _attention.of_module, _probes.attention_module)
         for model in _WITH_A_CORE_MODULE
     ),
     *(
         _core(
-            model, "multi_scale_deformable_attention", _attention.with_equal_points, "cb8bb587dc57",
+            model,
+            "multi_scale_deformable_attention",
+            _attention.with_equal_points,
+            attention,
             applies=may_upload,
         )
         for model in ("mask2former", "oneformer")
     ),
     *(
         _core(
-            model, "multi_scale_deformable_attention_v2", _attention.with_points_per_level, "81428b15f469", holder,
+            model,
+            "multi_scale_deformable_attention_v2",
+            _attention.with_points_per_level,
+            _probes.attention_by_level,
+            holder,
             applies=_attention.is_bilinear,
         )
         for model, holder in _V2_HOLDERS.items()
     ),
-)  # fmt: skip
+)
 
 
 def _has_forward_of(module: Any, kind: str) -> bool:
@@ -71,7 +84,7 @@ def _is_plain(matcher: Any, kind: str) -> bool:
 
 
 def _criterion(
-    name: str, forward: Callable[..., Any], family: Criterion, matchers: tuple[str, ...], known: Collection[str],
+    name: str, forward: Callable[..., Any], family: Criterion, matchers: tuple[str, ...],
     covers: tuple[str, ...], also: Callable[[Any, Any], bool] | None = None, masks: bool = False, retries: bool = True,
 ) -> Part:  # fmt: skip
     """`masks` says whether `forward` has that loss, and `also` what else it asks of the criterion and the outputs."""
@@ -85,10 +98,19 @@ def _criterion(
             and (also is None or also(self, outputs))
         )
 
-    covers = (*_within(name, "get_loss loss_boxes _get_source_permutation_idx"), *covers)
+    covers = (*within(name, "get_loss loss_boxes _get_source_permutation_idx"), *covers)
     covers += tuple(f"{kind}.forward" for kind in matchers)
     replacement = functools.partial(forward, family)
-    return Part(f"{name}.forward", replacement, known, covers=covers, applies=applies, retries=retries)
+    return Part(
+        "criterion", f"{name}.forward", replacement, covers=covers, includes=("assigner",), applies=applies,
+        retries=retries, optional=True,
+    )  # fmt: skip
+
+
+def _matcher(name: str, class_cost: Callable[[Any], dict[str, Any]]) -> Part:
+    """For a criterion that we leave to Transformers."""
+    seam = Seam(_probes.matcher, changing=_probes.changing_matched)
+    return Part("assigner", f"{name}.forward", functools.partial(_matching.on_the_host, class_cost), seam=seam)
 
 
 _DETR, _DEFORMABLE = "loss.loss_for_object_detection", "loss.loss_deformable_detr"
@@ -97,7 +119,7 @@ _MASK2FORMER = _modeling("mask2former")
 _MASK_LOSS = f"{_MASK2FORMER}.Mask2FormerLoss"
 _SOFTMAX_MATCHER, _FOCAL_MATCHER = f"{_DETR}.HungarianMatcher", f"{_DEFORMABLE}.DeformableDetrHungarianMatcher"
 _RT_MATCHER, _MASK_MATCHER = f"{_RT}.RTDetrHungarianMatcher", f"{_MASK2FORMER}.Mask2FormerHungarianMatcher"
-_OVERLAPS = _within(_DETR, "generalized_box_iou box_iou box_area")
+_OVERLAPS = within(_DETR, "generalized_box_iou box_iou box_area")
 _POINT_LOSSES = (
     "sample_point dice_loss sigmoid_cross_entropy_loss pair_wise_dice_loss pair_wise_sigmoid_cross_entropy_loss"
 )
@@ -120,20 +142,18 @@ _SIGMOID_TERMS = {"boxes": _terms.boxes, "cardinality": _terms.sigmoid_cardinali
 _RT_TERMS = _SIGMOID_TERMS | {"vfl": _terms.varifocal_labels}
 _LW_FAMILY = Criterion(_SIGMOID_TERMS | {"labels": _terms.iou_aware_labels}, lambda _matcher: {})
 _RT_METHODS = "loss_labels_vfl loss_cardinality get_cdn_matched_indices"
-_RT_OVERLAPS = (*_OVERLAPS, *_within(_RT, "generalized_box_iou box_iou"))
-_LW_OVERLAPS = (*_OVERLAPS, *_within(_LW, "generalized_box_iou box_iou"))
+_RT_OVERLAPS = (*_OVERLAPS, *within(_RT, "generalized_box_iou box_iou"))
+_LW_OVERLAPS = (*_OVERLAPS, *within(_LW, "generalized_box_iou box_iou"))
 
-# A subclass comes before its base, so that the `forward` it falls back on is Transformers' own.
 CRITERIA = (
     _criterion(
         f"{_DEFORMABLE}.DeformableDetrImageLoss",
         _criteria.detr,
         Criterion(_SIGMOID_TERMS | {"labels": _terms.focal_labels}, _detr_cost),
         (_FOCAL_MATCHER, _SOFTMAX_MATCHER),
-        {"7f6cce1ec87e", "0bf48e722598"},
         (
-            *_within(_DEFORMABLE, "DeformableDetrImageLoss.loss_labels DeformableDetrImageLoss.loss_cardinality"),
-            *_within(_DEFORMABLE, "sigmoid_focal_loss generalized_box_iou"),
+            *within(_DEFORMABLE, "DeformableDetrImageLoss.loss_labels DeformableDetrImageLoss.loss_cardinality"),
+            *within(_DEFORMABLE, "sigmoid_focal_loss generalized_box_iou"),
             *_OVERLAPS,
         ),
         masks=True,
@@ -146,8 +166,7 @@ CRITERIA = (
             _detr_cost,
         ),
         (_SOFTMAX_MATCHER,),
-        {"ea3114d35434", "23f50e1a28a4"},
-        (*_within(f"{_DETR}.ImageLoss", "loss_labels loss_cardinality"), *_OVERLAPS),
+        (*within(f"{_DETR}.ImageLoss", "loss_labels loss_cardinality"), *_OVERLAPS),
         masks=True,
     ),
     _criterion(
@@ -155,10 +174,9 @@ CRITERIA = (
         _criteria.rt_detr,
         Criterion(_RT_TERMS | {"local": _distributions.local}, _rt_detr_cost),
         (_RT_MATCHER,),
-        {"b4a24ee16c49", "b32a4bcd1e10"},
         (
-            *_within(f"{_D_FINE}.DFineLoss", f"{_RT_METHODS} loss_local unimodal_distribution_focal_loss"),
-            *_within(_D_FINE, "bbox2distance translate_gt weighting_function box_iou"),
+            *within(f"{_D_FINE}.DFineLoss", f"{_RT_METHODS} loss_local unimodal_distribution_focal_loss"),
+            *within(_D_FINE, "bbox2distance translate_gt weighting_function box_iou"),
             *_RT_OVERLAPS,
         ),
     ),
@@ -167,18 +185,16 @@ CRITERIA = (
         _criteria.rt_detr,
         Criterion(_RT_TERMS, _rt_detr_cost),
         (_RT_MATCHER,),
-        {"6dc9f2c6fdfc", "577e309b6f8d"},
-        (*_within(f"{_RT}.RTDetrLoss", _RT_METHODS), *_RT_OVERLAPS),
+        (*within(f"{_RT}.RTDetrLoss", _RT_METHODS), *_RT_OVERLAPS),
     ),
     _criterion(
         f"{_RF}.RfDetrImageLoss",
         _rf_detr.forward,
         _LW_FAMILY,
         (f"{_RF}.RfDetrHungarianMatcher",),
-        {"135614ba5088", "75891d6ee55c"},
         (
-            *_within(f"{_RF}.RfDetrImageLoss", "loss_labels loss_cardinality loss_masks"),
-            *_within(_RF, f"{_POINT_LOSSES} generalized_box_iou"),
+            *within(f"{_RF}.RfDetrImageLoss", "loss_labels loss_cardinality loss_masks"),
+            *within(_RF, f"{_POINT_LOSSES} generalized_box_iou"),
             *_LW_OVERLAPS,
         ),
         also=_rf_detr.applies,
@@ -190,21 +206,26 @@ CRITERIA = (
         _criteria.lw_detr,
         _LW_FAMILY,
         (f"{_LW}.LwDetrHungarianMatcher",),
-        {"2d81c58dfb02", "e5650d19fe99"},
-        (*_within(f"{_LW}.LwDetrImageLoss", "loss_labels loss_cardinality"), *_LW_OVERLAPS),
+        (*within(f"{_LW}.LwDetrImageLoss", "loss_labels loss_cardinality"), *_LW_OVERLAPS),
     ),
     Part(
+        "criterion",
         f"{_MASK_LOSS}.forward",
         _mask2former.forward,
-        {"f0f54130a4b0", "e19e95a86c09"},
         covers=(
             f"{_MASK_MATCHER}.forward",
-            *_within(_MASK_LOSS, "loss_labels loss_masks get_num_masks _pad_images_to_max_in_batch _max_by_axis"),
-            *_within(_MASK_LOSS, "_get_predictions_permutation_indices _get_targets_permutation_indices"),
-            *_within(_MASK2FORMER, _POINT_LOSSES),
+            *within(_MASK_LOSS, "loss_labels loss_masks get_num_masks _pad_images_to_max_in_batch _max_by_axis"),
+            *within(_MASK_LOSS, "_get_predictions_permutation_indices _get_targets_permutation_indices"),
+            *within(_MASK2FORMER, _POINT_LOSSES),
         ),
+        includes=("assigner",),
         applies=_mask2former_applies,
         retries=False,
     ),
 )
-LIBRARY = Library("transformers", (*CORES, *CRITERIA))
+MATCHERS = (
+    _matcher(_SOFTMAX_MATCHER, lambda _matcher: {"class_cost": "softmax"}),
+    _matcher(_FOCAL_MATCHER, lambda _matcher: {"class_cost": "focal"}),
+    _matcher(_RT_MATCHER, _rt_detr_cost),
+)
+PARTS = (*CORES, *MATCHERS, *CRITERIA)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
-from transformers.utils import is_accelerate_available
 
 from tritonops._core.checks import check_values, checked_host_values
 
@@ -68,7 +68,7 @@ def check_corners(name: str, boxes: Tensor) -> None:
 
 def count_under_accelerate(objects: int, device: torch.device) -> Tensor | int:
     """What the losses of DETR and Mask2Former divide by: the mean over Accelerate's processes, over their number."""
-    if is_accelerate_available():
+    if transformers.utils.is_accelerate_available():
         from accelerate import PartialState
         from accelerate.utils import reduce
 

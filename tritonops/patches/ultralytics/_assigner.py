@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
+import ultralytics
 from torch import Tensor
-from ultralytics.utils import tal
 
 from tritonops._core.dtypes import compute_dtype
 from tritonops.ops.task_aligned import task_aligned_assign
@@ -17,9 +17,30 @@ def forward(
     self: Any, pd_scores: Tensor, pd_bboxes: Tensor, anc_points: Tensor, gt_labels: Tensor, gt_bboxes: Tensor,
     mask_gt: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    options = {name: getattr(self, name) for name in ("topk", "topk2", "alpha", "beta", "eps")}
-    tensors = pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt
-    return tuple(task_aligned_assign(*tensors, min_side=self.stride_val, **options))
+    return _assigned(self, pd_scores, pd_bboxes, anc_points, gt_labels, gt_bboxes, mask_gt, min_side=self.stride_val)
+
+
+def growing_the_smallest(self: Any, **tensors: Tensor) -> tuple[Tensor, ...]:
+    """Before 8.4.128, only a side under the first stride counted as the second."""
+    return _assigned(self, **tensors, min_side=self.stride[:2][-1], small_side=self.stride[0])
+
+
+def growing_none(self: Any, **tensors: Tensor) -> tuple[Tensor, ...]:
+    """Before 8.4.0, and for rotated objects before 8.4.8."""
+    return _assigned(self, **tensors, min_side=0)
+
+
+def enlarging_the_smallest(self: Any, gt_bboxes: Tensor, mask_gt: Tensor, **tensors: Tensor) -> tuple[Tensor, ...]:
+    """From 8.4.8 to 8.4.38 a rotated object kept its grown sides, in the overlaps and as a target."""
+    centres, sides, angles = gt_bboxes.split(2, -1)
+    sides = sides.masked_fill((sides < self.stride[0]) & (mask_gt != 0), self.stride_val)
+    return growing_none(self, gt_bboxes=torch.cat([centres, sides, angles], -1), mask_gt=mask_gt, **tensors)
+
+
+def _assigned(self: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    options: dict[str, Any] = {name: getattr(self, name) for name in ("topk", "alpha", "beta", "eps")}
+    options["topk2"] = getattr(self, "topk2", None)
+    return tuple(task_aligned_assign(*args, **options | kwargs))
 
 
 def applies(
@@ -27,6 +48,7 @@ def applies(
     gt_bboxes: Tensor, mask_gt: Tensor, **extra: Any,
 ) -> bool:  # fmt: skip
     """A subclass's `forward` may read the sizes that the original notes. Without objects that one only fills."""
+    tal = ultralytics.utils.tal
     kind = tal.TaskAlignedAssigner if numbers == 4 else tal.RotatedTaskAlignedAssigner
     return (
         is_stock(self, kind, "forward")

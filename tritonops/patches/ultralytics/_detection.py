@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import ultralytics
 from torch import Tensor
 from torch.nn.functional import pad
-from ultralytics.utils import loss as theirs
 
 from tritonops.patches._engine import is_stock
 from tritonops.patches._upload import upload
@@ -31,7 +31,7 @@ class _Head(NamedTuple):
     def of(cls, criterion: Any, preds: Tensors) -> "_Head":
         maps, logits = preds["feats"], preds["scores"].mT.contiguous()
         image_size = upload(maps[0].shape[2:], logits.dtype, logits.device) * criterion.stride[0]
-        anchors, strides = theirs.make_anchors(maps, criterion.stride, 0.5)
+        anchors, strides = ultralytics.utils.loss.make_anchors(maps, criterion.stride, 0.5)
         return cls(preds["boxes"].mT.contiguous(), logits, anchors, strides, image_size)
 
 
@@ -49,7 +49,7 @@ def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> 
     head = _Head.of(self, preds)
     boxes = self.bbox_decode(head.anchors, head.distances)
     labels, centred = _objects(head, boxes, batch, 4)
-    judged = _judge(self, head, boxes, head.strides, labels, theirs.xywh2xyxy(centred), assign_kwargs)
+    judged = _judge(self, head, boxes, head.strides, labels, ultralytics.utils.loss.xywh2xyxy(centred), assign_kwargs)
     assigned = judged.foreground, judged.objects, judged.targets, head.anchors, head.strides
     return assigned, *_reported(self, judged.terms)
 
@@ -66,7 +66,7 @@ def oriented(self: Any, preds: Tensors, batch: Tensors) -> tuple[Tensor, dict[st
 
 def has_stock_box_loss(self: Any, preds: Tensors, batch: Tensors) -> bool:
     """Ultralytics doesn't call an oriented box loss without foreground, so a user's may not expect that."""
-    return is_stock(self.bbox_loss, theirs.RotatedBboxLoss, "forward")
+    return is_stock(self.bbox_loss, ultralytics.utils.loss.RotatedBboxLoss, "forward")
 
 
 def _objects(head: _Head, predicted: Tensor, batch: Tensors, numbers: int) -> tuple[Tensor, Tensor]:

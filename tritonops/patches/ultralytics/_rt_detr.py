@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
+import ultralytics
 from torch import Tensor
-from ultralytics.models.utils import loss as theirs
 
 from tritonops._core.checks import check_values
 from tritonops._core.torch_private import has_hooks
@@ -21,8 +21,10 @@ Pairs = Sequence[tuple[Tensor, Tensor]]
 def attention(
     value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
-    by_level = len(value_spatial_shapes), -1
-    locations, weights = sampling_locations.unflatten(3, by_level), attention_weights.unflatten(3, by_level)
+    locations, weights = sampling_locations, attention_weights
+    if weights.dim() == 4:  # since 8.4.57, levels and points share an axis
+        by_level = len(value_spatial_shapes), -1
+        locations, weights = locations.unflatten(3, by_level), weights.unflatten(3, by_level)
     return ms_deform_attn(value, torch.as_tensor(value_spatial_shapes), None, locations, weights)
 
 
@@ -43,7 +45,7 @@ def forward(
         # To Ultralytics a cost that isn't finite is 0, which is low. So it shows a diverged box that we'd avoid.
         found = found * torch.where(boxes.isfinite().flatten(2).all(2), 1, torch.nan).to(found.dtype)[:, images, None]
     labels = batch["cls"].new_full(logits.shape[:3], self.nc).index_put_(chosen, batch["cls"][objects])
-    overlaps = theirs.bbox_iou(found.detach(), wanted)[..., 0].float()
+    overlaps = ultralytics.models.utils.loss.bbox_iou(found.detach(), wanted)[..., 0].float()
     qualities = overlaps.new_zeros(logits.shape[:3]).index_put_(chosen, overlaps)
 
     *earlier, losses = (
@@ -66,7 +68,7 @@ def applies(
     """We don't call the matcher, so its hooks wouldn't run."""
     matcher = self.matcher
     return (
-        is_stock(matcher, theirs.HungarianMatcher, "forward")
+        is_stock(matcher, ultralytics.models.utils.loss.HungarianMatcher, "forward")
         and not (has_hooks(matcher) or self.use_uni_match)
         and isinstance(pred_scores, Tensor)
         and any(batch["gt_groups"])

@@ -1,45 +1,73 @@
-"""Python runs this at startup under `python -m tritonops run`. It patches each library when that is first imported.
+"""Python runs this at startup under `python -m tritonops run`. It patches each module when that is first imported.
 
 Until then it imports neither torch nor tritonops, so a script can still set their environment variables.
 """
 
-import contextlib
+import functools
 import importlib.util
 import json
 import os
 import sys
-from importlib.abc import Loader
+import warnings
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+import _tritonops_summary
 
-class PatchOnImport(Loader):
-    def __init__(self, patches: dict[str, str]) -> None:
-        self.patches = patches  # by the package whose import calls for it
-        self.begun: set[str] = set()
+
+class PatchOnImport:
+    def __init__(self, patches: dict[str, Any], selection: dict[str, Any]) -> None:
+        self.patches, self.selection = patches, selection
+        self.library_of = {
+            module: name for name, patch in patches.items() for module in (name, *patch["sections"], *patch["guided"])
+        }
+        self.imported: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Libraries also ask this only to learn what is installed, so nothing is patched yet."""
-        if name not in self.patches or self.patches[name] in self.begun:
+        if name not in self.library_of:
             return None
-        others = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, others), None)
+        finders = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec and spec.loader:  # a folder that merely has the name has none
-            spec.loader = self
+            spec.loader = Watched(spec.loader, functools.partial(self.execute, name))  # type: ignore[assignment]
         return spec
 
-    def exec_module(self, module: ModuleType) -> None:
-        """Imports the real package, and `import` returns what is then in `sys.modules`."""
-        package, name = module.__name__, self.patches[module.__name__]
-        sys.modules.pop(package, None)
-        self.begun.add(name)
-        if package == name:
-            importlib.import_module(package)  # a broken library gives the script the error that it would get alone
-        patch = getattr(importlib.import_module("tritonops"), f"patch_{name}")
-        with contextlib.suppress(ImportError):  # a package may be installed without the library that it is built on
-            patch()
-        importlib.import_module(package)
+    def execute(self, module: str, run_its_code: Callable[[], None]) -> None:
+        """A broken library gives the script the error that it would get alone."""
+        name = self.library_of[module]
+        patch = self.patches[name]
+        guide = module in patch["guided"] and ours(f"{patch['package']}._imports")
+        guide.load(module, run_its_code) if guide else run_its_code()
+        self.imported.add(module)
+        # A section waits for its library, which may be importing it.
+        due = [section for section in patch["sections"] if section in self.imported and module in (name, section)]
+        if due and name in self.imported and (following := ours(_tritonops_summary.FOLLOWING)):
+            following.follow(name, due, **self.selection)
+
+
+class Watched:
+    """A module's own loader, which it gets back before its code runs."""
+
+    def __init__(self, loader: Any, around: Callable[[Callable[[], None]], None]) -> None:
+        self._loader, self._around = loader, around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._around(functools.partial(self._loader.exec_module, module))
+
+
+def ours(module: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # such as a torch that is too old for us
+        warnings.warn(f"tritonops can't be imported, and patches nothing: {error!r}", stacklevel=1)
+        return None
 
 
 def run_the_one_that_this_hides() -> None:
@@ -51,5 +79,6 @@ def run_the_one_that_this_hides() -> None:
 
 settings = json.loads(os.environ.get("TRITONOPS_RUN", "{}"))
 if settings.get("prefix") == sys.prefix:  # a child in another environment may not have tritonops
-    sys.meta_path.insert(0, PatchOnImport(settings["patches"]))
+    sys.meta_path.insert(0, PatchOnImport(settings["patches"], settings["selection"]))
+    _tritonops_summary.tell_at_exit(settings)
 run_the_one_that_this_hides()
