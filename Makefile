@@ -39,16 +39,17 @@ test-releases: $(ULTRALYTICS:%=test-ultralytics-%) $(TRANSFORMERS:%=test-transfo
 
 # Each release goes into a folder of its own, ahead of the one that the tests pin.
 define test_release
-	$(PIP) --upgrade --no-compile --no-warn-conflicts $(2) --target $(VENV)/$@ "$(1)$(if $(filter newest,$*),,==$*)"
-	YOLO_OFFLINE=1 PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m tritonops patches $(1)
-	PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m pytest -q --thorough tests/patches/test_releases.py -k $(1) $(3)
+	$(PIP) --upgrade --no-compile --no-warn-conflicts $(2) --target $(VENV)/$@ "$(1)$(3)$(if $(filter newest,$*),,==$*)"
+	YOLO_OFFLINE=true PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m tritonops patches $(1)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(abspath $(VENV)/$@) $(BIN)/python -m pytest -q --thorough \
+		tests/patches/test_releases.py tests/patches/test_ultralytics_runs.py -k "$(1) and (test_releases or export and yolo11n and not seg)"
 endef
 
 test-ultralytics-%: $(VENV)/.dev
-	$(call test_release,ultralytics,--no-deps,"tests/patches/test_ultralytics_runs.py::test_train_val_predict_and_export[yolo11n]")
+	$(call test_release,ultralytics,--no-deps)
 
 test-transformers-%: $(VENV)/.dev
-	$(call test_release,transformers)
+	$(call test_release,transformers,,[kernels])
 
 # Such as test-torch-2.11: make test on that torch and its Triton, in an environment of their own.
 test-torch-%:

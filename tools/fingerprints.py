@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import tritonops
-from tritonops.patches._engine.fingerprint import FILE, fingerprint, known_in, qualified
+from tritonops.patches._engine.fingerprint import FILE, fingerprint, known_in
 from tritonops.patches._engine.recognition import functions_of
 from tritonops.patches._engine.survey import survey_all
 from tritonops.patches._libraries import LIBRARIES, Selection
@@ -28,9 +28,9 @@ def main() -> None:
             continue
         package = name.partition(".")[0]
         _add(known["releases"], package, sys.modules[package].__version__.partition("+")[0])
-        for function in functions_of(verdict):
-            if _add(known["functions"], qualified(function), fingerprint(function)):
-                print(qualified(function))
+        for place, function in functions_of(verdict).items():
+            if _add(known["functions"], place.full_name, fingerprint(function)):
+                print(place.full_name)
     if options.write:
         tables = (
             f' "{title}": {{\n' + ",\n".join(f'  "{key}": {json.dumps(table[key])}' for key in sorted(table)) + "\n }"

@@ -126,7 +126,7 @@ def test_ultralytics_is_imported_offline_and_away_from_the_users_settings(tmp_pa
     monkeypatch.delenv("YOLO_OFFLINE", raising=False)
     seen = Library("ultralytics_stand_in").seen
     del sys.modules["ultralytics_stand_in"]
-    assert (seen["YOLO_OFFLINE"], os.listdir(seen["YOLO_CONFIG_DIR"])) == ("1", [])
+    assert (seen["YOLO_OFFLINE"], os.listdir(seen["YOLO_CONFIG_DIR"])) == ("true", [])
     assert (os.environ["YOLO_CONFIG_DIR"], "YOLO_OFFLINE" in os.environ) == ("the user's", False)
 
 

@@ -71,7 +71,7 @@ def test_parts_that_differ_are_left_alone_with_a_warning(monkeypatch):
     monkeypatch.setattr(rpn.RegionProposalNetwork, "filter_proposals", other_nms)
     monkeypatch.delattr(roi_heads, "expand_masks")
     forward = rpn.RegionProposalNetwork.forward
-    with pytest.warns(UserWarning, match=r"left these parts .*ops\.nms \(its arguments differ"):
+    with pytest.warns(UserWarning, match=r"left these parts .*ops\.nms \(other code has replaced nms"):
         patch = tritonops.patch_torchvision()
     with patch:
         assert [name.rsplit(".", 1)[1] for name in patch.skipped] == ["nms", "forward", "paste_masks_in_image"]

@@ -211,9 +211,10 @@ def test_a_users_own_parts_are_respected(name, module, attribute, own):
     model, inputs = models.build(name), models.batch(name)
     with mock.patch.object(module, attribute, own):
         expected = step(model, inputs)
-    with patched() as ran, mock.patch.object(module, attribute, own):
+    with tritonops.patch_transformers() as patch, mock.patch.object(module, attribute, own):
         assert_same_step(step(model, inputs), expected)
-    assert "hungarian_match" not in ran
+    assert "criterion" not in patch.served
+    assert ("assigner" in patch.served) == (attribute != "generalized_box_iou")
 
 
 def test_a_matchers_hook_runs():

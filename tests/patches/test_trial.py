@@ -1,5 +1,6 @@
 """How a seam earns and keeps its place on code that we haven't read, on a library made up for it."""
 
+import functools
 import importlib
 import warnings
 
@@ -71,6 +72,15 @@ def test_a_change_in_a_function_that_it_calls_is_seen(release):
     read("seam.f", "seam.power")
     with pytest.warns(UserWarning, match="cube differs from toy 0.8 or 0.9, and its results"), patch(seam()):
         assert module.f(X).tolist() == [1, 8, 27]
+
+
+@pytest.mark.parametrize("own", [lambda x: x**2, functools.partial(torch.pow, exponent=2), torch.nn.ReLU(), "cube"])
+def test_a_helper_that_a_user_has_swapped_is_noticed(release, own):
+    module = release("return gain * power(x)", rest="def power(x): return x**2\ndef cube(x): return x**3")
+    read("seam.f", "seam.power", "seam.cube")
+    module.power = module.cube if own == "cube" else own
+    with pytest.warns(UserWarning, match="left these parts"), patch(seam()) as made:
+        assert not made.replaced
 
 
 def test_probes_choose_among_rules(release):

@@ -70,9 +70,9 @@ def toy(tmp_path, monkeypatch):
 
 
 def read(*names):
-    for function in (locate(f"toy.{name}").get() for name in names):
-        digests = ["another version", fingerprint.fingerprint(function)]
-        fingerprint.known_in("toy")["functions"][fingerprint.qualified(function)] = digests
+    for place in (locate(f"toy.{name}") for name in names):
+        digests = ["another version", fingerprint.fingerprint(place.get())]
+        fingerprint.known_in("toy")["functions"][place.full_name] = digests
 
 
 def declare(*parts):

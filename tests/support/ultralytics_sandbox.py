@@ -16,8 +16,9 @@ import pytest
 import torch
 
 _home = tempfile.TemporaryDirectory(prefix="ultralytics-")
+# Older releases take no other word than "true".
 VARIABLES = {
-    "YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false", "YOLO_CONFIG_DIR": _home.name,
+    "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false", "YOLO_CONFIG_DIR": _home.name,
 }  # fmt: skip
 
 

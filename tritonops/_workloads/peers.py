@@ -41,7 +41,7 @@ class _Missing:
 
 def _offline() -> dict[str, str]:
     """Without these, importing Ultralytics looks up public hosts and writes to the user's settings."""
-    switches = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
+    switches = {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_VERBOSE": "false"}
     return switches | {"YOLO_CONFIG_DIR": _settings_folder().name}
 
 

@@ -26,11 +26,6 @@ def known_releases(library: Library) -> str:
     return ", ".join(f"{package} {' or '.join(versions)}" for package, versions in releases.items())
 
 
-def qualified(function: Any) -> str:
-    function = inspect.unwrap(function)
-    return f"{function.__module__}:{function.__qualname__}"
-
-
 @functools.cache
 def fingerprint(function: Any) -> str:
     """A digest of its logic, the same under any formatting, comments, docstrings, annotations and Python version.

@@ -25,6 +25,14 @@ class Place(NamedTuple):
     def get(self) -> Any:
         return getattr(self.owner, self.key)
 
+    @property
+    def short_name(self) -> str:
+        return f"{self.owner.__qualname__}.{self.key}" if inspect.isclass(self.owner) else self.key
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.owner.__module__ if inspect.isclass(self.owner) else self.owner.__name__}:{self.short_name}"
+
 
 def locate(name: str) -> Place:
     """Raises `ImportError` or `AttributeError` if its owner doesn't exist."""

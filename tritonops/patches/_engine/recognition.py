@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tritonops.patches._engine.fingerprint import fingerprint, known_in, known_releases, qualified
+from tritonops.patches._engine.fingerprint import fingerprint, known_in, known_releases
 from tritonops.patches._engine.guard import unpatched
 from tritonops.patches._engine.parts import Function, Part
 from tritonops.patches._engine.places import Place, autograd_function_of, places_of
 from tritonops.patches._engine.trial import Trial
 from tritonops.patches._libraries import Library
 
+_BUILT_ON = {"torch", "numpy", "scipy", *sys.stdlib_module_names}
 LACKING = "this version lacks it"
 
 
@@ -62,18 +63,15 @@ def _refusal(library: Library, verdict: Verdict) -> str | None:
     if part.seam:
         verdict.covered += _called_by(library, [place, *verdict.covered])
     functions = functions_of(verdict)
-    if any(_is_anothers(library, wrapper) for function in functions for wrapper in _chain(function)[:-1]):
+    if any(_is_anothers(library, wrapper) for function in functions.values() for wrapper in _chain(function)[:-1]):
         return "other code has wrapped it"
     known = known_in(library.package)["functions"]
-    changed = [function for function in functions if fingerprint(function) not in known.get(qualified(function), ())]
-    names = [
-        *(function.__qualname__ for function in changed),
-        *(_short(name) for name in part.covers if name not in places),
-    ]
+    changed = [at for at, function in functions.items() if fingerprint(function) not in known.get(at.full_name, ())]
+    names = [*(at.short_name for at in changed), *(_short(name) for name in part.covers if name not in places)]
     if not names:
         return None
-    if foreign := [function.__qualname__ for function in changed if _is_anothers(library, inspect.unwrap(function))]:
-        return f"other code has put {foreign[0]} into it"
+    if foreign := [at.short_name for at in changed if _is_anothers(library, inspect.unwrap(functions[at]))]:
+        return f"other code has replaced {foreign[0]}"
     changes = f"{_listed(names)} from {known_releases(library)}"
     if not part.seam:
         return changes
@@ -82,9 +80,9 @@ def _refusal(library: Library, verdict: Verdict) -> str | None:
     return None
 
 
-def functions_of(verdict: Verdict) -> list[Any]:
+def functions_of(verdict: Verdict) -> dict[Place, Any]:
     """Those that need a fingerprint."""
-    return [*dict.fromkeys(unpatched(place.get()) for place in (verdict.places[verdict.part.name], *verdict.covered))]
+    return {place: unpatched(place.get()) for place in (verdict.places[verdict.part.name], *verdict.covered)}
 
 
 def _short(name: str) -> str:
@@ -99,17 +97,22 @@ def _listed(names: list[str], most: int = 4) -> str:
 
 
 def _called_by(library: Library, places: list[Place]) -> list[Place]:
-    """The library's functions that these reach by global names, directly or not."""
+    """The functions that these reach by global names, directly or not: the library's, and any that a user put there."""
     reached = list(places)
     for place in reached:
         function = inspect.unwrap(place.get())
+        if _package_of(function) not in _packages(library):
+            continue
         module = sys.modules[function.__module__]
         for name in _names_in(function.__code__):
-            value = vars(module).get(name)
-            is_own = inspect.isfunction(value) and _package_of(inspect.unwrap(value)) in _packages(library)
-            if is_own and Place(module, name) not in reached:
+            if _may_change(vars(module).get(name)) and Place(module, name) not in reached:
                 reached.append(Place(module, name))
     return reached[len(places) :]
+
+
+def _may_change(value: Any) -> bool:
+    is_foundation = inspect.isroutine(value) and _package_of(value) in _BUILT_ON
+    return callable(value) and not (inspect.isclass(value) or is_foundation)
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
