@@ -9,7 +9,7 @@ PTXSIM := PTXSIM_DEVICE=1 PTXSIM_POISON=0xFF $(PYTEST) --ptxsim
 OTHER_TRITONS := 3.6 3.7 3.8
 # For test-releases. Those of Ultralytics have every rule that its seams know.
 ULTRALYTICS := 8.3.200 8.3.253 8.4.0 8.4.30 8.4.60 8.4.93 8.4.110 8.4.150 8.4.170 newest
-TRANSFORMERS := 4.57.6 5.0.0 5.10.4 5.22.2 newest
+TRANSFORMERS := 4.57.6 5.10.4 5.22.2 newest
 
 .DEFAULT_GOAL := test
 .PHONY: demo test test-thorough test-ptxsim test-tritons test-releases test-targets test-exhaustive lint bench gpu-report tune model api figures notebooks

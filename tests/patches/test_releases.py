@@ -11,6 +11,7 @@ from tests.support.routes import operators_run
 from tests.support.ultralytics_models import ultralytics
 from tests.support.ultralytics_sandbox import sandboxed  # noqa: F401
 from tests.support.unread import patched_unread
+from tritonops._cases.assignment.task_aligned import dense_head
 from tritonops.patches._engine.agreement import agree
 
 STEPS = 3  # the first two are checked, and return the library's own result
@@ -48,7 +49,7 @@ def same_steps(library, model, loss, tolerance):
 
 @functools.cache
 def yolo(name):
-    """Only its head, whose boxes are a few cells wide, on maps of noise."""
+    """Its boxes are a few cells wide, so that they overlap small objects."""
     model = models.build(name)
     model.model = copy.deepcopy(model.model)
     for parameter_name, parameter in model.model[-1].named_parameters():
@@ -62,6 +63,7 @@ def test_ultralytics_losses(name):
     if name.startswith("yolo26") and ultralytics.__version__.startswith("8.3."):
         pytest.skip("YOLO26 came with 8.4")
     batch = models.batch(name, (9, 0, 6))
+    batch["resized_shape"] = [(models.HEIGHT, models.WIDTH)] * 3  # which 8.4.0 reads
     sides = torch.tensor([[5.0, 7], [6.5, 30], [11, 13], [15, 40], [7, 12], [20, 3]])  # around the first two strides
     batch["bboxes"][::2][: len(sides), 2:4] = sides / torch.tensor([models.WIDTH, models.HEIGHT])
     ran, patch = same_steps("ultralytics", yolo(name), lambda model: model.loss(batch)[0], 1e-3)
@@ -101,6 +103,24 @@ def test_ultralytics_nms_survives_ties_and_its_own_rounding(dtype):
         theirs, _, ours = (detect() for _ in range(STEPS))
     assert patch.served == {"nms": STEPS}
     assert not agree(ours, theirs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_ultralytics_assigner_survives_anchors_that_only_fill_up(dtype):
+    """In a crowd, those that Ultralytics picks at random for small objects take anchors from others."""
+    assigner = ultralytics.utils.tal.TaskAlignedAssigner(10, 3, 0.5)
+    differences = []
+    for objects in range(40, 60):
+        arguments = dense_head(2, 64, objects)
+        arguments["pd_bboxes"] += 12
+        arguments["anc_points"] = arguments["anc_points"].to(dtype)
+        with patched_unread("ultralytics", only="assigner") as patch:
+            theirs, _, ours = (assigner(*arguments.values())[2] for _ in range(STEPS))
+        assert patch.served == {"assigner": STEPS}
+        differences.append(not agree(ours, theirs))
+        if any(differences):
+            break
+    assert any(differences)
 
 
 def test_ultralytics_attention():

@@ -6,7 +6,6 @@ import hashlib
 import importlib.resources
 import inspect
 import json
-from collections.abc import Iterator
 from typing import Any
 
 from tritonops.patches._libraries import Library
@@ -32,7 +31,7 @@ def fingerprint(function: Any) -> str:
 
     Its decorators don't count either.
     """
-    return hashlib.sha256(" ".join(_words(_parsed(inspect.getsource(function)))).encode()).hexdigest()[:12]
+    return hashlib.sha256(" ".join(_words(_parsed(inspect.getsource(function)), [])).encode()).hexdigest()[:12]
 
 
 def _parsed(source: str) -> ast.AST:
@@ -41,16 +40,17 @@ def _parsed(source: str) -> ast.AST:
     return tree.body[0]
 
 
-def _words(node: Any) -> Iterator[str]:
+def _words(node: Any, words: list[str]) -> list[str]:
     if isinstance(node, list):
-        yield "["
+        words.append("[")
         for item in node:
-            yield from _words(item)
-        yield "]"
+            _words(item, words)
+        words.append("]")
     elif not isinstance(node, ast.AST):
-        yield repr(node)
+        words.append(repr(node))
     elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
-        yield type(node).__name__
-        for name, value in ast.iter_fields(node):
+        words.append(type(node).__name__)
+        for name in node._fields:
             if name not in _IGNORED_FIELDS:
-                yield from _words(value)
+                _words(getattr(node, name), words)
+    return words

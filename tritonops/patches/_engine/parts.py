@@ -35,6 +35,7 @@ class Seam:
         earlier: the rules of other releases, which are tried in turn if the part's own replacement doesn't agree.
         determined: from a result, nested tensors that don't depend on a choice among zeros or other padding.
         changing: gives the arguments after a change to each tensor of measured values, as opposed to labels.
+        untied: gives arguments without the ties that remain when those values move a little.
     """
 
     probes: Callable[[Any], Iterator[Arguments]]
@@ -42,6 +43,7 @@ class Seam:
     _: KW_ONLY
     determined: Function = lambda result: result
     changing: Callable[[Arguments, Change], Arguments] = changing_all
+    untied: Callable[[Arguments], Arguments] = lambda arguments: arguments
 
 
 @dataclass(frozen=True)

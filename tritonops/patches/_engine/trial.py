@@ -127,7 +127,7 @@ class Trial:
 
     def _agree_when_shaken(self, rule: Rule, arguments: Arguments) -> bool:
         """A difference that comes from ties or rounding is gone in float64, once the values have moved a little."""
-        seeds = itertools.count()
+        seeds, arguments = itertools.count(), self.seam.untied(arguments)
         for _ in range(SHAKES):
             moved = self.seam.changing(arguments, lambda tensor: shaken(next(seeds), tensor))
             if self._agree(self._ours(rule, **moved), self._original_by_name(**moved)):

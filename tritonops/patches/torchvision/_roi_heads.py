@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.models.detection import roi_heads
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.patches._engine import is_stock
 from tritonops.patches.torchvision._matching import Targets, match
 from tritonops.patches.torchvision._sampling import Flagged, sample
@@ -27,7 +28,7 @@ def label_proposals(
     return indices, labels
 
 
-@torch.compiler.disable
+@hidden_from_dynamo
 def subsample(self: Any, labels: list[Tensor]) -> list[Tensor]:
     lengths = [image.shape[0] for image in labels]
     rows, _, counts = sample(self.fg_bg_sampler, torch.cat(labels), lengths)
@@ -81,7 +82,7 @@ def forward(
     return [], losses
 
 
-@torch.compiler.disable
+@hidden_from_dynamo
 def _of_objects(labels: list[Tensor], *parts: list[Tensor]) -> list[list[Tensor]]:
     """Each part's rows whose label isn't background, image by image."""
     flagged = Flagged(torch.cat(labels) > 0, [image.shape[0] for image in labels])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import _utils
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.patches._engine import is_stock
 from tritonops.patches._upload import upload
 
@@ -38,7 +39,7 @@ def has_standard_sampler(self: Any, *_: Any, **__: Any) -> bool:
     return is_stock(self.fg_bg_sampler, _utils.BalancedPositiveNegativeSampler, "__call__")
 
 
-@torch.compiler.disable
+@hidden_from_dynamo
 def sample(sampler: Any, labels: Tensor, lengths: list[int]) -> Sample:
     """What `sampler` would choose, from the same random numbers.
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.patches.transformers import _matching
 from tritonops.patches.transformers._layers import Losses, Matched, Outputs, by_layer, stacks, widened
 from tritonops.patches.transformers._targets import Annotations, Targets, count_under_accelerate, count_under_torch
@@ -40,7 +40,7 @@ class Criterion:
 
 
 # None is compiled, since its shapes change with every batch.
-@torch.compiler.disable
+@hidden_from_dynamo
 def detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -> Losses:
     layers, padded = named_layers(outputs, "_"), Targets.of(targets, outputs["logits"].shape[-1])
     batches = family.match(self, layers, padded, lambda: count_under_accelerate(padded.total, padded.device))
@@ -50,7 +50,7 @@ def detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -
     return loss_dict(layers, batches, losses)
 
 
-@torch.compiler.disable
+@hidden_from_dynamo
 def rt_detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -> Losses:
     layers, padded = named_layers(outputs, "_aux_"), Targets.of(targets, outputs["logits"].shape[-1])
     count = max(padded.total, 1)
@@ -68,7 +68,7 @@ def rt_detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations
     return loss_dict(layers | denoising, batches, losses)
 
 
-@torch.compiler.disable
+@hidden_from_dynamo
 def lw_detr(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -> Losses:
     layers, groups = layers_and_groups(self, outputs)
     padded = Targets.of(targets, outputs["logits"].shape[-1])

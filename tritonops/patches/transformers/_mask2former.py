@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.patches.transformers import _matching
 from tritonops.patches.transformers._layers import Losses, Outputs, by_layer, classes_of, one_or_nan, stacked
 from tritonops.patches.transformers._masks import TrueMasks
@@ -13,7 +14,7 @@ from tritonops.patches.transformers._targets import Targets, count_under_acceler
 from tritonops.patches.transformers._terms import weighted_cross_entropy
 
 
-@torch.compiler.disable  # its shapes change with every batch
+@hidden_from_dynamo  # its shapes change with every batch
 def forward(
     self: Any, masks_queries_logits: Tensor, class_queries_logits: Tensor, mask_labels: Sequence[Tensor],
     class_labels: Sequence[Tensor], auxiliary_predictions: Sequence[Outputs] | None = None,

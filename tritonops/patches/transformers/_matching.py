@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.patches.transformers._targets import Annotations, Targets, check_corners
@@ -21,7 +22,7 @@ def by_boxes(matcher: Any, logits: Tensor, boxes: Tensor, targets: Targets, grou
     return _owned(queries, slots, logits.shape[-2], targets)
 
 
-@torch.compiler.disable  # its shapes change with every batch
+@hidden_from_dynamo  # its shapes change with every batch
 def on_the_host(
     class_cost: Callable[[Any], dict[str, Any]], self: Any, outputs: Mapping[str, Any], targets: Annotations
 ) -> list[tuple[Tensor, Tensor]]:

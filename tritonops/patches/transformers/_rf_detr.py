@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.ops.overlap import generalized_box_iou
 from tritonops.patches.transformers import _matching
 from tritonops.patches.transformers._criteria import Criterion, layers_and_groups, loss_dict
@@ -16,7 +17,7 @@ ALPHA, FLOOR = 0.25, 1e-8  # of the focal cost
 OVERSAMPLING, UNCERTAIN_SHARE = 3, 0.75  # of the loss's points
 
 
-@torch.compiler.disable  # its shapes change with every batch
+@hidden_from_dynamo  # its shapes change with every batch
 def forward(family: Criterion, self: Any, outputs: Outputs, targets: Annotations) -> Losses:
     from transformers.loss import loss_rf_detr  # only here, since older releases lack it
 

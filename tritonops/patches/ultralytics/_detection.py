@@ -8,6 +8,7 @@ import ultralytics
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.patches._engine import is_stock
 from tritonops.patches._upload import upload
 from tritonops.patches.ultralytics._assigner import ordinary, with_verdict
@@ -44,7 +45,7 @@ class _Judged(NamedTuple):
     total: Tensor
 
 
-@torch.compiler.disable  # the sizes change with every batch
+@hidden_from_dynamo  # the sizes change with every batch
 def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> tuple[Any, ...]:
     head = _Head.of(self, preds)
     boxes = self.bbox_decode(head.anchors, head.distances)
@@ -54,7 +55,7 @@ def upright(self: Any, preds: Tensors, batch: Tensors, **assign_kwargs: Any) -> 
     return assigned, *_reported(self, judged.terms)
 
 
-@torch.compiler.disable
+@hidden_from_dynamo
 def oriented(self: Any, preds: Tensors, batch: Tensors) -> tuple[Tensor, dict[str, Tensor]]:
     head = _Head.of(self, preds)
     boxes = self.bbox_decode(head.anchors, head.distances, preds["angle"].mT.contiguous())

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from tritonops._core.dtypes import compute_dtype
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops.patches._upload import upload
 
 
-@torch.compiler.disable  # the sizes change with every batch
+@hidden_from_dynamo  # the sizes change with every batch
 def loss(
     self: Any, fg_mask: Tensor, masks: Tensor, target_gt_idx: Tensor, target_bboxes: Tensor, batch_idx: Tensor,
     proto: Tensor, pred_masks: Tensor, imgsz: Tensor,

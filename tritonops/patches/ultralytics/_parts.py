@@ -31,7 +31,7 @@ def _assigner_part(kind: str, numbers: int) -> Part:
     rules += [_assigner.enlarging_the_smallest] * (numbers == 5)
     seam = Seam(
         partial(_probes.assigner, numbers), tuple(Rule(rule, applies) for rule in rules),
-        determined=_probes.of_assignment, changing=_probes.changing_assigned,
+        determined=_probes.of_assignment, changing=_probes.changing_assigned, untied=_probes.with_spare_anchors,
     )  # fmt: skip
     covers = within(f"{_TAL}.{kind}", steps)
     return Part("assigner", f"{_TAL}.{kind}.forward", _assigner.forward, covers=covers, seam=seam, applies=applies)
@@ -81,6 +81,7 @@ PARTS = (
             (Rule(_nms.in_the_heads_type, _nms.applies), Rule(_nms.in_the_heads_type, _nms.has_only_a_threshold)),
             determined=_probes.of_detections,
             changing=_probes.changing_prediction,
+            untied=_probes.without_time_limit,
         ),
         applies=_nms.applies,
     ),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tritonops.patches import _probes
 from tritonops.patches._engine.parts import Arguments, Change
@@ -59,6 +60,16 @@ def of_assignment(result: tuple[Tensor, ...]) -> list[Tensor]:
 
 def changing_assigned(arguments: Arguments, change: Change) -> Arguments:
     return arguments | {name: change(arguments[name]) for name in ("pd_scores", "pd_bboxes", "anc_points", "gt_bboxes")}
+
+
+def with_spare_anchors(arguments: Arguments) -> Arguments:
+    """An anchor that fills up an object's `topk` contests it with other objects. These take that role, far from all.
+
+    `torch.topk` gives ties to the first, in a row that is at least 64 times as long as its result.
+    """
+    spare = {"pd_scores": 0, "pd_bboxes": 0, "anc_points": -6e4}  # which float16 holds
+    count = 64 * arguments["self"].topk
+    return arguments | {name: pad(arguments[name], (0, 0, count, 0), value=value) for name, value in spare.items()}
 
 
 def box_loss(numbers: int, kind: type) -> Iterator[Arguments]:
@@ -127,8 +138,12 @@ def of_detections(result: Any) -> list[Any]:
 def changing_prediction(arguments: Arguments, change: Change) -> Arguments:
     prediction = arguments["prediction"]
     first = prediction[0] if isinstance(prediction, list | tuple) else prediction
-    patience = {"max_time_img": 1e6} if "max_time_img" in arguments else {}  # or a slow batch would lose images
-    return arguments | {"prediction": change(first)} | patience
+    return arguments | {"prediction": change(first)}
+
+
+def without_time_limit(arguments: Arguments) -> Arguments:
+    """A slow batch loses images."""
+    return arguments | {"max_time_img": 1e6}
 
 
 def attention(module: Any) -> Iterator[Arguments]:

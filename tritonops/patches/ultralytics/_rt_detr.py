@@ -9,7 +9,7 @@ import ultralytics
 from torch import Tensor
 
 from tritonops._core.checks import check_values
-from tritonops._core.torch_private import has_hooks
+from tritonops._core.torch_private import has_hooks, hidden_from_dynamo
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.patches._engine import is_stock
@@ -28,7 +28,7 @@ def attention(
     return ms_deform_attn(value, torch.as_tensor(value_spatial_shapes), None, locations, weights)
 
 
-@torch.compiler.disable  # the sizes change with every batch
+@hidden_from_dynamo  # the sizes change with every batch
 def forward(
     self: Any, pred_bboxes: Tensor, pred_scores: Tensor, batch: Mapping[str, Any], postfix: str = "",
     match_indices: Pairs | None = None,
