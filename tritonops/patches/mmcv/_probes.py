@@ -48,7 +48,7 @@ def by_iou(kind: type) -> Iterator[Arguments]:
     ):
         for priors, boxes in (draw.boxes(80), draw.boxes(6)), (exact, exact[:1]), (exact, exact[:0]):
             yield {
-                "self": kind(**options),
+                "self": kind(iou_calculator={"type": "mmdet.BboxOverlaps2D"}, **options),  # in any scope
                 "pred_instances": _instances(priors=priors.clone()),
                 "gt_instances": _instances(bboxes=boxes.clone(), labels=draw.labels(len(boxes))),
                 "gt_instances_ignore": None,
