@@ -41,6 +41,7 @@ from tritonops.ops.nearest import knn, three_nn
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.nms_match import nms_match
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from tritonops.ops.packed_masks import PackedMasks, pack_masks, unpack_masks
 from tritonops.ops.probiou import probiou
 from tritonops.ops.proposal import multi_proposal, proposal
 from tritonops.ops.ps_roi import (
@@ -94,6 +95,7 @@ __all__ = [
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
+    "PackedMasks",
     "Patch",
     "RoIAlign",
     "RoIPool",
@@ -155,6 +157,7 @@ __all__ = [
     "nms_quadri",
     "nms_rotated",
     "non_max_suppression_with_scores",
+    "pack_masks",
     "paste_masks",
     "patch_mmcv",
     "patch_torchvision",
@@ -180,6 +183,7 @@ __all__ = [
     "task_aligned_assign",
     "three_interpolate",
     "three_nn",
+    "unpack_masks",
     "verify",
     "voxelization",
 ]

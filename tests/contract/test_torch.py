@@ -34,9 +34,10 @@ class OperatorCalls(TorchDispatchMode):
 @entries(lambda entry: entry.has_kernel)
 @pytest.mark.slow
 def test_opcheck(route, entry):
+    arguments = moved(entry.samples[0].make(), route.device)
     with route.active():
         with OperatorCalls() as seen:
-            evaluate(entry, moved(entry.samples[0].make(), route.device))
+            evaluate(entry, arguments)
         assert seen.calls
         for overload, args in seen.calls:
             tracks = "_backward" not in overload.name()

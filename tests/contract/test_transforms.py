@@ -196,7 +196,7 @@ def with_rows_chosen_by_data(entry):
     names = next(
         (names for part, names in ROWS.items() if part in entry.name and "box_iou_loss" not in entry.name), arguments
     )
-    names = [name for name in names if torch.is_tensor(arguments.get(name))]
+    names = [name for name in names if isinstance(arguments.get(name), torch.Tensor | tritonops.PackedMasks)]
 
     def function(mask):
         return tuple(tensors_in(entry.function(**arguments | {name: arguments[name][mask > 0] for name in names})))

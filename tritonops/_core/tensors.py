@@ -9,8 +9,14 @@ from torch import Tensor
 ALIGNMENT = 16  # Triton compiles anew for a pointer that isn't a multiple of this; more of an offset doesn't matter
 
 
+class Record:
+    """The base of our own dataclasses that hold tensors."""
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Applies `function` to every tensor inside nested lists, tuples and dicts."""
+    """Applies `function` to every tensor inside nested lists, tuples, dicts and records."""
+    if isinstance(value, Record):
+        return type(value)(**map_tensors(function, vars(value)))
     if isinstance(value, dict):
         return {key: map_tensors(function, item) for key, item in value.items()}
     if isinstance(value, list | tuple):

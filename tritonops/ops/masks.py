@@ -37,10 +37,7 @@ def paste_masks(
     if unusual((rows < 1) | (rows > MAX_SIDE) | (columns < 1) | (columns > MAX_SIDE), "masks of this size"):
         raise ValueError(f"masks must be 1 to {MAX_SIDE} cells high and wide, got shape {list(masks.shape)}")
     check_tensor("boxes", boxes, count, 4)
-    if not hasattr(image_size, "__len__") or len(image_size) != 2:
-        raise ValueError(f"image_size must be a pair (height, width), got {image_size!r}")
-    height, width = image_size
-    height, width = checked_int("image_size", height, 0, MAX_SIDE), checked_int("image_size", width, 0, MAX_SIDE)
+    height, width = checked_size("image_size", image_size)
     if unusual(height * width > MAX_PIXELS, "an image of more than 2**36 pixels"):
         raise ValueError(f"image_size must have at most 2**36 pixels, got {height} x {width}")
     level = None if threshold is None else checked_float("threshold", threshold)
@@ -62,6 +59,13 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
     for side in masks.shape[1:]:
         checked_int("a side of masks", side, 0, MAX_SIDE)
     return _masks_to_boxes(masks.detach())
+
+
+def checked_size(name: str, size: Any) -> tuple[int, int]:
+    if not hasattr(size, "__len__") or getattr(size, "ndim", 1) != 1 or len(size) != 2:
+        raise ValueError(f"{name} must be a pair (height, width), got {size!r}")
+    height, width = size
+    return checked_int(name, height, 0, MAX_SIDE), checked_int(name, width, 0, MAX_SIDE)
 
 
 @operator("masks.masks", "_ _ _")
