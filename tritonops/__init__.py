@@ -33,6 +33,7 @@ from tritonops.ops.losses import (
     sigmoid_focal_loss,
 )
 from tritonops.ops.marching_cubes import marching_cubes
+from tritonops.ops.mask_overlap import mask_iou, mask_nms
 from tritonops.ops.masked_conv import masked_conv2d
 from tritonops.ops.masks import masks_to_boxes, paste_masks
 from tritonops.ops.matching import match_boxes, max_iou_assign
@@ -142,6 +143,8 @@ __all__ = [
     "knn",
     "linear_sum_assignment",
     "marching_cubes",
+    "mask_iou",
+    "mask_nms",
     "masked_conv2d",
     "masks_to_boxes",
     "match_boxes",

@@ -169,6 +169,7 @@ ROWS = {
     "match_boxes": ["gt_boxes"],
     "max_iou_assign": ["gt_boxes"],
     "probiou": ["boxes1"],
+    "mask_iou": ["masks2", "crowd"],
     "dense_box_loss": ["pred_bboxes", "target_bboxes", "weights", "pred_dist"],
     "task_aligned": ["pd_scores", "pd_bboxes", "gt_labels", "gt_bboxes", "mask_gt"],
     "bbox_overlaps": ["bboxes1"],

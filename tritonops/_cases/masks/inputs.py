@@ -7,7 +7,7 @@ from tritonops._cases.inputs import clustered_boxes, generator
 
 
 def logits(count: int, height: int, width: int, seed: int = 0, *, per_object: int = 3) -> Tensor:
-    """Ellipses with ragged edges, scattered around objects as a detector's masks are, and a rare speck far from them."""
+    """Ellipses with ragged edges, scattered around objects as a detector's are, and a rare speck far from them."""
     boxes = clustered_boxes(count, seed, per_object=per_object, size=(height, width))[:, :, None, None]
     centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2 + 2
     x, y = torch.arange(width), torch.arange(height)[:, None]

@@ -67,3 +67,11 @@ def store_summary(record, band, summary, height) -> None:
     if band == 0:
         spare = 3 * bands + tl.arange(0, 4)
         tl.store(record + spare, 0, spare < padded(3 * bands))
+
+
+@triton.jit
+def load_summaries(record, band, wanted, height) -> tuple[tl.tensor, ...]:
+    """Each band's first set column, the end of its set columns, and its area. Zeros past the last band."""
+    bands = tl.cdiv(height, 32)
+    at, mask = record + band, wanted & (band < bands)
+    return tl.load(at, mask, 0), tl.load(at + bands, mask, 0), tl.load(at + 2 * bands, mask, 0)

@@ -25,15 +25,22 @@ def load_candidates(
     workspace, boxes, scores, idxs, image, index, mask, length, sharing, unordered, filtering, score_threshold,
     INCLUSIVE: tl.constexpr, ROTATED_FORMAT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tuple[tl.tensor, ...]]:  # fmt: skip
-    """What `store_slots` takes. Each image of `boxes` serves `sharing` consecutive rows of `scores` and `idxs`."""
+    """What `store_slots` takes. Each image of `boxes` serves `sharing` consecutive rows of `scores` and `idxs`.
+
+    A caller that makes the comparisons itself, as `mask_nms` does, has no boxes.
+    """
     DTYPE: tl.constexpr = workspace.dtype.element_ty
-    at = boxes.data + image // sharing * boxes.batch_stride + index * boxes.row_stride
-    if ROTATED_FORMAT is not None:
-        entries = rotated_entries(
-            at, boxes.column_stride, mask, index, rectangles_of(workspace, length), ROTATED_FORMAT, DTYPE
-        )
+    if boxes is None:
+        zero = tl.zeros(index.shape, DTYPE)
+        entries = zero, zero, zero, zero, zero
     else:
-        entries = upright_entries(load_corners(at, boxes.column_stride, mask, unordered, DTYPE), INCLUSIVE)
+        at = boxes.data + image // sharing * boxes.batch_stride + index * boxes.row_stride
+        if ROTATED_FORMAT is not None:
+            entries = rotated_entries(
+                at, boxes.column_stride, mask, index, rectangles_of(workspace, length), ROTATED_FORMAT, DTYPE
+            )
+        else:
+            entries = upright_entries(load_corners(at, boxes.column_stride, mask, unordered, DTYPE), INCLUSIVE)
     if idxs is None:
         label = tl.zeros_like(index)
     else:
@@ -69,7 +76,7 @@ def _sort_kernel(
 
 def sort_candidates(
     plan: Plan,
-    boxes: Matrices,
+    boxes: Matrices | None,
     scores: Matrix,
     idxs: Matrix | None,
     count: int,
