@@ -54,6 +54,7 @@ from tritonops.ops.ps_roi import (
     psroi_pooling,
 )
 from tritonops.ops.quadrilaterals import box_iou_quadri, nms_quadri, points_in_polygons
+from tritonops.ops.rle import decode_rle, encode_rle
 from tritonops.ops.roi_align import RoIAlign, roi_align
 from tritonops.ops.roi_align_rotated import roi_align_rotated
 from tritonops.ops.roi_pool import RoIPool, roi_pool
@@ -123,6 +124,7 @@ __all__ = [
     "compat",
     "complete_box_iou",
     "complete_box_iou_loss",
+    "decode_rle",
     "deform_conv2d",
     "deform_roi_pool",
     "deformable_psroi_pooling",
@@ -133,6 +135,7 @@ __all__ = [
     "distance_box_iou",
     "distance_box_iou_loss",
     "dynamic_scatter",
+    "encode_rle",
     "furthest_point_sample",
     "furthest_point_sample_with_dist",
     "gather_points",

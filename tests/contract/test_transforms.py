@@ -97,7 +97,7 @@ def test_indices_need_no_derivative(route):
             assert transform(kept_total)(boxes.new_tensor([3, 2, 1])).tolist() == [1, 0, 1]
 
 
-@entries(lambda entry: entry.syncs == 0)
+@entries(lambda entry: entry.syncs == 0 and tensors_in(entry.samples[0].make()))
 def test_vmap(entry):
     function, inputs = of_tensors(entry)
     other = inputs[0].flip(-1)

@@ -13,16 +13,18 @@ class Record:
     """The base of our own dataclasses that hold tensors."""
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Applies `function` to every tensor inside nested lists, tuples, dicts and records."""
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """Applies `function` to every tensor, or every value of another `kind`, in lists, tuples, dicts and records."""
+    if isinstance(value, kind):
+        return function(value)
     if isinstance(value, Record):
-        return type(value)(**map_tensors(function, vars(value)))
+        return type(value)(**map_tensors(function, vars(value), kind))
     if isinstance(value, dict):
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return {key: map_tensors(function, item, kind) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
+        items = [map_tensors(function, item, kind) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return function(value) if isinstance(value, Tensor) else value
+    return value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -37,7 +39,10 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def moved(value: Any, device: torch.device | str, copy: bool = False) -> Any:
-    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, zero strides and misalignment."""
+    """`value` with its tensors on `device`. Unlike `.to`, this keeps gaps, zero strides and misalignment.
+
+    An argument that is a `torch.device`, as `decode_rle` takes, moves too.
+    """
     target = torch.device(device)
 
     def move(tensor: Tensor) -> Tensor:
@@ -50,4 +55,4 @@ def moved(value: Any, device: torch.device | str, copy: bool = False) -> Any:
         result = flat.to(target, copy=True).as_strided(tensor.shape, tensor.stride(), offset)
         return result.detach().requires_grad_(tensor.requires_grad)
 
-    return map_tensors(move, value)
+    return map_tensors(lambda _: target, map_tensors(move, value), torch.device)

@@ -1,4 +1,4 @@
-"""IoU and NMS of packed masks. A mask is compared only with those whose spans meet its own, and only where it is set."""
+"""IoU and NMS of packed masks. A mask is compared only where it is set, with those whose spans meet its own."""
 
 import numpy as np
 

@@ -32,16 +32,17 @@ def _in_torch(size: tuple[int, int], masks: Tensor, boxes: Tensor | None = None)
     return dense & ((x1 <= x) & (x < x2)) & ((y1 <= y[:, None]) & (y[:, None] < y2))
 
 
-def _agree_but_for_rounding(ours: tritonops.PackedMasks, theirs: Tensor) -> None:
+def same_pixels(ours: tritonops.PackedMasks, theirs: Tensor, but_for: float = 0) -> None:
+    """A share `but_for` may differ."""
     differing = int(torch.count_nonzero(tritonops.unpack_masks(ours) != theirs))
-    if differing > 1e-6 * theirs.numel():
+    if differing > but_for * theirs.numel():
         raise AssertionError(f"{differing:,} pixels differ")
 
 
 def _pack(cells: tuple[int, int], size: tuple[int, int], crops: bool) -> Race:
     boxes = (4 * clustered_boxes(100, per_object=3, size=cells),) * crops
     arguments = (logits(100, *cells), *boxes)
-    return Race(partial(_ours, size), partial(_in_torch, size), arguments, agree=_agree_but_for_rounding)
+    return Race(partial(_ours, size), partial(_in_torch, size), arguments, agree=partial(same_pixels, but_for=1e-6))
 
 
 WORKLOADS = (

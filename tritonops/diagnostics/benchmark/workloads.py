@@ -53,7 +53,7 @@ def arguments_of(race: Race, wrt: Sequence[int], device: torch.device) -> Argume
         str(place): arg.to(device) if isinstance(arg, nn.Module) else map_tensors(lambda t: t.to(device), arg)
         for place, arg in enumerate(race.args)
     }
-    return Arguments(values, tuple(values), tuple(map(str, wrt)))
+    return Arguments(map_tensors(lambda _: device, values, torch.device), tuple(values), tuple(map(str, wrt)))
 
 
 class Trial:
