@@ -18,6 +18,7 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.carafe import carafe, carafe_naive
 from tritonops.ops.combined_nms import combined_non_max_suppression
+from tritonops.ops.components import connected_components
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
 from tritonops.ops.deform_roi_pool import deform_roi_pool
 from tritonops.ops.dense_box import dense_box_loss
@@ -124,6 +125,7 @@ __all__ = [
     "compat",
     "complete_box_iou",
     "complete_box_iou_loss",
+    "connected_components",
     "decode_rle",
     "deform_conv2d",
     "deform_roi_pool",

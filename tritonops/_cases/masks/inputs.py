@@ -24,3 +24,11 @@ def extremes(height: int, width: int) -> Tensor:
     masks = torch.zeros(4, height, width, dtype=torch.bool)
     masks[1], masks[2, :1, :1], masks[3, -1:, -1:] = True, True, True
     return masks
+
+
+def spiral(height: int, width: int) -> Tensor:
+    """[1, height, width]: a line one pixel wide that winds inwards, with one clear pixel between its turns."""
+    y, x = torch.arange(height)[:, None], torch.arange(width)
+    ring = torch.minimum(torch.minimum(y, height - 1 - y), torch.minimum(x, width - 1 - x))
+    # Below its top left corner each ring is cut, and bridged to the next one inside it.
+    return ((ring % 2 == 0) ^ ((y == x + 1) & (x == ring)))[None]

@@ -1,0 +1,60 @@
+"""Connected components, as those of a graph whose nodes are the runs of set pixels along the rows."""
+
+import numpy as np
+
+from tritonops_reference.common.types import Array
+from tritonops_reference.masks._words import extent, groups, pixels_of, records_of
+
+
+def connected_components(masks: Array, height: int, width: int, diagonal: bool) -> tuple[Array, Array]:
+    records = records_of(masks, height, width)
+    labels, areas = (np.zeros((len(masks), height, width), np.int32) for _ in range(2))
+    for group in groups(len(masks), height * width):
+        bands, columns = extent(records, group)
+        pixels, top = pixels_of(records.words[group, bands, columns]), 32 * bands.start
+        if not pixels.size:
+            continue
+        # With a clear border, no run reaches into the next row, and none touches the next mask.
+        count, rows, breadth = pixels.shape
+        framed = np.zeros((count, rows + 1, breadth + 1), bool)
+        framed[:, 1:, 1:] = pixels
+        edges = np.flatnonzero(np.diff(framed.ravel(), prepend=False, append=False))
+        starts, stops = edges[::2], edges[1::2]
+
+        roots = _roots(len(starts), *_touching(starts, stops, breadth + 1, diagonal))
+        y, x = np.divmod(starts % framed[0].size, breadth + 1)
+        own_labels = (top + y - 1) * width + columns.start + x
+        lengths = np.diff(edges, prepend=0, append=framed.size)  # of clear and set runs by turns
+        for result, by_root in (labels, own_labels), (areas, np.bincount(roots, stops - starts)):
+            values = np.zeros(len(lengths), np.int32)
+            values[1::2] = by_root[roots]
+            target = result[group, top : top + rows, columns]
+            target[:] = np.repeat(values, lengths).reshape(framed.shape)[:, 1 : 1 + target.shape[1], 1:]
+    return labels, areas
+
+
+def _touching(starts: Array, stops: Array, pitch: int, diagonal: bool) -> tuple[Array, Array]:
+    """All pairs of a run and one that touches it in the row above."""
+    firsts = np.searchsorted(stops, starts - pitch - diagonal, "right")
+    counts = np.searchsorted(starts, stops - pitch + diagonal) - firsts
+    lower = np.repeat(np.arange(len(starts)), counts)
+    return lower, np.arange(len(lower)) + (firsts - (np.cumsum(counts) - counts))[lower]
+
+
+def _roots(count: int, first: Array, second: Array) -> Array:
+    """For each node, the lowest one that the edges connect it with.
+
+    Each node takes its lowest neighbour as a parent. The trees that this makes are the nodes of a smaller graph. Two
+    such rounds at least halve the nodes that have an edge.
+    """
+    parents = np.arange(count)
+    if not len(first):
+        return parents
+    np.minimum.at(parents, np.maximum(first, second), np.minimum(first, second))
+    while not np.array_equal(above := parents[parents], parents):
+        parents = above
+    is_root = parents == np.arange(count)
+    roots, trees = np.flatnonzero(is_root), (np.cumsum(is_root) - 1)[parents]
+    first, second = trees[first], trees[second]
+    between = np.flatnonzero(first != second)
+    return roots[_roots(len(roots), first[between], second[between])][trees]
