@@ -20,11 +20,11 @@ def connected_components(masks: Array, height: int, width: int, diagonal: bool) 
         framed[:, 1:, 1:] = pixels
         edges = np.flatnonzero(np.diff(framed.ravel(), prepend=False, append=False))
         starts, stops = edges[::2], edges[1::2]
-
-        roots = _roots(len(starts), *_touching(starts, stops, breadth + 1, diagonal))
-        y, x = np.divmod(starts % framed[0].size, breadth + 1)
-        own_labels = (top + y - 1) * width + columns.start + x
         lengths = np.diff(edges, prepend=0, append=framed.size)  # of clear and set runs by turns
+
+        roots = _roots(len(starts), *_touching(starts, stops, lengths, breadth + 1, diagonal))
+        row = starts // (breadth + 1)
+        own_labels = (top + row % (rows + 1) - 1) * width + columns.start + starts - row * (breadth + 1)
         for result, by_root in (labels, own_labels), (areas, np.bincount(roots, stops - starts)):
             values = np.zeros(len(lengths), np.int32)
             values[1::2] = by_root[roots]
@@ -33,10 +33,11 @@ def connected_components(masks: Array, height: int, width: int, diagonal: bool) 
     return labels, areas
 
 
-def _touching(starts: Array, stops: Array, pitch: int, diagonal: bool) -> tuple[Array, Array]:
+def _touching(starts: Array, stops: Array, lengths: Array, pitch: int, diagonal: bool) -> tuple[Array, Array]:
     """All pairs of a run and one that touches it in the row above."""
-    firsts = np.searchsorted(stops, starts - pitch - diagonal, "right")
-    counts = np.searchsorted(starts, stops - pitch + diagonal) - firsts
+    edges_passed = np.repeat(np.arange(len(lengths), dtype=np.uint32), lengths)  # at each pixel
+    firsts = edges_passed[starts - pitch - diagonal].astype(np.intp) >> 1
+    counts = ((edges_passed[stops - 1 - pitch + diagonal] + 1) >> 1) - firsts
     lower = np.repeat(np.arange(len(starts)), counts)
     return lower, np.arange(len(lower)) + (firsts - (np.cumsum(counts) - counts))[lower]
 

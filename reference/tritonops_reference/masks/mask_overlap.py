@@ -12,12 +12,16 @@ WORDS = 2**14  # that are gathered at a time, which stays in cache
 def mask_iou(masks1: Array, masks2: Array, height: int, width: int, crowd: Array | None) -> Array:
     first, second = records_of(masks1, height, width), records_of(masks2, height, width)
     areas1, areas2 = first.areas.sum(axis=1), second.areas.sum(axis=1)
-    ious, everyone = np.zeros((len(masks1), len(masks2)), np.float32), np.arange(len(masks2))
-    for mask, row in enumerate(ious):
-        rivals = np.flatnonzero(_most_shared(first, mask, second, everyone))
-        shared = _shared(first, mask, second, rivals)
-        union = areas1[mask] + areas2[rivals] - shared
-        row[rivals] = shared / (union if crowd is None else np.where(crowd[rivals], areas1[mask], union))
+    ious = np.zeros((len(masks1), len(masks2)), np.float32)
+    swapped = len(masks2) < len(masks1)  # the loop goes over the shorter list
+    few, many = (second, first) if swapped else (first, second)
+    everyone = np.arange(len(many.words))
+    for mask in range(len(few.words)):
+        rivals = np.flatnonzero(_most_shared(few, mask, many, everyone))
+        shared, own = _shared(few, mask, many, rivals), np.full_like(rivals, mask)
+        rows, columns = (rivals, own) if swapped else (own, rivals)
+        union = areas1[rows] + areas2[columns] - shared
+        ious[rows, columns] = shared / (union if crowd is None else np.where(crowd[columns], areas1[rows], union))
     return ious
 
 

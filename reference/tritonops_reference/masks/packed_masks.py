@@ -41,7 +41,7 @@ def pack_masks(masks: Array, height: int, width: int, threshold: float, boxes: A
         box = None if boxes is None else boxes[group].astype(compute_type(boxes))
         in_rows, in_columns = _inside(box, 1, height), _inside(box, 0, width)
         wanted_rows, wanted_columns = in_rows.any(axis=0), in_columns.any(axis=0)
-        if resizes:
+        if resizes and rows * columns < height * width:
             # Rounding can leave a blend a little above both of its cells, but not past zero.
             loud = _above(masks[group], level - abs(level) * 2**-18 - 1e-30 if level else level).any(axis=0)
             wanted_rows = wanted_rows & y_taps.reaching(loud.any(axis=1))
@@ -87,7 +87,7 @@ def _resized_above(masks: Array, y: Taps, x: Taps, rows: Array, columns: slice, 
     step = max(PIXELS // max(len(masks) * len(left), 1), 1)
     for strip in (rows[first : first + step] for first in range(0, len(rows), step)):
         needed, where = np.unique(np.concatenate([y.before[strip], y.after[strip]]), return_inverse=True)
-        cells, share = masks[:, needed].astype(level.dtype, copy=False), y.share[strip, None]
+        cells, share = masks.take(needed, axis=1).astype(level.dtype, copy=False), y.share[strip, None]
         lines = cells.take(left, axis=2) * (1 - x_share) + cells.take(right, axis=2) * x_share
         upper, lower = lines.take(where[: len(strip)], axis=1), lines.take(where[len(strip) :], axis=1)
         upper *= 1 - share

@@ -44,7 +44,8 @@ class Engine:
 
     @property
     def device(self) -> torch.device:
-        devices = [tensor.device for tensor in tensors_in(self.arguments.values)]
+        """That of the tensors; or of the results, for a function such as `decode_rle` that takes none."""
+        devices = [tensor.device for tensor in tensors_in(self.arguments.values)] or self.standard.devices
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
     @property

@@ -68,21 +68,26 @@ class Run:
     gradients: dict[str, Tensor] = field(default_factory=dict)
     calls: list[tuple[Call, list[Tensor]]] = field(default_factory=list)  # of our operators, with their results
     changed: tuple[str, ...] = ()  # the arguments that it wrote to
+    devices: tuple[torch.device, ...] = ()  # where it left its outputs
 
     @functools.cached_property
     def rows(self) -> dict[str, Tensor]:
         gradients = {f"gradient of {name}": gradient for name, gradient in self.gradients.items()}
-        return {name: tensor.detach().cpu() for name, tensor in named_tensors(self.outputs, "output")} | gradients
+        with tritonops.backend("reference"):  # so that a difference names a pixel, and a dense answer can agree
+            outputs = map_tensors(tritonops.unpack_masks, self.outputs, tritonops.PackedMasks)
+        return {name: tensor.detach().cpu() for name, tensor in named_tensors(outputs, "output")} | gradients
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors, arrays and numbers inside `value`, as tensors."""
+    """The tensors, arrays, numbers and bytes inside `value`, as tensors."""
     if isinstance(value, Tensor):
         yield name, value
     elif isinstance(value, int | float):
         yield name, torch.tensor(value, device="cpu")
     elif isinstance(value, np.ndarray | np.number | np.bool_) and value.dtype.kind in "biuf":
         yield name, torch.from_numpy(np.array(value))
+    elif isinstance(value, bytes):
+        yield name, torch.from_numpy(np.frombuffer(value, np.uint8).copy())
     elif is_dataclass(value):
         for part in fields(value):
             yield from named_tensors(getattr(value, part.name), f"{name}.{part.name}")
@@ -125,8 +130,9 @@ def as_it_is(function: Function, arguments: Arguments, where: str = "", tracked:
                 found = torch.autograd.grad(ends, list(inputs.values()), upstream, allow_unused=True)
                 gradients = {name: one for name, one in zip(inputs, found, strict=True) if one is not None}
     changed = tuple(name for name, value in values.items() if not _untouched(value, arguments.values[name]))
+    devices = tuple(tensor.device for tensor in tensors_in(outputs))
     outputs, gradients = map_tensors(lambda tensor: tensor.detach().cpu(), (outputs, gradients))
-    return Run(where, True, outputs, gradients, changed=changed)
+    return Run(where, True, outputs, gradients, changed=changed, devices=devices)
 
 
 def _untouched(after: Any, before: Any) -> bool:

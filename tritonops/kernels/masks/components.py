@@ -6,7 +6,6 @@ which programs run, and a stale parent is still an ancestor. Every walk to a roo
 the long chains of a spiral collapse as fast as programs walk them side by side.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
