@@ -62,7 +62,7 @@ def masks_to_boxes(masks: Tensor) -> Tensor:
 
 
 def checked_size(name: str, size: Any) -> tuple[int, int]:
-    if not hasattr(size, "__len__") or getattr(size, "ndim", 1) != 1 or len(size) != 2:
+    if not hasattr(size, "__len__") or getattr(size, "ndim", 1) == 0 or len(size) != 2:
         raise ValueError(f"{name} must be a pair (height, width), got {size!r}")
     height, width = size
     return checked_int(name, height, 0, MAX_SIDE), checked_int(name, width, 0, MAX_SIDE)

@@ -57,7 +57,7 @@ def extent(records: Records, group: slice) -> tuple[slice, slice]:
     occupied = records.areas[group] > 0
     if not occupied.any():
         return slice(0, 0), slice(0, 0)
-    return span(occupied.any(axis=0)), slice(int(records.firsts[group][occupied].min()), int(records.ends[group].max()))
+    return span(occupied.max(axis=0)), slice(int(records.firsts[group][occupied].min()), int(records.ends[group].max()))
 
 
 def count_bits(words: Array) -> Array:
@@ -82,9 +82,9 @@ def write_words(records: Records, group: slice, band: int, left: int, words: Arr
 
 def write_pixels(records: Records, group: slice, top: int, left: int, pixels: Array) -> None:
     """Likewise for bool `pixels` [n, rows, columns], from that row and column on."""
-    anywhere = pixels.any(axis=0) if len(pixels) > 1 else pixels[0]
-    rows = span(anywhere.any(axis=1))
-    columns = span(anywhere[rows].any(axis=0))
+    anywhere = pixels.max(axis=0) if len(pixels) > 1 else pixels[0]
+    rows = span(anywhere.max(axis=1, initial=False))
+    columns = span(anywhere[rows].max(axis=0, initial=False))
     pixels = pixels[:, rows, columns]
     if not pixels.size:
         return

@@ -40,12 +40,12 @@ def pack_masks(masks: Array, height: int, width: int, threshold: float, boxes: A
     for group in groups(count, max(height * width, rows * columns)):
         box = None if boxes is None else boxes[group].astype(compute_type(boxes))
         in_rows, in_columns = _inside(box, 1, height), _inside(box, 0, width)
-        wanted_rows, wanted_columns = in_rows.any(axis=0), in_columns.any(axis=0)
+        wanted_rows, wanted_columns = in_rows.max(axis=0), in_columns.max(axis=0)
         if resizes and rows * columns < height * width:
             # Rounding can leave a blend a little above both of its cells, but not past zero.
-            loud = _above(masks[group], level - abs(level) * 2**-18 - 1e-30 if level else level).any(axis=0)
-            wanted_rows = wanted_rows & y_taps.reaching(loud.any(axis=1))
-            wanted_columns = wanted_columns & x_taps.reaching(loud.any(axis=0))
+            loud = _above(masks[group], level - abs(level) * 2**-18 - 1e-30 if level else level).max(axis=0)
+            wanted_rows = wanted_rows & y_taps.reaching(loud.max(axis=1))
+            wanted_columns = wanted_columns & x_taps.reaching(loud.max(axis=0))
         y, x = span(wanted_rows), span(wanted_columns)
         if resizes:
             pixels = _resized_above(masks[group], y_taps, x_taps, np.flatnonzero(wanted_rows), x, level)
