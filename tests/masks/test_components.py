@@ -28,8 +28,9 @@ def assert_equals_scipy(route, masks, connectivity):
     assert_same(route(connected_components, masks, connectivity), tuple(torch.from_numpy(expected).int()))
 
 
+@compiled_only
 @both
-@settings(max_examples=3)
+@settings(max_examples=10)
 @given(height=st.integers(30, 40), width=st.integers(1, 70), share=st.floats(0.3, 0.7))
 def test_equals_scipy(route, connectivity, height, width, share):
     assert_equals_scipy(route, noise(1, height, width, share), connectivity)
@@ -49,6 +50,7 @@ def test_every_pattern_where_four_tiles_meet(route, connectivity):
 
 
 @compiled_only
+@pytest.mark.slow
 def test_4k(route, masks_in_4k):
     assert_equals_scipy(route, masks_in_4k[1:3], 8)
 

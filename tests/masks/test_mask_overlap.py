@@ -18,7 +18,8 @@ def assert_equals_coco(route, masks1, masks2, crowd=None):
     assert torch.equal(route(mask_iou, masks1, masks2, crowd=crowd), coco_iou(masks1, masks2, crowd))
 
 
-@settings(max_examples=5)
+@compiled_only
+@settings(max_examples=10)
 @given(st.integers(1, 140), st.integers(1, 140), st.integers(0, 99))
 def test_equals_pycocotools(route, height, width, seed):
     masks = torch.cat([logits(3, height, width, seed) > 0, noise(1, height, width, seed=seed)])

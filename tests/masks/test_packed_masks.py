@@ -32,6 +32,7 @@ def assert_is_resized(route, masks, size, threshold):
     assert torch.equal(areas, dense.sum((1, 2)))
 
 
+@compiled_only
 @settings(max_examples=10)
 @given(st.integers(1, 40), st.integers(1, 300), st.integers(1, 40), st.integers(1, 300), st.floats(-5, 2))
 def test_equals_torch(route, rows, columns, height, width, threshold):

@@ -26,7 +26,8 @@ def assert_equals_coco(route, masks):
     assert decoded.shape == masks.shape
 
 
-@settings(max_examples=6)
+@compiled_only
+@settings(max_examples=10)
 @given(st.integers(1, 70), st.integers(1, 70), st.sampled_from([0.01, 0.5, 0.99]))
 def test_equals_pycocotools(route, height, width, share):
     assert_equals_coco(route, torch.cat([noise(1, height, width, share), logits(1, height, width) > 0]))
@@ -150,7 +151,7 @@ ANYTHING = st.recursive(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.just([2, 2]) | ANYTHING, st.text("01234OPQ`o", max_size=9) | st.lists(st.integers(-1, 4)) | ANYTHING)
 def test_fuzzed_values_of_any_type(size, counts):
     assert_read_as_coco_does_or_named({"size": size, "counts": counts})

@@ -70,7 +70,8 @@ def _inside(boxes: Array | None, axis: int, pixels: int) -> Array:
     if boxes is None:
         return np.ones((1, pixels), bool)
     place = np.arange(pixels, dtype=boxes.dtype)
-    return (boxes[:, axis, None] <= place) & (place < boxes[:, axis + 2, None]) & np.isfinite(boxes).all(1)[:, None]
+    boxes = np.where(np.isfinite(boxes).all(axis=1, keepdims=True), boxes, 0)
+    return (boxes[:, axis, None] <= place) & (place < boxes[:, axis + 2, None])
 
 
 def _taps(cells: int, pixels: int, dtype: np.dtype[Any]) -> Taps:
