@@ -59,7 +59,7 @@ ENTRIES = (
             Sample("resized and cropped", _cropped),
             Sample("enlarged", _packing(logits, 2, 16, 140, size=(66, 555), threshold=0.5)),
             Sample("reduced", _packing(logits, 1, 100, 300, size=(33, 41), threshold=-1)),
-            Sample("on the threshold", _packing(partial(torch.full, (1, 3, 3), 0.3), size=(31, 29), threshold=0.3)),
+            Sample("on the threshold", _packing(partial(torch.full, (1, 3, 3), 0.1), size=(31, 29), threshold=0.1)),
             Sample("bool", _packing(noise, 2, 33, 259)),
             Sample("extremes", _packing(extremes, 32, 16)),
             Sample("odd values", _packing(_odd_values, 2, 6, 9, size=(13, 20))),
