@@ -10,6 +10,7 @@ import tritonops
 from tests.support.coco import coco_encode
 from tests.support.routes import compiled_only
 from tritonops._cases.masks.inputs import logits
+from tritonops.diagnostics.benchmark.engine import Engine
 from tritonops.diagnostics.compare import comparison
 from tritonops.diagnostics.compare.comparison import Comparison
 
@@ -39,6 +40,13 @@ def test_verify_sees_every_step(kernel):
         tritonops.mask_iou(packed, packed), tritonops.mask_nms(packed, packed.area(), 0.5)
         tritonops.connected_components(packed), tritonops.unpack_masks(packed)
     assert (len(seen.checked), seen.checked.total(), seen.mismatches.total()) == (8, 8, 0)
+
+
+@compiled_only
+def test_decoding_is_timed_on_the_device_that_it_names(kernel):
+    call = tritonops.decode_rle, ({"size": [2, 3], "counts": "123"}, kernel.device), {}
+    _, arguments, reference = comparison.begun(*call)
+    assert Engine(arguments, reference, None, ["forward"]).device.type == kernel.device
 
 
 def peak_of_torch(function):

@@ -149,5 +149,5 @@ def _pack_masks(masks: Tensor, height: int, width: int, threshold: float, boxes:
 
 
 @operator("masks.packed_masks", "N _")
-def _unpack_masks(words: Tensor, height: int, width: int) -> Tensor:
-    return words.new_empty(words.shape[0], height, width, dtype=torch.bool)
+def _unpack_masks(masks: Tensor, height: int, width: int) -> Tensor:
+    return masks.new_empty(masks.shape[0], height, width, dtype=torch.bool)

@@ -97,10 +97,10 @@ def _resized_above(masks: Array, y: Taps, x: Taps, rows: Array, columns: slice, 
     return pixels
 
 
-def unpack_masks(words: Array, height: int, width: int) -> Array:
-    records, masks = records_of(words, height, width), np.zeros((len(words), height, width), bool)
-    for group in groups(len(masks), height * width):
+def unpack_masks(masks: Array, height: int, width: int) -> Array:
+    records, dense = records_of(masks, height, width), np.zeros((len(masks), height, width), bool)
+    for group in groups(len(dense), height * width):
         bands, columns = extent(records, group)
-        target = masks[group, 32 * bands.start : 32 * bands.stop, columns]
+        target = dense[group, 32 * bands.start : 32 * bands.stop, columns]
         target[:] = pixels_of(records.words[group, bands, columns])[:, : target.shape[1]]
-    return masks
+    return dense

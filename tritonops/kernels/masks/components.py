@@ -21,13 +21,9 @@ COLUMNS = tl.constexpr(64)
 @triton.jit
 def _tile(words, height, width) -> tuple[tl.tensor, ...]:
     """This program's record, its mask's offset in the outputs, and its top row, its columns and their words."""
-    tiles = tl.cdiv(width, COLUMNS)
-    strip, place = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    mask, top, x = (
-        strip // tl.cdiv(height, 32),
-        strip % tl.cdiv(height, 32) * 32,
-        place * COLUMNS + tl.arange(0, COLUMNS),
-    )
+    tiles, bands = tl.cdiv(width, COLUMNS), tl.cdiv(height, 32)
+    strip, x = tl.program_id(0) // tiles, tl.program_id(0) % tiles * COLUMNS + tl.arange(0, COLUMNS)
+    mask, top = strip // bands, strip % bands * 32
     record = record_of(words, mask, height, width)
     return record, mask.to(tl.int64) * height * width, top, x, load_words(record, top // 32, x, height, width)
 
@@ -109,10 +105,8 @@ def _join_kernel(words, labels, height, width, DIAGONAL: tl.constexpr) -> None:
         links &= links - 1
 
     # The same test serves for the two rows that meet there, with this column as bit 1 and the one to its left as bit 0.
-    up, up_left = (
-        load_words(record, top // 32 - 1, x, height, width),
-        load_words(record, top // 32 - 1, x - 1, height, width),
-    )
+    up = load_words(record, top // 32 - 1, x, height, width)
+    up_left = load_words(record, top // 32 - 1, x - 1, height, width)
     linked = _touching((word & 1) << 1 | left & 1, up >> 31 << 1 | up_left >> 31, DIAGONAL) & 2 != 0
     run = _label(top, tl.where(word & 1 != 0, x, x - 1), width)
     above, above_x = tl.where(up >> 31 != 0, up, up_left), tl.where(up >> 31 != 0, x, x - 1)
@@ -124,7 +118,8 @@ def _count_kernel(words, labels, areas, height, width) -> None:
     """Points each run at its root, and adds its pixels to the root's area."""
     _, offset, top, x, word = _tile(words, height, width)
     while tl.max(word) != 0:
-        run, rest = _label(top + lowest_bit(word), x, width), word & (word + (word ^ (word & (word - 1))))
+        run = _label(top + lowest_bit(word), x, width)
+        rest = word & ((word | (word - 1)) + 1)  # the carry clears the first run
         root, pixels, active = _root(labels + offset, run, word != 0), popcount(word ^ rest), word != 0
         tl.atomic_min(labels + offset + run - 1, root, active, sem="relaxed")
         # A large component would queue all its runs at one address, so those of the lowest root go as one.

@@ -19,8 +19,7 @@ from tritonops.kernels.masks._words import band_grid, load_words, no_summary, re
 from tritonops.kernels.masks.outputs import empty_words
 
 COLUMNS = tl.constexpr(256)
-SCANNED_ROWS, SCANNED_COLUMNS = tl.constexpr(4), tl.constexpr(256)
-UNPACKED_COLUMNS = tl.constexpr(256)
+SCANNED_ROWS = tl.constexpr(4)
 
 
 @triton.jit
@@ -71,10 +70,10 @@ def _taps(pixel, step, cells) -> tuple[tl.tensor, ...]:
 def _loud_columns(image, masks, first_row, last_row, columns, threshold) -> tuple[tl.tensor, tl.tensor]:
     """The first and last column in those rows with a cell that a blend, with its rounding, could leave above it."""
     quiet = tl.where(threshold == 0, 0, threshold - tl.abs(threshold) * 2.0**-18 - 1e-30)
-    first, last = tl.full((SCANNED_COLUMNS,), columns, tl.int32), tl.full((SCANNED_COLUMNS,), -1, tl.int32)
+    first, last = tl.full((COLUMNS,), columns, tl.int32), tl.full((COLUMNS,), -1, tl.int32)
     left = 0
     while left < columns:
-        x = tl.multiple_of(left, SCANNED_COLUMNS) + tl.arange(0, SCANNED_COLUMNS)
+        x = tl.multiple_of(left, COLUMNS) + tl.arange(0, COLUMNS)
         cells, loud, row = image + x.to(tl.int64) * masks.column_stride, x < 0, first_row
         while row <= last_row:
             for step in tl.static_range(SCANNED_ROWS):
@@ -83,7 +82,7 @@ def _loud_columns(image, masks, first_row, last_row, columns, threshold) -> tupl
             row += SCANNED_ROWS
         loud &= x < columns
         first, last = tl.where(loud, tl.minimum(first, x), first), tl.where(loud, x, last)
-        left += SCANNED_COLUMNS
+        left += COLUMNS
     return tl.min(first), tl.max(last)
 
 
@@ -147,7 +146,7 @@ def _pack_kernel(
 @kernel(threads=64, aligned=["width"])
 def _unpack_kernel(words, out, height, width) -> None:
     mask, top = list_and_start(height, 32)
-    x = tl.program_id(1) * UNPACKED_COLUMNS + tl.arange(0, UNPACKED_COLUMNS)
+    x = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     word = load_words(record_of(words, mask, height, width), top // 32, x, height, width)
     pixels = out + (mask * height + top) * width + x
     for bit in tl.static_range(32):
@@ -166,10 +165,10 @@ def pack_masks(masks: Tensor, height: int, width: int, threshold: float, boxes: 
     return words
 
 
-def unpack_masks(words: Tensor, height: int, width: int) -> Tensor:
-    count = words.shape[0]
-    out = words.new_empty(count, height, width, dtype=torch.bool)
+def unpack_masks(masks: Tensor, height: int, width: int) -> Tensor:
+    count = masks.shape[0]
+    out = masks.new_empty(count, height, width, dtype=torch.bool)
     if count and height and width:
-        grid = (*band_grid(count, height), cdiv(width, UNPACKED_COLUMNS.value))
-        _unpack_kernel.launch(grid, words.contiguous(), out, height, width)
+        grid = (*band_grid(count, height), cdiv(width, COLUMNS.value))
+        _unpack_kernel.launch(grid, masks.contiguous(), out, height, width)
     return out
