@@ -18,6 +18,7 @@ from tritonops.ops.boxes import (
 )
 from tritonops.ops.carafe import carafe, carafe_naive
 from tritonops.ops.combined_nms import combined_non_max_suppression
+from tritonops.ops.components import connected_components
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
 from tritonops.ops.deform_roi_pool import deform_roi_pool
 from tritonops.ops.dense_box import dense_box_loss
@@ -33,6 +34,7 @@ from tritonops.ops.losses import (
     sigmoid_focal_loss,
 )
 from tritonops.ops.marching_cubes import marching_cubes
+from tritonops.ops.mask_overlap import mask_iou, mask_nms
 from tritonops.ops.masked_conv import masked_conv2d
 from tritonops.ops.masks import masks_to_boxes, paste_masks
 from tritonops.ops.matching import match_boxes, max_iou_assign
@@ -41,6 +43,7 @@ from tritonops.ops.nearest import knn, three_nn
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.nms_match import nms_match
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
+from tritonops.ops.packed_masks import PackedMasks, pack_masks, unpack_masks
 from tritonops.ops.probiou import probiou
 from tritonops.ops.proposal import multi_proposal, proposal
 from tritonops.ops.ps_roi import (
@@ -52,6 +55,7 @@ from tritonops.ops.ps_roi import (
     psroi_pooling,
 )
 from tritonops.ops.quadrilaterals import box_iou_quadri, nms_quadri, points_in_polygons
+from tritonops.ops.rle import decode_rle, encode_rle
 from tritonops.ops.roi_align import RoIAlign, roi_align
 from tritonops.ops.roi_align_rotated import roi_align_rotated
 from tritonops.ops.roi_pool import RoIPool, roi_pool
@@ -94,6 +98,7 @@ __all__ = [
     "MultiScaleRoIAlign",
     "PSRoIAlign",
     "PSRoIPool",
+    "PackedMasks",
     "Patch",
     "RoIAlign",
     "RoIPool",
@@ -120,6 +125,8 @@ __all__ = [
     "compat",
     "complete_box_iou",
     "complete_box_iou_loss",
+    "connected_components",
+    "decode_rle",
     "deform_conv2d",
     "deform_roi_pool",
     "deformable_psroi_pooling",
@@ -130,6 +137,7 @@ __all__ = [
     "distance_box_iou",
     "distance_box_iou_loss",
     "dynamic_scatter",
+    "encode_rle",
     "furthest_point_sample",
     "furthest_point_sample_with_dist",
     "gather_points",
@@ -140,6 +148,8 @@ __all__ = [
     "knn",
     "linear_sum_assignment",
     "marching_cubes",
+    "mask_iou",
+    "mask_nms",
     "masked_conv2d",
     "masks_to_boxes",
     "match_boxes",
@@ -155,6 +165,7 @@ __all__ = [
     "nms_quadri",
     "nms_rotated",
     "non_max_suppression_with_scores",
+    "pack_masks",
     "paste_masks",
     "patch_mmcv",
     "patch_torchvision",
@@ -180,6 +191,7 @@ __all__ = [
     "task_aligned_assign",
     "three_interpolate",
     "three_nn",
+    "unpack_masks",
     "verify",
     "voxelization",
 ]

@@ -97,7 +97,7 @@ def test_indices_need_no_derivative(route):
             assert transform(kept_total)(boxes.new_tensor([3, 2, 1])).tolist() == [1, 0, 1]
 
 
-@entries(lambda entry: entry.syncs == 0)
+@entries(lambda entry: entry.syncs == 0 and tensors_in(entry.samples[0].make()))
 def test_vmap(entry):
     function, inputs = of_tensors(entry)
     other = inputs[0].flip(-1)
@@ -169,6 +169,7 @@ ROWS = {
     "match_boxes": ["gt_boxes"],
     "max_iou_assign": ["gt_boxes"],
     "probiou": ["boxes1"],
+    "mask_iou": ["masks2", "crowd"],
     "dense_box_loss": ["pred_bboxes", "target_bboxes", "weights", "pred_dist"],
     "task_aligned": ["pd_scores", "pd_bboxes", "gt_labels", "gt_bboxes", "mask_gt"],
     "bbox_overlaps": ["bboxes1"],
@@ -196,7 +197,7 @@ def with_rows_chosen_by_data(entry):
     names = next(
         (names for part, names in ROWS.items() if part in entry.name and "box_iou_loss" not in entry.name), arguments
     )
-    names = [name for name in names if torch.is_tensor(arguments.get(name))]
+    names = [name for name in names if isinstance(arguments.get(name), torch.Tensor | tritonops.PackedMasks)]
 
     def function(mask):
         return tuple(tensors_in(entry.function(**arguments | {name: arguments[name][mask > 0] for name in names})))
