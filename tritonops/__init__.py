@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tritonops import compat
 from tritonops._core.routing import backend
-from tritonops.ops.attention import ms_deform_attn
+from tritonops.ops.attention import ms_deform_attn, ms_deform_attn_from_offsets
 from tritonops.ops.ball_query import ball_query
 from tritonops.ops.boxes import (
     box_area,
@@ -145,6 +145,7 @@ __all__ = [
     "match_boxes",
     "max_iou_assign",
     "ms_deform_attn",
+    "ms_deform_attn_from_offsets",
     "multi_proposal",
     "multiscale_roi_align",
     "nms",

@@ -17,7 +17,10 @@ GATHER_CHANNELS = 64
 @kernel(threads=64, fusion=True, aligned=["runs", *VECTOR_ACCESS], unit=["sizes.group_channels"])
 def deform_pieces_kernel(runs, patch_grad, sizes, CHANNELS: tl.constexpr, CROWD: tl.constexpr) -> None:
     slot, first_lane = list_and_start(sizes.offset_channels, CHANNELS)
-    key, begin, end = piece_at(runs, slot, CROWD)
+    entry = slot.to(runs.bounds.dtype.element_ty) * CROWD
+    key = tl.load(runs.keys + entry)
+    run = tl.load(runs.bounds + key, key >= 0, 0), tl.load(runs.bounds + key + 1, key >= 0, 0)
+    begin, end = piece_at(entry, run[0], run[1], CROWD)
     if begin < end:
         squares = sizes.images.to(tl.int64) * (sizes.height + 1) * (sizes.width + 1)
         offset_group, lane = (key // squares).to(tl.int32), first_lane + tl.arange(0, CHANNELS)

@@ -1,11 +1,11 @@
 """Sums over samples that fell in the same place, without atomics, however many fell there.
 
 A sample's key says where it fell. Sorted by key, those of one place are a run, and each cell gathers from the runs
-around it. A run of more than CROWD samples would hold its cells up, so other programs first sum it in pieces, and the
+around it. A run of CROWD or more samples would hold its cells up, so other programs first sum it in pieces, and the
 cells add up those. The pieces follow from the run's bounds alone, so the sums always repeat.
 
-A piece begins at each multiple of its span, but for the first, which reaches back to the run's beginning. That multiple
-over CROWD is its slot: slots need no counting, and no two pieces have the same.
+A run's last piece takes what is left, so that every piece has at least CROWD samples and holds a multiple of CROWD. The
+first of those over CROWD is its slot: slots need no counting, and no two pieces have the same.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels.common.arithmetic import all_finite, cdiv
+from tritonops.kernels.common.arithmetic import all_finite
 
 ENTRIES = tl.constexpr(16)  # of a piece, summed at once
 
@@ -34,31 +34,32 @@ def sorted_runs(keys: Tensor, key_count: int, factors: Tensor, channels: int, cr
     keys, order = keys.sort(stable=True)
     every_key = torch.arange(key_count + 1, dtype=keys.dtype, device=keys.device)
     bounds = torch.searchsorted(keys, every_key, out_int32=samples < 2**30)
-    slots = cdiv(samples, crowd)
-    return Runs(keys, order, bounds, factors, factors.new_empty(slots, corners, channels)), slots if slots > 1 else 0
+    slots = samples // crowd
+    return Runs(keys, order, bounds, factors, factors.new_empty(slots + 1, corners, channels)), slots
 
 
 @triton.jit
-def direct_length(begin, end, CROWD: tl.constexpr) -> tl.tensor:
+def direct_length(begin, end, crowd) -> tl.tensor:
     """How many of a run's samples its cells read for themselves: all or none."""
-    return tl.where(end - begin > CROWD, 0, end - begin)
+    return tl.where(end - begin >= crowd, 0, end - begin)
 
 
 @triton.jit
-def _span_shift(begin, end, CROWD: tl.constexpr) -> tl.tensor:
-    """A piece spans 2 ** this many slots. It grows with the run, so that neither step of the sum gets long."""
-    return tl.where(end - begin < 32 * CROWD, 0, tl.where(end - begin < 512 * CROWD, 2, 4))
+def pieces_of(begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The number of a run's pieces, and their span. That grows with the run, so that neither step of the sum is long."""
+    beyond = end - begin - CROWD
+    shift = tl.where(beyond < 32 * CROWD, 1, tl.where(beyond < 512 * CROWD, 2, 3))
+    return tl.where(beyond >= 0, (beyond // CROWD >> shift) + 1, 0), CROWD << shift
 
 
 @triton.jit
-def piece_at(runs, slot, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """A slot's key, and the range of its piece's entries, which is empty if it has none."""
-    entry = slot.to(runs.bounds.dtype.element_ty) * CROWD
-    key = tl.load(runs.keys + entry)
-    begin, end = tl.load(runs.bounds + key, key >= 0, 0), tl.load(runs.bounds + key + 1, key >= 0, 0)
-    span = CROWD << _span_shift(begin, end, CROWD)
-    used = (end - begin > CROWD) & (entry % span == 0)
-    return key, tl.where(entry - begin < span, begin, entry), tl.where(used, tl.minimum(entry + span, end), 0)
+def piece_at(entry, begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The range of the piece of a run whose first multiple of CROWD is `entry`. It is empty if there is none."""
+    count, span = pieces_of(begin, end, CROWD)
+    first = entry - ((entry - begin) & (span - 1))
+    last = begin + (count - 1) * span
+    used = (entry >= begin) & (entry - first < CROWD) & (first <= last)
+    return first, tl.where(used, tl.where(first == last, end, first + span), first)
 
 
 @triton.jit
@@ -89,28 +90,20 @@ def sum_piece(
 
 
 @triton.jit
-def _pieces_of(begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """`first`, `shift` and the number of a run's pieces. Piece i has the slot `(first + i) << shift`."""
-    shift = _span_shift(begin, end, CROWD)
-    first = (tl.cdiv(begin, CROWD) + (1 << shift) - 1) >> shift
-    return first, shift, tl.where(end - begin > CROWD, (((end - 1) // CROWD) >> shift) + 1 - first, 0)
-
-
-@triton.jit
 def sum_of_pieces(runs, begins, ends, channel, channels, CROWD: tl.constexpr) -> tl.tensor:
     """[cells, channels]: the pieces of each cell's runs, added up. A cell is corner i of its i-th run."""
     CORNERS: tl.constexpr = len(begins)
-    most = _pieces_of(begins[0], ends[0], CROWD)[2]
+    most = pieces_of(begins[0], ends[0], CROWD)[0]
     for corner in tl.static_range(1, CORNERS):
-        most = tl.maximum(most, _pieces_of(begins[corner], ends[corner], CROWD)[2])
+        most = tl.maximum(most, pieces_of(begins[corner], ends[corner], CROWD)[0])
 
     total = tl.zeros((most.shape[0], channel.shape[0]), runs.pieces.dtype.element_ty)
     lost, steps, step = tl.zeros_like(total), tl.max(most), 0
     while step < steps:
         term = -lost
         for corner in tl.static_range(CORNERS):
-            first, shift, count = _pieces_of(begins[corner], ends[corner], CROWD)
-            slot = ((first + step) << shift).to(tl.int64)
+            count, span = pieces_of(begins[corner], ends[corner], CROWD)
+            slot = tl.cdiv(begins[corner] + step * span, CROWD).to(tl.int64)
             source = (runs.pieces + (slot * CORNERS + corner) * channels)[:, None] + channel[None, :]
             term += tl.load(source, (step < count)[:, None] & (channel < channels)[None, :], 0)
         # Kahan's sum, since the number of pieces has no bound.

@@ -1,13 +1,11 @@
 """Empty results, which a declaration and its launcher both make. It doesn't import Triton."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
-from tritonops._core.outputs import empty_map_gradient
-
-AttentionGradients = tuple[Tensor, Tensor, Tensor]
-
+from tritonops._core.outputs import empty_gradient, empty_map_gradient
 
 DeformConvGradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
@@ -15,6 +13,10 @@ DeformConvGradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 def empty_attention_output(value: Tensor, weights: Tensor) -> Tensor:
     images, _, heads, channels = value.shape
     return value.new_empty(images, weights.shape[1], heads * channels)
+
+
+def empty_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
+    return tuple(map(empty_gradient, tensors, wanted))
 
 
 def group_count(channels: int, weight: Tensor) -> int:

@@ -4,7 +4,13 @@ A form has its operator's name and parameters. It is made of torch calls and ONN
 """
 
 from tritonops.ops._onnx.boxes import box_loss, box_overlap, degenerate_boxes
-from tritonops.ops._onnx.deformable import deform_conv2d, ms_deform_attn, strict_deform_conv2d, strict_ms_deform_attn
+from tritonops.ops._onnx.deformable import (
+    deform_conv2d,
+    ms_deform_attn,
+    ms_deform_attn_from_offsets,
+    strict_deform_conv2d,
+    strict_ms_deform_attn,
+)
 from tritonops.ops._onnx.nms import nms
 from tritonops.ops._onnx.roi import pyramid_roi_align, roi_align, roi_pool
 
@@ -14,6 +20,7 @@ __all__ = [
     "deform_conv2d",
     "degenerate_boxes",
     "ms_deform_attn",
+    "ms_deform_attn_from_offsets",
     "nms",
     "pyramid_roi_align",
     "roi_align",

@@ -71,6 +71,21 @@ def strict_ms_deform_attn(
     return ms_deform_attn(value, spatial_shapes, level_start_index, locations, attention_weights)
 
 
+def ms_deform_attn_from_offsets(
+    value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    reference_points: Tensor, offsets: Tensor, logits: Tensor, strict: bool,
+) -> Tensor:  # fmt: skip
+    dtype = compute_dtype(value, reference_points, offsets, logits)
+    references = reference_points.to(dtype)[:, :, None, :, None]
+    if references.shape[-1] == 2:
+        shifts = offsets.to(dtype) / spatial_shapes.flip(1).clamp(min=1).to(dtype)[:, None]
+    else:
+        shifts = offsets.to(dtype) * references[..., 2:] / (2 * offsets.shape[4])
+    weights = logits.to(dtype).flatten(3).softmax(3).view_as(logits)
+    attend = strict_ms_deform_attn if strict else ms_deform_attn
+    return attend(value, spatial_shapes, level_start_index, references[..., :2] + shifts, weights)
+
+
 def _finite_or_far(places: Tensor) -> Tensor:
     return places.to(compute_dtype(places)).where(places.abs() < math.inf, -(2.0**30))
 

@@ -1,0 +1,199 @@
+"""Weighted sums of bilinear samples: read each point of each query, weigh it, and add them up.
+
+Attention and `deform_sample` differ only in where their samples lie. Under MMCV's `strict` rule a sample counts only if
+it is finite and lies past -1. Any other reads 0 and has no slope.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tritonops_reference.common.types import Array
+
+CHUNK_VALUES = 2**18  # samples times channels that are worked on at once
+MAX_SIDE = 2**24
+SHORT_SUM = 128  # longer sums are taken in float64
+
+Index = tuple[int, slice]  # an image, and some of its queries
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """One call. A sample lies at `anchor + place * unit`, as (x, y) in cells from its map's corner."""
+
+    value: Array  # [images, cells, heads, channels]
+    shapes: Array
+    starts: Array
+    places: Array  # [images, queries, heads, levels, points, 2]
+    weights: Array  # [images, queries, heads, levels, points]
+    frame: Callable[[Index], tuple[Array | None, Array]]  # the anchors, if any, and the units, in float64
+    dtype: np.dtype
+    softmax: bool = False  # the weights are logits
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Those of some queries of one image. Arrays are [queries, heads, levels, points], then 2 x 2 cells or 2."""
+
+    index: Index
+    cell: Array  # a row of `_cells`: the last, which is zero, if off the map
+    on_map: Array
+    y_share: Array
+    x_share: Array
+    weight: Array
+    unit: Array
+    fits: Array  # the level is within `value`
+    finite: Array
+
+    @property
+    def share(self) -> Array:
+        return self.y_share[..., :, None] * self.x_share[..., None, :]
+
+    def read(self, cells: Array) -> Array:
+        """[queries, heads, levels * points * 4, channels]."""
+        return cells.take(self.cell.reshape(*self.cell.shape[:2], -1), 0)
+
+
+@np.errstate(all="ignore")
+def weighted_sums(call: Sampling) -> Array:
+    """[images, queries, heads * channels]."""
+    images, queries, heads = call.weights.shape[:3]
+    out = np.zeros((images, queries, heads * call.value.shape[3]), call.dtype)
+    for image in range(images if out.size and call.weights.size else 0):
+        cells = _cells(call.value[image], call.dtype)
+        for samples in _chunks(call, image):
+            weight = np.where(samples.finite, samples.weight, 0 if call.strict else np.nan)
+            weight = np.where(samples.fits, weight, np.nan)
+            factor = _for_summing((samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1))
+            out[samples.index] = (factor @ samples.read(cells)).reshape(len(weight), -1)
+    return out
+
+
+@np.errstate(all="ignore")
+def gradients(
+    grad: Array, call: Sampling, of_value: bool, of_places: bool, of_weights: bool,
+    take_pull: Callable[[Index, Array, Array], None] | None = None,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """Those that aren't wanted have no elements. `take_pull` is given the positions' gradient, and where it holds."""
+    value, dtype = call.value, call.dtype
+    value_grad, place_grad, weight_grad = (
+        np.zeros(array.shape if wanted else 0, dtype)
+        for array, wanted in ((value, of_value), (call.places, of_places), (call.weights, of_weights))
+    )
+    for image in range(len(value) if value.size and call.weights.size else 0):
+        cells = _cells(value[image], dtype)
+        total = np.zeros(value[image].size if of_value else 0)  # float64: a cell may sum thousands of samples
+        for samples in _chunks(call, image):
+            here, weight = samples.index, samples.weight
+            upstream = grad[here].astype(dtype).reshape(-1, *value.shape[2:])
+            if of_value:
+                _spread(total, samples, upstream)
+            if not (of_places or of_weights or take_pull):
+                continue
+            plain, x_slope, y_slope = _slopes(samples, cells, upstream)
+            pull = np.stack([x_slope, y_slope], -1) * weight[..., None]
+            valid = (samples.fits & samples.finite)[..., None]
+            if of_places:
+                place_grad[here] = np.where(valid, pull * samples.unit, 0)
+            if take_pull:
+                take_pull(here, pull, valid)
+            if of_weights and call.softmax:
+                weight_grad[here] = weight * (plain - (weight * plain).sum((2, 3), np.float64, keepdims=True))
+            elif of_weights:
+                weight_grad[here] = plain
+        if of_value:
+            value_grad[image] = total.reshape(value.shape[1:])
+    return value_grad, place_grad, weight_grad
+
+
+def _for_summing(terms: Array) -> Array:
+    """In a type that can add up the last axis."""
+    return terms.astype(np.float64) if terms.shape[-1] > SHORT_SUM else terms
+
+
+def _cells(maps: Array, dtype: np.dtype) -> Array:
+    """[cells * heads + 1, channels] from one image's maps. The last row is zero."""
+    channels = maps.shape[-1]
+    return np.concatenate([maps.reshape(-1, channels), np.zeros((1, channels), dtype)], dtype=dtype)
+
+
+def _chunks(call: Sampling, image: int) -> Iterator[Samples]:
+    """The samples of one image, some queries at a time."""
+    _, cells, heads, channels = call.value.shape
+    shapes, starts = call.shapes.astype(np.int64), call.starts.astype(np.int64)
+    fits = ((shapes >= 0) & (shapes <= MAX_SIDE)).all(1) & (starts >= 0) & (starts <= cells - shapes.prod(1))
+    height, width, start = np.where(fits, [*shapes.T, starts], 0)[..., None]
+    head = np.arange(heads)[:, None, None, None]
+    step = max(CHUNK_VALUES // (call.weights[0, 0].size * (channels + 8)), 1)  # a sample's indices weigh 8 channels
+
+    for first in range(0, call.weights.shape[1], step):
+        index = image, slice(first, first + step)
+        places, weight = call.places[index].astype(np.float64), call.weights[index].astype(call.dtype)
+        anchor, unit = call.frame(index)
+        finite = np.isfinite(places) & np.isfinite(unit) & (anchor is None or np.isfinite(anchor))
+        below, fraction = _split(places * unit, 0) if anchor is None else _split(anchor, places * unit)
+        fraction = fraction.astype(call.dtype)
+        row, y_on_map, y_share = _axis(below[..., 1], fraction[..., 1], height, call.strict)
+        column, x_on_map, x_share = _axis(below[..., 0], fraction[..., 0], width, call.strict)
+        on_map = y_on_map[..., :, None] & x_on_map[..., None, :]
+        cell = ((start[..., None] + row * width[..., None]) * heads + head)[..., :, None] + heads * column[..., None, :]
+        yield Samples(
+            index, np.where(on_map, cell, cells * heads), on_map, y_share, x_share,
+            _softmax(weight) if call.softmax else weight, unit, fits[:, None], finite[..., 0] & finite[..., 1],
+        )  # fmt: skip
+
+
+def _softmax(logits: Array) -> Array:
+    powers = np.exp(logits - logits.max((2, 3), keepdims=True))
+    return powers / powers.sum((2, 3), np.float64, keepdims=True).astype(logits.dtype)
+
+
+def _split(position: Array, shift: Array | float) -> tuple[Array, Array]:
+    """The cell whose centre comes before a shifted position, and the way from there.
+
+    Whole cells are taken out first, so that rounding doesn't lose a tiny shift from a centre, where the slope jumps.
+    """
+    whole = np.maximum(np.floor(position), -1)
+    rest = position - (whole + 0.5) + shift
+    carry = np.floor(rest)
+    return whole + carry, rest - carry
+
+
+def _axis(below: Array, fraction: Array, size: Array, strict: bool) -> tuple[Array, Array, Array]:
+    """The two cells around each position, whether they are on the map, and their shares."""
+    near = (below >= -1) & (below < size)
+    if strict:
+        near &= (below >= 0) | (fraction > 0)
+    below, fraction = np.where(near, below, -2).astype(np.int64), np.where(near, fraction, 0)
+    cell = np.stack([below, below + 1], -1)
+    return cell, (cell >= 0) & (cell < size[..., None]), np.stack([1 - fraction, fraction], -1)
+
+
+def _spread(total: Array, samples: Samples, upstream: Array) -> None:
+    """Adds each sample's gradient to its four cells in `total`, which is one image's maps, flattened."""
+    factor = samples.share * samples.weight[..., None, None]
+    used = samples.on_map & (factor != 0)
+    channels = upstream.shape[-1]
+    terms = np.repeat(upstream.reshape(-1, channels).astype(total.dtype), used.sum((2, 3, 4, 5)).ravel(), 0)
+    terms *= factor[used][:, None]
+    np.add.at(total, (samples.cell[used][:, None] * channels + np.arange(channels)).ravel(), terms.ravel())
+
+
+def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
+    """`upstream` times each sample's value, and times that value's slopes along x and y, summed over the channels.
+
+    Cells are subtracted first, or a nearly flat map would leave only rounding. On a cell's centre the slope is that
+    towards the next higher cell.
+    """
+    upper_left, upper_right, lower_left, lower_right = (
+        cells.take(samples.cell[..., row, column], 0) for row in (0, 1) for column in (0, 1)
+    )
+    down, right = samples.y_share[..., 1:], samples.x_share[..., 1:]
+    upper_step = upper_right - upper_left
+    twist = lower_right - lower_left - upper_step
+    y_step = lower_left - upper_left + right * twist
+    terms = upper_left + right * upper_step + down * y_step, upper_step + down * twist, y_step
+    touches = samples.on_map.any((-2, -1))
+    return [np.where(touches, np.einsum("qhlpc,qhc->qhlp", term, _for_summing(upstream)), 0) for term in terms]

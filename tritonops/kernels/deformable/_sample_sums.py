@@ -1,0 +1,195 @@
+"""The two kernels that read each sample's four cells: the weighted sum, and its slopes.
+
+Blocks are [points, queries, channels], so a cell's channels are one coalesced access and a query's points share a
+thread. The head size is a `constexpr`, unlike other sizes: a model fixes it, and knowing it removes a loop and its masks.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonops.kernels.common.arithmetic import INFINITY, rounded
+from tritonops.kernels.common.exact import add_compensated
+from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.deformable._sample_bins import count_samples, finish_counting, ledger_of
+from tritonops.kernels.deformable._samples import (
+    BOXES,
+    LOGITS,
+    bin_of,
+    corner_offsets,
+    flat_index,
+    head_of,
+    list_block,
+    list_index,
+    load_level,
+    load_list,
+    load_places,
+    load_weights,
+    locate,
+    own_rows,
+    read_rows,
+    row_offset,
+    softmax_parts,
+)
+
+
+@kernel(aligned=["value"], unit=["value.channel_stride"])
+def sum_samples_kernel(
+    out, value, geometry, places, weights, references, scale: tl.float64, sizes,
+    FORM: tl.constexpr, SOFTMAX: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, WIDE: tl.constexpr, LONG: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes a block of `out`. If its sums are `LONG`, they are compensated."""
+    owner = own_rows(sizes.queries, sizes.heads, QUERIES)
+    maps, real = head_of(value, owner[0], owner[1]), owner[2] < sizes.queries
+    softmax = softmax_parts(weights, owner, sizes, DTYPE) if SOFTMAX else ()
+    out += list_index(owner, sizes) * HEAD_SIZE
+
+    for first_channel in range(0, HEAD_SIZE, CHANNELS):
+        channel = first_channel + tl.arange(0, CHANNELS)
+        total = tl.zeros((QUERIES, CHANNELS), DTYPE)
+        lost, level = total, tl.full((), 0, tl.int32)
+        while level < sizes.levels:
+            start, height, width, fits = load_level(geometry, level, sizes.cells, FORM)
+            first_point = 0
+            while first_point < sizes.points:
+                point = first_point + tl.arange(0, POINTS)
+                live = (point < sizes.points)[:, None] & real[None, :]
+                x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
+                weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
+                rows, columns, finite, _x_unit, _y_unit = locate(
+                    x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM
+                )
+                weight = tl.where(finite, weight, tl.where(geometry.strict != 0, 0.0, float("nan")))
+                weight = tl.where(fits, weight, float("nan"))
+                offsets = corner_offsets(value, rows, columns, start, width, WIDE)
+                upper, lower, right = (1 - rows[1]) * weight, rows[1] * weight, columns[1]
+                factors = upper * (1 - right), upper * right, lower * (1 - right), lower * right
+                terms = factors[0][:, :, None] * read_rows(maps, value, offsets[0], channel, HEAD_SIZE).to(DTYPE)
+                for corner in tl.static_range(1, 4):
+                    found = read_rows(maps, value, offsets[corner], channel, HEAD_SIZE).to(DTYPE)
+                    terms = tl.fma(factors[corner][:, :, None], found, terms)
+                if LONG:
+                    total, lost = add_compensated(total, lost, tl.sum(terms, 0))
+                else:
+                    total += tl.sum(terms, 0)
+                first_point += POINTS
+            level += 1
+        tl.store(out[:, None] + channel[None, :], total, real[:, None] & (channel < HEAD_SIZE)[None, :])
+
+
+@kernel(aligned=["grad", "value"], unit=["grad.channel_stride", "value.channel_stride"])
+def sample_slopes_kernel(
+    ledgers, place_grad, weight_grad, reference_grad, spare, grad,
+    value, geometry, places, weights, references, scale: tl.float64, sizes,
+    FORM: tl.constexpr, SOFTMAX: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, WIDE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes the samples' own gradients, and counts the samples of each bin in `ledgers`. Any of those may be None.
+
+    `reference_grad` is [images, queries, heads, levels, FORM]. The gradient of logits needs a `spare` number a sample.
+    """
+    owner = own_rows(sizes.queries, sizes.heads, QUERIES)
+    image, head, query = owner
+    maps, real = head_of(value, image, head), query < sizes.queries
+    grad_rows, grad_offset = head_of(grad, image, head), row_offset(grad, query, real, WIDE)
+    upstream = read_rows(grad_rows, grad, grad_offset, tl.arange(0, CHANNELS), HEAD_SIZE).to(DTYPE)
+    softmax = softmax_parts(weights, owner, sizes, DTYPE) if SOFTMAX else ()
+    expected = tl.zeros((POINTS, QUERIES), DTYPE)
+    expected_lost, level = expected, tl.full((), 0, tl.int32)
+    while level < sizes.levels:
+        start, height, width, fits = load_level(geometry, level, sizes.cells, FORM)
+        pulls = (tl.zeros((POINTS, QUERIES), DTYPE),) * 4
+        pulls_lost, first_point = pulls, 0
+        while first_point < sizes.points:
+            point = first_point + tl.arange(0, POINTS)
+            live = (point < sizes.points)[:, None] & real[None, :]
+            x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
+            weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
+            rows, columns, finite, x_unit, y_unit = locate(
+                x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM
+            )
+            cell, touches = bin_of(rows, columns, start, width)
+            if ledgers is not None:
+                count_samples(ledger_of(ledgers, image, head, sizes), cell, touches)
+            if place_grad is not None or weight_grad is not None or reference_grad is not None:
+                offsets = corner_offsets(value, rows, columns, start, width, WIDE)
+                slopes = _slopes(upstream, maps, value, offsets, rows[1], columns[1], tl.arange(0, CHANNELS), HEAD_SIZE)
+                lost = (tl.zeros_like(weight),) * 3
+                for first_channel in range(CHANNELS, HEAD_SIZE, CHANNELS):
+                    channel = first_channel + tl.arange(0, CHANNELS)
+                    further = read_rows(grad_rows, grad, grad_offset, channel, HEAD_SIZE).to(DTYPE)
+                    terms = _slopes(further, maps, value, offsets, rows[1], columns[1], channel, HEAD_SIZE)
+                    slopes, lost = _add_each(slopes, lost, terms)
+                slope, valid = tl.where(touches, slopes[0], 0), finite & fits & live
+                x_pull, y_pull = tl.where(touches, slopes[1], 0) * weight, tl.where(touches, slopes[2], 0) * weight
+                sample = flat_index(owner, level, point, sizes)
+                if weight_grad is not None:
+                    if SOFTMAX:
+                        tl.store(spare + sample, slope, live)
+                        expected, expected_lost = add_compensated(expected, expected_lost, weight * slope)
+                    else:
+                        tl.store(weight_grad + sample, slope, live)
+                if place_grad is not None:
+                    both = tl.join(tl.where(valid, x_pull * x_unit, 0), tl.where(valid, y_pull * y_unit, 0))
+                    tl.store(place_grad + 2 * sample[:, :, None] + tl.arange(0, 2), both, live[:, :, None])
+                if reference_grad is not None:
+                    x_pull, y_pull = tl.where(valid, x_pull * width, 0), tl.where(valid, y_pull * height, 0)
+                    x_stretch, y_stretch = tl.where(valid, x_pull * x, 0), tl.where(valid, y_pull * y, 0)
+                    pulls, pulls_lost = _add_each(pulls, pulls_lost, (x_pull, y_pull, x_stretch, y_stretch))
+            first_point += POINTS
+        if reference_grad is not None:
+            target = reference_grad + (list_index(owner, sizes) * sizes.levels + level) * FORM
+            tl.store(target, tl.sum(pulls[0], 0), real)
+            tl.store(target + 1, tl.sum(pulls[1], 0), real)
+            if FORM == BOXES:
+                tl.store(target + 2, tl.sum(pulls[2], 0) * rounded(scale, DTYPE), real)
+                tl.store(target + 3, tl.sum(pulls[3], 0) * rounded(scale, DTYPE), real)
+        level += 1
+
+    if SOFTMAX and weight_grad is not None:
+        _through_softmax(weight_grad, spare, tl.sum(expected, 0), weights, softmax, owner, sizes)
+    if ledgers is not None:
+        finish_counting(ledger_of(ledgers, image, head, sizes), tl.cdiv(sizes.queries, QUERIES), geometry, sizes, FORM)
+
+
+@triton.jit
+def _slopes(upstream, maps, value, offsets, down, right, channel, HEAD_SIZE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The upstream gradient's product with a sample's value, and with that value's slopes along x and y.
+
+    Cells are subtracted before channels are summed. The other way round, a nearly flat map would leave only rounding.
+    """
+    upper_left = read_rows(maps, value, offsets[0], channel, HEAD_SIZE).to(down.dtype)
+    upper_step = read_rows(maps, value, offsets[1], channel, HEAD_SIZE).to(down.dtype) - upper_left
+    lower_left = read_rows(maps, value, offsets[2], channel, HEAD_SIZE).to(down.dtype)
+    lower_step = read_rows(maps, value, offsets[3], channel, HEAD_SIZE).to(down.dtype) - lower_left
+    down, right, upstream = down[:, :, None], right[:, :, None], upstream[None, :, :]
+    twist = lower_step - upper_step
+    y_step = tl.fma(right, twist, lower_left - upper_left)
+    read = tl.fma(down, y_step, tl.fma(right, upper_step, upper_left))
+    return (
+        tl.sum(read * upstream, 2),
+        tl.sum(tl.fma(down, twist, upper_step) * upstream, 2),
+        tl.sum(y_step * upstream, 2),
+    )
+
+
+@triton.jit
+def _add_each(totals, losts, terms) -> tuple[tuple[tl.tensor, ...], ...]:
+    sums, losses = (), ()
+    for i in tl.static_range(len(terms)):
+        total, lost = add_compensated(totals[i], losts[i], terms[i])
+        sums, losses = sums + (total,), losses + (lost,)  # type: ignore[assignment]
+    return sums, losses
+
+
+@triton.jit
+def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, sizes) -> None:
+    """`slopes` are those of the weights, which this program has stored, and `expected` is their weighted sum."""
+    tl.debug_barrier()
+    first = 0
+    while first < sizes.levels * sizes.points:
+        index, live = list_block(owner, first, sizes)
+        logit = load_list(logits, owner, first, sizes, -INFINITY).to(expected.dtype)
+        weight = tl.exp(logit - softmax[0][None, :]) * softmax[1][None, :]
+        tl.store(logit_grad + index, weight * (tl.load(slopes + index, live, 0) - expected[None, :]), live)
+        first += LOGITS

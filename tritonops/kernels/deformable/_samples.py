@@ -1,0 +1,317 @@
+"""Where the samples of attention and of `deform_sample` fall, and what they weigh.
+
+A sample is one point of one query, head and level. `deform_sample` has one level, a query at each output position and a
+head for each group. The operators differ only in their FORM, which is how a sample's two numbers become a position.
+
+A program takes consecutive queries of one head. In an encoder they are neighbours on the map, so they share the cells
+that they read. Blocks are [points, queries]. Launch without fusion: a sample's cells are a decision.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonops._core.dtypes import EXACT_CELLS
+from tritonops.kernels.common.arithmetic import INFINITY, all_finite
+from tritonops.kernels.common.exact import add_compensated, multiple, pair_of_argument, plus, product_error
+
+# The two numbers are a location, or an offset from a tap, a point or a box. The last two are a reference's length.
+LOCATIONS, TAPS, POINTS, BOXES = map(tl.constexpr, (0, 1, 2, 4))
+MAX_SIDE = tl.constexpr(EXACT_CELLS)
+FAR, OFF_MAP = tl.constexpr(2.0 * EXACT_CELLS), tl.constexpr(-2.0)  # positions that touch no cell of any map
+LOGITS = tl.constexpr(16)  # of each query, read at once
+
+
+class Rows(NamedTuple):
+    """[images, cells or queries, heads, channels]."""
+
+    data: Any
+    image_stride: Any
+    row_stride: Any
+    head_stride: Any
+    channel_stride: Any
+
+
+class Strided(NamedTuple):
+    """[images, queries, heads, levels, points], and then (x, y) if it has them. A contiguous tensor comes bare."""
+
+    data: Any
+    image_stride: Any
+    query_stride: Any
+    head_stride: Any
+    level_stride: Any
+    point_stride: Any
+    axis_stride: Any = 0
+
+
+class References(NamedTuple):
+    """[images, queries, levels, 2 or 4]."""
+
+    data: Any
+    image_stride: Any
+    query_stride: Any
+    level_stride: Any
+    axis_stride: Any
+
+
+class Levels(NamedTuple):
+    """The geometry of attention."""
+
+    shapes: Any
+    starts: Any
+    strict: Any  # 1 if a sample counts only where it is finite and past -1, as in MMCV
+    shape_stride: Any
+    side_stride: Any
+    start_stride: Any
+
+
+class Window(NamedTuple):
+    """The geometry of TAPS, which are numbered down the kernel's columns."""
+
+    height: Any
+    width: Any
+    columns: Any  # of the output
+    kernel_height: Any
+    left_out: Any  # the tap that has no sample, if there is such a tap
+    y_step: Any
+    x_step: Any
+    y_gap: Any
+    x_gap: Any
+    y_reach: Any  # from the first tap to the centre
+    x_reach: Any
+    y_padding: Any
+    x_padding: Any
+    strict: Any = 0
+
+
+class Sizes(NamedTuple):
+    cells: Any
+    queries: Any
+    heads: Any
+    levels: Any
+    points: Any
+
+
+@triton.jit
+def own_rows(length, heads, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's image and head, in 64 bits, and its queries or cells. The heads of a block run side by side."""
+    block, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    blocks = tl.cdiv(length, BLOCK)
+    return (block // blocks).to(tl.int64), head.to(tl.int64), block % blocks * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def head_of(rows, image, head) -> tl.tensor:
+    return rows.data + (image * rows.image_stride + head * rows.head_stride)
+
+
+@triton.jit
+def row_offset(rows, row, used, WIDE: tl.constexpr) -> tl.tensor:
+    """From `head_of` to a row, or -1 if it isn't `used`. One number is all that the threads of a row must share."""
+    return tl.where(used, (row.to(tl.int64) if WIDE else row) * rows.row_stride, -1)
+
+
+@triton.jit
+def read_rows(head, rows, offset, channel, HEAD_SIZE: tl.constexpr) -> tl.tensor:
+    """Channels of the rows at a block of `row_offset`s, as a last axis."""
+    offset = tl.expand_dims(offset, -1)
+    source = head + channel.to(tl.int64) * rows.channel_stride + offset
+    return tl.load(source, (offset >= 0) & (channel < HEAD_SIZE), other=0)
+
+
+@triton.jit
+def load_level(geometry, level, cells, FORM: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A level's first cell, height and width, and whether it lies within the cells. If not, it is made empty."""
+    if FORM == TAPS:
+        return tl.full((), 0, tl.int32), geometry.height, geometry.width, tl.full((), 1, tl.int1)
+    else:
+        shape = geometry.shapes + level.to(tl.int64) * geometry.shape_stride
+        height, width = tl.load(shape).to(tl.int64), tl.load(shape + geometry.side_stride).to(tl.int64)
+        start = tl.load(geometry.starts + level.to(tl.int64) * geometry.start_stride).to(tl.int64)
+        fits = ((height | width | start) >= 0) & (height <= MAX_SIDE) & (width <= MAX_SIDE)
+        height, width = height.to(tl.int32), width.to(tl.int32)
+        fits &= start <= cells - height.to(tl.int64) * width
+        return start.to(tl.int32), tl.where(fits, height, 0), tl.where(fits, width, 0), fits
+
+
+@triton.jit
+def list_index(owner, sizes) -> tl.tensor:
+    """Of each of the `owner`'s (image, head, queries) in a contiguous [images, queries, heads]."""
+    image, head, query = owner
+    return (image * sizes.queries + query) * sizes.heads + head
+
+
+@triton.jit
+def flat_index(owner, level, point, sizes) -> tl.tensor:
+    first = list_index(owner, sizes) * (sizes.levels * sizes.points)
+    return first[None, :] + (level * sizes.points + point)[:, None]
+
+
+@triton.jit
+def _addresses(samples, owner, level, point) -> tl.tensor:
+    image, head, query = owner
+    lists = image * samples.image_stride + head * samples.head_stride + query.to(tl.int64) * samples.query_stride
+    within = level.to(tl.int64) * samples.level_stride + point.to(tl.int64) * samples.point_stride
+    return samples.data + lists[None, :] + within[:, None]
+
+
+@triton.jit
+def softmax_parts(logits, owner, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Each query's largest logit, and 1 over the sum of the exponentials of the logits less that."""
+    peak = tl.full(owner[2].shape, -INFINITY, DTYPE)
+    total = tl.zeros_like(peak)
+    lost, first = total, 0
+    while first < sizes.levels * sizes.points:
+        logit = load_list(logits, owner, first, sizes, -INFINITY).to(DTYPE)
+        higher = tl.maximum(peak, tl.max(logit, 0))
+        base = tl.where(higher == -INFINITY, 0, higher)
+        shrink = tl.exp(peak - base)
+        total, lost = add_compensated(total * shrink, lost * shrink, tl.sum(tl.exp(logit - base[None, :]), 0))
+        peak = higher
+        first += LOGITS
+    return peak, 1 / total
+
+
+@triton.jit
+def list_block(owner, first, sizes) -> tuple[tl.tensor, ...]:
+    """LOGITS of each query's samples, counted through all levels: their flat indices, and which exist."""
+    sample = first + tl.arange(0, LOGITS)
+    live = (sample < sizes.levels * sizes.points)[:, None] & (owner[2] < sizes.queries)[None, :]
+    return flat_index(owner, 0, sample, sizes), live
+
+
+@triton.jit
+def load_list(numbers, owner, first, sizes, other) -> tl.tensor:
+    index, live = list_block(owner, first, sizes)
+    if isinstance(numbers, tl.tensor):
+        return tl.load(numbers + index, live, other)
+    else:
+        sample = first + tl.arange(0, LOGITS)
+        return tl.load(_addresses(numbers, owner, sample // sizes.points, sample % sizes.points), live, other)
+
+
+@triton.jit
+def load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE: tl.constexpr) -> tl.tensor:
+    """With `softmax_parts`, the `weights` are logits."""
+    if isinstance(weights, tl.tensor):
+        weight = tl.load(weights + flat_index(owner, level, point, sizes), live, 0).to(DTYPE)
+    else:
+        weight = tl.load(_addresses(weights, owner, level, point), live, 0).to(DTYPE)
+    if len(softmax) > 0:
+        weight = tl.where(live, tl.exp(weight - softmax[0][None, :]) * softmax[1][None, :], 0)
+    return weight
+
+
+@triton.jit
+def load_places(places, owner, level, point, live, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    if isinstance(places, tl.tensor):
+        source = places + 2 * flat_index(owner, level, point, sizes)[:, :, None] + tl.arange(0, 2)
+    else:
+        source = _addresses(places, owner, level, point)[:, :, None] + tl.arange(0, 2).to(tl.int64) * places.axis_stride
+    return tl.split(tl.load(source, live[:, :, None], 0).to(DTYPE))
+
+
+@triton.jit
+def locate(
+    x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM: tl.constexpr
+) -> tuple[Any, ...]:
+    """The `_axis` down and across, whether the sample is finite, and how many cells a unit of `x` and of `y` is."""
+    image, _head, query = owner
+    x_side, y_side = width.to(x.dtype), height.to(x.dtype)
+    finite = all_finite((x, y))
+    if FORM == LOCATIONS:
+        x_unit, y_unit = x_side, y_side
+        across, down = _product(x, x_side), _product(y, y_side)
+    elif FORM == TAPS:
+        unit = pair_of_argument(scale, x.dtype)
+        x_unit, y_unit = unit[0], unit[0]
+        tap = tl.where(point < geometry.left_out, point, point + 1)
+        x_centre = query % geometry.columns * geometry.x_step + (geometry.x_reach - geometry.x_padding)
+        y_centre = query // geometry.columns * geometry.y_step + (geometry.y_reach - geometry.y_padding)
+        x_tap = _tap(x_centre, tap // geometry.kernel_height * geometry.x_gap - geometry.x_reach, unit)
+        y_tap = _tap(y_centre, tap % geometry.kernel_height * geometry.y_gap - geometry.y_reach, unit)
+        across, down = _moved(x_tap, multiple(unit, x)), _moved(y_tap, multiple(unit, y))
+    else:
+        source = references.data + (image * references.image_stride + level.to(tl.int64) * references.level_stride)
+        source += query.to(tl.int64) * references.query_stride
+        step, real = references.axis_stride.to(tl.int64), query < sizes.queries
+        x_from = tl.load(source, real, 0).to(x.dtype)[None, :]
+        y_from = tl.load(source + step, real, 0).to(x.dtype)[None, :]
+        finite &= all_finite((x_from, y_from))
+        if FORM == POINTS:
+            x_unit, y_unit = tl.full((), 1, x.dtype), tl.full((), 1, x.dtype)
+            x_shift, y_shift = (x, -0.0), (y, -0.0)
+        else:
+            x_extent = tl.load(source + 2 * step, real, 0).to(x.dtype)[None, :]
+            y_extent = tl.load(source + 3 * step, real, 0).to(x.dtype)[None, :]
+            finite &= all_finite((x_extent, y_extent))
+            unit = pair_of_argument(scale, x.dtype)
+            x_units, y_units = multiple(multiple(unit, x_side), x_extent), multiple(multiple(unit, y_side), y_extent)
+            x_unit, y_unit = x_units[0], y_units[0]
+            x_shift, y_shift = multiple(x_units, x), multiple(y_units, y)
+        across, down = _moved(_product(x_from, x_side), x_shift), _moved(_product(y_from, y_side), y_shift)
+    return (
+        _axis(down, height, geometry.strict, live),
+        _axis(across, width, geometry.strict, live),
+        finite,
+        x_unit,
+        y_unit,
+    )
+
+
+@triton.jit
+def _product(location, side) -> tuple[tl.tensor, ...]:
+    """A position is a pair from `exact`, in cells from the map's edge. In float64 only `_moved` gives it two parts."""
+    product = location * side
+    return product, tl.zeros_like(product) if product.dtype == tl.float64 else product_error(location, side, product)
+
+
+@triton.jit
+def _tap(centre, distance, unit) -> tuple[tl.tensor, ...]:
+    DTYPE: tl.constexpr = unit[0].dtype
+    return plus((centre.to(DTYPE)[None, :] + 0.5, -0.0), multiple(unit, distance.to(DTYPE)[:, None]))
+
+
+@triton.jit
+def _moved(position, shift) -> tuple[tl.tensor, ...]:
+    if position[0].dtype == tl.float64:
+        return tl.broadcast(position[0], shift[0])
+    else:
+        return plus(position, shift)
+
+
+@triton.jit
+def _axis(position, size, strict, live) -> tuple[tl.tensor, ...]:
+    """The cell before a position, the fraction of the way to the next, and whether each of the two exists.
+
+    Rounded, a position could cross a cell's centre, where the slope jumps. So its second part is added only once the
+    whole cells are taken out.
+    """
+    first, second = position
+    whole = tl.maximum(tl.floor(first), -1)
+    rest = tl.where(first < 0, first + 0.5, first - whole - 0.5) + second
+    near = live & (tl.abs(first) < FAR) & (tl.abs(rest) < FAR)
+    whole, rest = tl.where(near, whole, OFF_MAP), tl.where(near, rest, 0)
+    carry = tl.floor(rest)
+    cell, least = whole.to(tl.int32) + carry.to(tl.int32), tl.where(rest == carry, strict - 1, -1)
+    return cell, rest - carry, (cell >= 0) & (cell < size), (cell >= least) & (cell < size - 1)
+
+
+@triton.jit
+def corner_offsets(value, rows, columns, start, width, WIDE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The `row_offset`s of a sample's four cells, in reading order."""
+    first = start + rows[0] * width + columns[0]
+    return (
+        row_offset(value, first, rows[2] & columns[2], WIDE),
+        row_offset(value, first + 1, rows[2] & columns[3], WIDE),
+        row_offset(value, first + width, rows[3] & columns[2], WIDE),
+        row_offset(value, first + width + 1, rows[3] & columns[3], WIDE),
+    )
+
+
+@triton.jit
+def bin_of(rows, columns, start, width) -> tuple[tl.tensor, ...]:
+    """The first of a sample's cells that is on the map, and whether any is."""
+    cell = start + tl.maximum(rows[0], 0) * width + tl.maximum(columns[0], 0)
+    return cell, (rows[2] | rows[3]) & (columns[2] | columns[3])
