@@ -48,7 +48,7 @@ def direct_length(begin, end, crowd) -> tl.tensor:
 def pieces_of(begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The number of a run's pieces, and their span. That grows with the run, so that neither step of the sum is long."""
     beyond = end - begin - CROWD
-    shift = tl.where(beyond < 32 * CROWD, 1, tl.where(beyond < 512 * CROWD, 2, 3))
+    shift = tl.where(beyond < 64 * CROWD, 2, tl.where(beyond < 1024 * CROWD, 3, 4))
     return tl.where(beyond >= 0, (beyond // CROWD >> shift) + 1, 0), CROWD << shift
 
 

@@ -17,8 +17,10 @@ pieces, and a cell reads its runs once for each level.
 import triton
 import triton.language as tl
 
+from tritonops.kernels.common.arithmetic import all_finite
 from tritonops.kernels.common.exact import add_compensated
 from tritonops.kernels.common.launch import kernel
+from tritonops.kernels.common.lists import list_and_start
 from tritonops.kernels.deformable._runs import direct_length, piece_at, pieces_of
 from tritonops.kernels.deformable._samples import (
     TAPS,
@@ -40,6 +42,8 @@ ARRIVED, TANGLED, BOUNDS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(3)
 SLOT = tl.constexpr(32)
 SCANNED = tl.constexpr(2048)  # counts at once
 SHORT_SUM = tl.constexpr(64)  # steps between compensations
+SLOTS = tl.constexpr(8)
+SIDE_BY_SIDE = tl.constexpr(8)
 LEVELS = tl.constexpr(32)  # that are compared at once
 
 
@@ -121,7 +125,7 @@ def place_samples_kernel(
         first_point = 0
         while first_point < sizes.points:
             point = first_point + tl.arange(0, POINTS)
-            live = (point < sizes.points)[:, None] & (query < sizes.queries)[None, :]
+            live = (query < sizes.queries)[:, None] & (point < sizes.points)[None, :]
             x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
             weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
             rows, columns, _finite, _x_unit, _y_unit = locate(
@@ -131,12 +135,12 @@ def place_samples_kernel(
             place = tl.atomic_add(ledger + (BOUNDS + 1) + cell, 1, touches, sem="relaxed")
             tl.store(_slots(ledger, sizes) + place // SLOT, cell, touches & (place % SLOT == 0))
             if keys is not None:
-                place = ((query * sizes.levels + level) * sizes.points)[None, :] + point[:, None]
+                place = ((query * sizes.levels + level) * sizes.points)[:, None] + point[None, :]
                 tl.store(keys + first_place + place, tl.where(touches, cell, sizes.cells), live)
-            name = tl.broadcast_to((query << level_bits | level)[None, :], weight.shape)
+            name = tl.broadcast_to((query << level_bits | level)[:, None], weight.shape)
             name = name.to(tl.int64 if tl.float64 == DTYPE else tl.int32).to(DTYPE, bitcast=True)
             down, right = tl.where(rows[2], rows[1], rows[1] * -1), tl.where(columns[2], columns[1], columns[1] * -1)
-            record = tl.reshape(tl.join(tl.join(name, down), tl.join(weight, right)), (POINTS, QUERIES, 4))
+            record = tl.reshape(tl.join(tl.join(name, down), tl.join(weight, right)), (QUERIES, POINTS, 4))
             tl.store(records + 4 * (first_place + place)[:, :, None] + tl.arange(0, 4), record, touches[:, :, None])
             first_point += POINTS
         level += 1
@@ -177,38 +181,55 @@ def _factor(weight, down, right, lower, further) -> tl.tensor:
     return tl.where(has_row & has_column, y_share * x_share * weight, 0)
 
 
-@kernel(threads=32, aligned=["grad"], unit=["grad.channel_stride"])
+@kernel(threads=32, fusion=True, aligned=["grad"], unit=["grad.channel_stride"])
 def sum_pieces_kernel(
     records, ledgers, level_bits, grad, sizes,
     HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, WIDE: tl.constexpr, ENTRIES: tl.constexpr, CROWD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """There is a program for each CROWD-th place. Its block has all the channels, since it overwrites what it read."""
-    DTYPE: tl.constexpr = records.dtype.element_ty
-    slots = _samples(sizes) // CROWD
-    maps, entry = (tl.program_id(0) // slots).to(tl.int64), tl.program_id(0) % slots * CROWD
-    ledger = ledger_of(ledgers, 0, maps, sizes)
-    bounds, tangled = ledger + BOUNDS + tl.load(_slots(ledger, sizes) + entry // SLOT), tl.load(ledger + TANGLED)
-    begin, end = piece_at(entry, tl.load(bounds), tl.load(bounds + 1), CROWD)
-    if (begin < end) & (tangled == 0):
-        records += 4 * maps * _samples(sizes)
-        rows, channel = head_of(grad, maps // sizes.heads, maps % sizes.heads), tl.arange(0, CHANNELS)
-        target = records + 4 * begin.to(tl.int64) + channel
-        totals = (tl.zeros((ENTRIES, CHANNELS), DTYPE),) * 4
-        while begin < end:
-            place = begin + tl.arange(0, ENTRIES)
-            name, weight, down, right = _load_records(records, place, place < end)
-            offset = row_offset(grad, name >> level_bits, place < end, WIDE)
-            upstream = read_rows(rows, grad, offset, channel, HEAD_SIZE).to(DTYPE)
-            sums = ()
-            for corner in tl.static_range(4):
-                lower, further = tl.full((), corner // 2, tl.int1), tl.full((), corner % 2, tl.int1)
-                factor = _factor(weight, down, right, lower, further)[:, None]
-                sums += (tl.where(factor != 0, tl.fma(factor, upstream, totals[corner]), totals[corner]),)  # type: ignore[assignment]
-            totals = sums
-            begin += ENTRIES
+    """Sums the pieces of SLOTS slots. A block has all the channels, since a piece overwrites what it read."""
+    maps, first_slot = list_and_start(_samples(sizes) // CROWD, SLOTS)
+    ledger, entry = ledger_of(ledgers, 0, maps, sizes), (first_slot + tl.arange(0, SLOTS)) * CROWD
+    bounds = ledger + BOUNDS + tl.load(_slots(ledger, sizes) + entry // SLOT, entry < _samples(sizes), 0)
+    begins, ends = piece_at(entry, tl.load(bounds), tl.load(bounds + 1), CROWD)
+    begins = tl.where((begins < ends) & (tl.load(ledger + TANGLED) == 0), begins, -1)
+    records += 4 * maps * _samples(sizes)
+    rows, channel = head_of(grad, maps // sizes.heads, maps % sizes.heads), tl.arange(0, CHANNELS)
+    begin = tl.max(begins)
+    while begin >= 0:
+        end = tl.max(tl.where(begins == begin, ends, 0))
+        sums = _sum_piece(records, begin, end, level_bits, rows, grad, channel, HEAD_SIZE, WIDE, ENTRIES, False)
+        if tl.max(tl.where(all_finite(sums), 0, 1)) != 0:
+            sums = _sum_piece(records, begin, end, level_bits, rows, grad, channel, HEAD_SIZE, WIDE, ENTRIES, True)
         tl.debug_barrier()
         for corner in tl.static_range(4):
-            tl.store(target + corner * HEAD_SIZE, tl.sum(totals[corner], 0), channel < HEAD_SIZE)
+            tl.store(records + 4 * begin.to(tl.int64) + corner * HEAD_SIZE + channel, sums[corner], channel < HEAD_SIZE)
+        begins = tl.where(begins == begin, -1, begins)
+        begin = tl.max(begins)
+
+
+@triton.jit
+def _sum_piece(
+    records, begin, end, level_bits, rows, grad, channel,
+    HEAD_SIZE: tl.constexpr, WIDE: tl.constexpr, ENTRIES: tl.constexpr, CAREFUL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """A row for each cell. Unless it is `CAREFUL`, an infinite gradient makes NaN in a cell that gets none of it."""
+    DTYPE: tl.constexpr = records.dtype.element_ty
+    SHAPE: tl.constexpr = (ENTRIES // SIDE_BY_SIDE, SIDE_BY_SIDE)
+    totals = (tl.zeros((SIDE_BY_SIDE, channel.shape[0]), DTYPE),) * 4
+    while begin < end:
+        place = begin + tl.arange(0, ENTRIES)
+        name, weight, down, right = _load_records(records, place, place < end)
+        offset = tl.reshape(row_offset(grad, name >> level_bits, place < end, WIDE), SHAPE)
+        upstream = read_rows(rows, grad, offset, channel, HEAD_SIZE).to(DTYPE)
+        sums = ()
+        for corner in tl.static_range(4):
+            lower, further = tl.full((), corner // 2, tl.int1), tl.full((), corner % 2, tl.int1)
+            factor = tl.reshape(_factor(weight, down, right, lower, further), SHAPE)[:, :, None]
+            terms = factor * (tl.where(factor != 0, upstream, 0) if CAREFUL else upstream)
+            sums += (totals[corner] + tl.sum(terms, 0),)  # type: ignore[assignment]
+        totals = sums
+        begin += ENTRIES
+    return tl.sum(totals[0], 0), tl.sum(totals[1], 0), tl.sum(totals[2], 0), tl.sum(totals[3], 0)
 
 
 @kernel(threads=32, aligned=["grad"], unit=["grad.channel_stride"])
@@ -244,16 +265,18 @@ def gather_samples_kernel(
                 records, tl.where(own_length > 0, own_first, above_first), length > 0
             )
             while step < steps:
-                lower = step >= own_length
-                place = tl.where(lower, above_first - own_length, own_first) + step
-                factor = _factor(weight, down, right, lower, place < tl.where(lower, above[1], own[1]))
-                factor = tl.where(name & level_mask == level, factor, 0)
-                offset = row_offset(grad, name >> level_bits, factor != 0, WIDE)
-                step += 1
-                place = tl.where(step >= own_length, above_first - own_length, own_first) + step
-                name, weight, down, right = _load_records(records, place, step < length)
-                recent = tl.fma(factor[:, None], read_rows(rows, grad, offset, channel, HEAD_SIZE).to(DTYPE), recent)
-                if step % SHORT_SUM == 0:
+                pause = tl.minimum(step + SHORT_SUM, steps)
+                while step < pause:
+                    lower = step >= own_length
+                    place = tl.where(lower, above_first - own_length, own_first) + step
+                    factor = _factor(weight, down, right, lower, place < tl.where(lower, above[1], own[1]))
+                    factor = tl.where(name & level_mask == level, factor, 0)
+                    offset = row_offset(grad, name >> level_bits, factor != 0, WIDE)
+                    step += 1
+                    place = tl.where(step >= own_length, above_first - own_length, own_first) + step
+                    name, weight, down, right = _load_records(records, place, step < length)
+                    recent = tl.fma(factor[:, None], read_rows(rows, grad, offset, channel, HEAD_SIZE).to(DTYPE), recent)
+                if step < steps:
                     total, recent = add_compensated(total, 0, recent)
             longest = tl.maximum(
                 tl.maximum(own[1] - own[0], own[2] - own[1]), tl.maximum(above[1] - above[0], above[2] - above[1])

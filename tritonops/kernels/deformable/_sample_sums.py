@@ -53,7 +53,7 @@ def sum_samples_kernel(
             first_point = 0
             while first_point < sizes.points:
                 point = first_point + tl.arange(0, POINTS)
-                live = (point < sizes.points)[:, None] & real[None, :]
+                live = real[:, None] & (point < sizes.points)[None, :]
                 x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
                 weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
                 rows, columns, finite, _x_unit, _y_unit = locate(
@@ -64,10 +64,10 @@ def sum_samples_kernel(
                 offsets = corner_offsets(value, rows, columns, start, width, WIDE)
                 upper, lower, right = (1 - rows[1]) * weight, rows[1] * weight, columns[1]
                 factors = upper * (1 - right), upper * right, lower * (1 - right), lower * right
-                terms = factors[0][:, :, None] * read_rows(maps, value, offsets[0], channel, HEAD_SIZE).to(DTYPE)
+                terms = tl.trans(factors[0])[:, :, None] * _read_cells(maps, value, offsets[0], channel, HEAD_SIZE, DTYPE)
                 for corner in tl.static_range(1, 4):
-                    found = read_rows(maps, value, offsets[corner], channel, HEAD_SIZE).to(DTYPE)
-                    terms = tl.fma(factors[corner][:, :, None], found, terms)
+                    found = _read_cells(maps, value, offsets[corner], channel, HEAD_SIZE, DTYPE)
+                    terms = tl.fma(tl.trans(factors[corner])[:, :, None], found, terms)
                 if LONG:
                     total, lost = add_compensated(total, lost, tl.sum(terms, 0))
                 else:
@@ -94,18 +94,17 @@ def sample_slopes_kernel(
     grad_rows, grad_offset = head_of(grad, image, head), row_offset(grad, query, real, WIDE)
     upstream = read_rows(grad_rows, grad, grad_offset, tl.arange(0, CHANNELS), HEAD_SIZE).to(DTYPE)
     softmax = softmax_parts(weights, owner, sizes, DTYPE) if SOFTMAX else ()
-    expected = tl.zeros((POINTS, QUERIES), DTYPE)
+    expected = tl.zeros((QUERIES, POINTS), DTYPE)
     expected_lost, level = expected, tl.full((), 0, tl.int32)
     while level < sizes.levels:
-        start, height, width, fits = load_level(geometry, level, sizes.cells, FORM)
-        pulls = (tl.zeros((POINTS, QUERIES), DTYPE),) * 4
+        start, height, width, _fits = load_level(geometry, level, sizes.cells, FORM)
+        pulls = (tl.zeros((QUERIES, POINTS), DTYPE),) * 4
         pulls_lost, first_point = pulls, 0
         while first_point < sizes.points:
             point = first_point + tl.arange(0, POINTS)
-            live = (point < sizes.points)[:, None] & real[None, :]
+            live = real[:, None] & (point < sizes.points)[None, :]
             x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
-            weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
-            rows, columns, finite, x_unit, y_unit = locate(
+            rows, columns, _finite, x_unit, y_unit = locate(
                 x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM
             )
             cell, touches = bin_of(rows, columns, start, width)
@@ -113,15 +112,18 @@ def sample_slopes_kernel(
                 count_samples(ledger_of(ledgers, image, head, sizes), cell, touches)
             if place_grad is not None or weight_grad is not None or reference_grad is not None:
                 offsets = corner_offsets(value, rows, columns, start, width, WIDE)
-                slopes = _slopes(upstream, maps, value, offsets, rows[1], columns[1], tl.arange(0, CHANNELS), HEAD_SIZE)
-                lost = (tl.zeros_like(weight),) * 3
+                down, right = rows[1], columns[1]
+                slopes = _slopes(upstream, maps, value, offsets, down, right, tl.arange(0, CHANNELS), HEAD_SIZE)
+                lost = (tl.zeros_like(down),) * 3
                 for first_channel in range(CHANNELS, HEAD_SIZE, CHANNELS):
                     channel = first_channel + tl.arange(0, CHANNELS)
                     further = read_rows(grad_rows, grad, grad_offset, channel, HEAD_SIZE).to(DTYPE)
-                    terms = _slopes(further, maps, value, offsets, rows[1], columns[1], channel, HEAD_SIZE)
+                    terms = _slopes(further, maps, value, offsets, down, right, channel, HEAD_SIZE)
                     slopes, lost = _add_each(slopes, lost, terms)
-                slope, valid = tl.where(touches, slopes[0], 0), finite & fits & live
-                x_pull, y_pull = tl.where(touches, slopes[1], 0) * weight, tl.where(touches, slopes[2], 0) * weight
+                # What follows takes the layout of the last load, and in that of the cells several threads repeat it.
+                weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
+                slope = tl.where(touches, slopes[0], 0)
+                x_pull, y_pull = weight * slopes[1], weight * slopes[2]
                 sample = flat_index(owner, level, point, sizes)
                 if weight_grad is not None:
                     if SOFTMAX:
@@ -130,26 +132,31 @@ def sample_slopes_kernel(
                     else:
                         tl.store(weight_grad + sample, slope, live)
                 if place_grad is not None:
-                    both = tl.join(tl.where(valid, x_pull * x_unit, 0), tl.where(valid, y_pull * y_unit, 0))
+                    both = tl.join(tl.where(touches, x_pull * x_unit, 0), tl.where(touches, y_pull * y_unit, 0))
                     tl.store(place_grad + 2 * sample[:, :, None] + tl.arange(0, 2), both, live[:, :, None])
                 if reference_grad is not None:
-                    x_pull, y_pull = tl.where(valid, x_pull * width, 0), tl.where(valid, y_pull * height, 0)
-                    x_stretch, y_stretch = tl.where(valid, x_pull * x, 0), tl.where(valid, y_pull * y, 0)
+                    x_pull, y_pull = tl.where(touches, x_pull * width, 0), tl.where(touches, y_pull * height, 0)
+                    x_stretch, y_stretch = tl.where(touches, x_pull * x, 0), tl.where(touches, y_pull * y, 0)
                     pulls, pulls_lost = _add_each(pulls, pulls_lost, (x_pull, y_pull, x_stretch, y_stretch))
             first_point += POINTS
         if reference_grad is not None:
             target = reference_grad + (list_index(owner, sizes) * sizes.levels + level) * FORM
-            tl.store(target, tl.sum(pulls[0], 0), real)
-            tl.store(target + 1, tl.sum(pulls[1], 0), real)
+            tl.store(target, tl.sum(pulls[0], 1), real)
+            tl.store(target + 1, tl.sum(pulls[1], 1), real)
             if FORM == BOXES:
-                tl.store(target + 2, tl.sum(pulls[2], 0) * rounded(scale, DTYPE), real)
-                tl.store(target + 3, tl.sum(pulls[3], 0) * rounded(scale, DTYPE), real)
+                tl.store(target + 2, tl.sum(pulls[2], 1) * rounded(scale, DTYPE), real)
+                tl.store(target + 3, tl.sum(pulls[3], 1) * rounded(scale, DTYPE), real)
         level += 1
 
     if SOFTMAX and weight_grad is not None:
-        _through_softmax(weight_grad, spare, tl.sum(expected, 0), weights, softmax, owner, sizes)
+        _through_softmax(weight_grad, spare, tl.sum(expected, 1), weights, softmax, owner, sizes)
     if ledgers is not None:
         finish_counting(ledger_of(ledgers, image, head, sizes), tl.cdiv(sizes.queries, QUERIES), geometry, sizes, FORM)
+
+
+@triton.jit
+def _read_cells(maps, value, offset, channel, HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    return read_rows(maps, value, tl.trans(offset), channel, HEAD_SIZE).to(DTYPE)
 
 
 @triton.jit
@@ -158,19 +165,42 @@ def _slopes(upstream, maps, value, offsets, down, right, channel, HEAD_SIZE: tl.
 
     Cells are subtracted before channels are summed. The other way round, a nearly flat map would leave only rounding.
     """
-    upper_left = read_rows(maps, value, offsets[0], channel, HEAD_SIZE).to(down.dtype)
-    upper_step = read_rows(maps, value, offsets[1], channel, HEAD_SIZE).to(down.dtype) - upper_left
-    lower_left = read_rows(maps, value, offsets[2], channel, HEAD_SIZE).to(down.dtype)
-    lower_step = read_rows(maps, value, offsets[3], channel, HEAD_SIZE).to(down.dtype) - lower_left
-    down, right, upstream = down[:, :, None], right[:, :, None], upstream[None, :, :]
-    twist = lower_step - upper_step
-    y_step = tl.fma(right, twist, lower_left - upper_left)
-    read = tl.fma(down, y_step, tl.fma(right, upper_step, upper_left))
-    return (
-        tl.sum(read * upstream, 2),
-        tl.sum(tl.fma(down, twist, upper_step) * upstream, 2),
-        tl.sum(y_step * upstream, 2),
-    )
+    upper_left = _read_cells(maps, value, offsets[0], channel, HEAD_SIZE, upstream.dtype)
+    upper_right = _read_cells(maps, value, offsets[1], channel, HEAD_SIZE, upstream.dtype)
+    lower_left = _read_cells(maps, value, offsets[2], channel, HEAD_SIZE, upstream.dtype)
+    lower_right = _read_cells(maps, value, offsets[3], channel, HEAD_SIZE, upstream.dtype)
+    upstream = tl.broadcast_to(upstream[None, :, :], upper_left.shape)
+    BITS: tl.constexpr = value.data.dtype.element_ty.primitive_bitwidth
+    first, upper = _dots(upper_left, upstream, BITS), _dots(upper_right - upper_left, upstream, BITS)
+    left, twist = _dots(lower_left - upper_left, upstream, BITS), _dots(lower_right - lower_left, upstream, BITS) - upper
+    down, right = tl.trans(down)[:, :, None], tl.trans(right)[:, :, None]
+    along_x, along_y = tl.fma(down, twist, upper), tl.fma(right, twist, left)
+    read = tl.fma(down, along_y, tl.fma(right, upper, first))
+    return tl.trans(tl.sum(read, 2)), tl.trans(tl.sum(along_x, 2)), tl.trans(tl.sum(along_y, 2))
+
+
+@triton.jit
+def _dots(first, second, BITS: tl.constexpr) -> tl.tensor:
+    """Sums the products of the channels that one thread has loaded. Without fusion, only an explicit `fma` is one."""
+    left, right = (first,), (second,)
+    for halving in tl.static_range(3):
+        if (BITS << halving) < 128 and (1 << halving) < first.shape[2]:
+            left, right = _halved(left), _halved(right)
+    total = left[0] * right[0]
+    for i in tl.static_range(1, len(left)):
+        total = tl.fma(left[i], right[i], total)
+    return total
+
+
+@triton.jit
+def _halved(blocks) -> tuple[tl.tensor, ...]:
+    """The even and the odd channels of each."""
+    halves = ()
+    for i in tl.static_range(len(blocks)):
+        block = blocks[i]
+        even, odd = tl.split(tl.reshape(block, (block.shape[0], block.shape[1], block.shape[2] // 2, 2)))
+        halves += (even, odd)  # type: ignore[assignment]
+    return halves
 
 
 @triton.jit
@@ -190,6 +220,6 @@ def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, sizes
     while first < sizes.levels * sizes.points:
         index, live = list_block(owner, first, sizes)
         logit = load_list(logits, owner, first, sizes, -INFINITY).to(expected.dtype)
-        weight = tl.exp(logit - softmax[0][None, :]) * softmax[1][None, :]
-        tl.store(logit_grad + index, weight * (tl.load(slopes + index, live, 0) - expected[None, :]), live)
+        weight = tl.exp(logit - softmax[0][:, None]) * softmax[1][:, None]
+        tl.store(logit_grad + index, weight * (tl.load(slopes + index, live, 0) - expected[:, None]), live)
         first += LOGITS

@@ -4,7 +4,7 @@ A sample is one point of one query, head and level. `deform_sample` has one leve
 head for each group. The operators differ only in their FORM, which is how a sample's two numbers become a position.
 
 A program takes consecutive queries of one head. In an encoder they are neighbours on the map, so they share the cells
-that they read. Blocks are [points, queries]. Launch without fusion: a sample's cells are a decision.
+that they read. Blocks are [queries, points]. Launch without fusion: a sample's cells are a decision.
 """
 
 from typing import Any, NamedTuple
@@ -56,14 +56,11 @@ class References(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """The geometry of attention."""
+    """The geometry of attention. Both tensors are contiguous."""
 
     shapes: Any
     starts: Any
     strict: Any  # 1 if a sample counts only where it is finite and past -1, as in MMCV
-    shape_stride: Any
-    side_stride: Any
-    start_stride: Any
 
 
 class Window(NamedTuple):
@@ -108,14 +105,16 @@ def head_of(rows, image, head) -> tl.tensor:
 
 @triton.jit
 def row_offset(rows, row, used, WIDE: tl.constexpr) -> tl.tensor:
-    """From `head_of` to a row, or -1 if it isn't `used`. One number is all that the threads of a row must share."""
-    return tl.where(used, (row.to(tl.int64) if WIDE else row) * rows.row_stride, -1)
+    """From `head_of` to a row, or negative if it isn't `used`. One number is all that the threads of a row must share."""
+    row = tl.where(used, row, 0)  # a choice among the products would hide from Triton 3.9 that they are aligned
+    return (row.to(tl.int64) if WIDE else row) * rows.row_stride + tl.where(used, 0, -1) * 16
 
 
 @triton.jit
 def read_rows(head, rows, offset, channel, HEAD_SIZE: tl.constexpr) -> tl.tensor:
     """Channels of the rows at a block of `row_offset`s, as a last axis."""
     offset = tl.expand_dims(offset, -1)
+    channel = channel[None, :] if len(offset.shape) == 2 else channel[None, None, :]
     source = head + channel.to(tl.int64) * rows.channel_stride + offset
     return tl.load(source, (offset >= 0) & (channel < HEAD_SIZE), other=0)
 
@@ -126,13 +125,13 @@ def load_level(geometry, level, cells, FORM: tl.constexpr) -> tuple[tl.tensor, .
     if FORM == TAPS:
         return tl.full((), 0, tl.int32), geometry.height, geometry.width, tl.full((), 1, tl.int1)
     else:
-        shape = geometry.shapes + level.to(tl.int64) * geometry.shape_stride
-        height, width = tl.load(shape).to(tl.int64), tl.load(shape + geometry.side_stride).to(tl.int64)
-        start = tl.load(geometry.starts + level.to(tl.int64) * geometry.start_stride).to(tl.int64)
-        fits = ((height | width | start) >= 0) & (height <= MAX_SIDE) & (width <= MAX_SIDE)
-        height, width = height.to(tl.int32), width.to(tl.int32)
-        fits &= start <= cells - height.to(tl.int64) * width
-        return start.to(tl.int32), tl.where(fits, height, 0), tl.where(fits, width, 0), fits
+        shape = geometry.shapes + 2 * level
+        height, width = tl.load(shape).to(tl.int64), tl.load(shape + 1).to(tl.int64)
+        start = tl.load(geometry.starts + level).to(tl.int64)
+        fits = (height | width | start).to(tl.uint64) < 2**31
+        start, height, width = start.to(tl.int32), height.to(tl.int32), width.to(tl.int32)
+        fits &= (tl.maximum(height, width) <= MAX_SIDE) & (height.to(tl.int64) * width <= cells - start)
+        return start, tl.where(fits, height, 0), tl.where(fits, width, 0), fits
 
 
 @triton.jit
@@ -145,7 +144,7 @@ def list_index(owner, sizes) -> tl.tensor:
 @triton.jit
 def flat_index(owner, level, point, sizes) -> tl.tensor:
     first = list_index(owner, sizes) * (sizes.levels * sizes.points)
-    return first[None, :] + (level * sizes.points + point)[:, None]
+    return first[:, None] + (level * sizes.points + point)[None, :]
 
 
 @triton.jit
@@ -153,7 +152,7 @@ def _addresses(samples, owner, level, point) -> tl.tensor:
     image, head, query = owner
     lists = image * samples.image_stride + head * samples.head_stride + query.to(tl.int64) * samples.query_stride
     within = level.to(tl.int64) * samples.level_stride + point.to(tl.int64) * samples.point_stride
-    return samples.data + lists[None, :] + within[:, None]
+    return samples.data + lists[:, None] + within[None, :]
 
 
 @triton.jit
@@ -164,10 +163,10 @@ def softmax_parts(logits, owner, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor,
     lost, first = total, 0
     while first < sizes.levels * sizes.points:
         logit = load_list(logits, owner, first, sizes, -INFINITY).to(DTYPE)
-        higher = tl.maximum(peak, tl.max(logit, 0))
+        higher = tl.maximum(peak, tl.max(logit, 1))
         base = tl.where(higher == -INFINITY, 0, higher)
         shrink = tl.exp(peak - base)
-        total, lost = add_compensated(total * shrink, lost * shrink, tl.sum(tl.exp(logit - base[None, :]), 0))
+        total, lost = add_compensated(total * shrink, lost * shrink, tl.sum(tl.exp(logit - base[:, None]), 1))
         peak = higher
         first += LOGITS
     return peak, 1 / total
@@ -177,7 +176,7 @@ def softmax_parts(logits, owner, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor,
 def list_block(owner, first, sizes) -> tuple[tl.tensor, ...]:
     """LOGITS of each query's samples, counted through all levels: their flat indices, and which exist."""
     sample = first + tl.arange(0, LOGITS)
-    live = (sample < sizes.levels * sizes.points)[:, None] & (owner[2] < sizes.queries)[None, :]
+    live = (owner[2] < sizes.queries)[:, None] & (sample < sizes.levels * sizes.points)[None, :]
     return flat_index(owner, 0, sample, sizes), live
 
 
@@ -199,7 +198,7 @@ def load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE: tl.c
     else:
         weight = tl.load(_addresses(weights, owner, level, point), live, 0).to(DTYPE)
     if len(softmax) > 0:
-        weight = tl.where(live, tl.exp(weight - softmax[0][None, :]) * softmax[1][None, :], 0)
+        weight = tl.where(live, tl.exp(weight - softmax[0][:, None]) * softmax[1][:, None], 0)
     return weight
 
 
@@ -236,15 +235,15 @@ def locate(
         source = references.data + (image * references.image_stride + level.to(tl.int64) * references.level_stride)
         source += query.to(tl.int64) * references.query_stride
         step, real = references.axis_stride.to(tl.int64), query < sizes.queries
-        x_from = tl.load(source, real, 0).to(x.dtype)[None, :]
-        y_from = tl.load(source + step, real, 0).to(x.dtype)[None, :]
+        x_from = tl.load(source, real, 0).to(x.dtype)[:, None]
+        y_from = tl.load(source + step, real, 0).to(x.dtype)[:, None]
         finite &= all_finite((x_from, y_from))
         if FORM == POINTS:
             x_unit, y_unit = tl.full((), 1, x.dtype), tl.full((), 1, x.dtype)
             x_shift, y_shift = (x, -0.0), (y, -0.0)
         else:
-            x_extent = tl.load(source + 2 * step, real, 0).to(x.dtype)[None, :]
-            y_extent = tl.load(source + 3 * step, real, 0).to(x.dtype)[None, :]
+            x_extent = tl.load(source + 2 * step, real, 0).to(x.dtype)[:, None]
+            y_extent = tl.load(source + 3 * step, real, 0).to(x.dtype)[:, None]
             finite &= all_finite((x_extent, y_extent))
             unit = pair_of_argument(scale, x.dtype)
             x_units, y_units = multiple(multiple(unit, x_side), x_extent), multiple(multiple(unit, y_side), y_extent)
@@ -270,7 +269,7 @@ def _product(location, side) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _tap(centre, distance, unit) -> tuple[tl.tensor, ...]:
     DTYPE: tl.constexpr = unit[0].dtype
-    return plus((centre.to(DTYPE)[None, :] + 0.5, -0.0), multiple(unit, distance.to(DTYPE)[:, None]))
+    return plus((centre.to(DTYPE)[:, None] + 0.5, -0.0), multiple(unit, distance.to(DTYPE)[None, :]))
 
 
 @triton.jit

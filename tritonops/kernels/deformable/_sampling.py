@@ -11,6 +11,7 @@ from tritonops.kernels.common.arithmetic import next_power_of_2, triton_dtype
 from tritonops.kernels.common.lists import list_grid
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.deformable._sample_bins import (
+    SLOTS,
     gather_samples_kernel,
     ledger_length,
     place_samples_kernel,
@@ -21,7 +22,7 @@ from tritonops.kernels.deformable._samples import LOCATIONS, TAPS, Levels, Refer
 
 MAX_POINTS, MAX_CHANNELS = 4, 32  # of a block
 MAX_CROWDED_CHANNELS = 256  # wider heads don't fit in one block, so their crowds get no pieces
-PIECE_VALUES = 512  # that one step of a piece reads
+PIECE_VALUES = 1024  # that one step of a piece reads
 SHORT_SUM = 64  # forward compensates sums that have more steps
 SORTED_SAMPLES = 2**22  # the most that torch sorts at once, unless one head has more
 _LOCATIONS, _TAPS = LOCATIONS.value, TAPS.value
@@ -87,8 +88,8 @@ def sample_gradients(
         crowd = max(settings.ms_deform_attn_backward_crowd, whole) if whole <= MAX_CROWDED_CHANNELS else 2**30
         runs = records, ledgers, level_bits, grad
         if samples >= crowd:
-            entries = min(max(PIECE_VALUES // whole, 4), 32)
-            sum_pieces_kernel.launch((maps * (samples // crowd),), *runs, sizes, channels, whole, wide, entries, crowd)
+            entries = min(max(PIECE_VALUES // whole, 8), 32)
+            sum_pieces_kernel.launch(list_grid(maps, samples // crowd, SLOTS.value), *runs, sizes, channels, whole, wide, entries, crowd)
         value_grad, step = empty_gradient(value.data, True), settings.ms_deform_attn_backward_cells
         form = _TAPS if type(geometry) is Window else _LOCATIONS
         gather_samples_kernel.launch(

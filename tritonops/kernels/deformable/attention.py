@@ -71,7 +71,7 @@ def _sampling(
     _, queries, _, levels, points = weights.shape
     return Sampling(
         Rows(value, *value.stride()), images, channels, Sizes(cells, queries, heads, levels, points),
-        Levels(shapes, starts, int(strict), *shapes.stride(), *starts.stride()),
+        Levels(shapes.contiguous(), starts.contiguous(), int(strict)),
         places, weights, references is not None, references, 0.5 / points,
     )  # fmt: skip
 
