@@ -60,8 +60,6 @@ class Tuning:
     sigmoid_focal_loss_logits: int = setting(1024, 512, 2048, 4096)  # of a program
     paste_masks_threads: int = setting(256, 128, 512)
     ms_deform_attn_threads: int = setting(128, 64, 256)  # and as many samples at once, also in `deform_sample`
-    ms_deform_attn_backward_cells: int = setting(32, 8, 16)  # of one warp that gathers
-    ms_deform_attn_backward_crowd: int = setting(32, 64, 128)  # this many samples on one spot are summed in pieces
     deform_conv2d_samples: int = setting(32, 16, 64)  # of a program
     deform_conv2d_channels: int = setting(32, 16, 64)  # that it reads at once
     deform_conv2d_backward_cells: int = setting(16, 8, 32)  # of a program that gathers

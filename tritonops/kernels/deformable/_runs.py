@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops.kernels.common.arithmetic import all_finite
+from tritonops.kernels.common.arithmetic import all_finite, cdiv
 
 ENTRIES = tl.constexpr(16)  # of a piece, summed at once
 
@@ -34,8 +34,8 @@ def sorted_runs(keys: Tensor, key_count: int, factors: Tensor, channels: int, cr
     keys, order = keys.sort(stable=True)
     every_key = torch.arange(key_count + 1, dtype=keys.dtype, device=keys.device)
     bounds = torch.searchsorted(keys, every_key, out_int32=samples < 2**30)
-    slots = samples // crowd
-    return Runs(keys, order, bounds, factors, factors.new_empty(slots + 1, corners, channels)), slots
+    slots = cdiv(samples, crowd)
+    return Runs(keys, order, bounds, factors, factors.new_empty(slots, corners, channels)), slots if samples >= crowd else 0
 
 
 @triton.jit
@@ -48,8 +48,8 @@ def direct_length(begin, end, crowd) -> tl.tensor:
 def pieces_of(begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The number of a run's pieces, and their span. That grows with the run, so that neither step of the sum is long."""
     beyond = end - begin - CROWD
-    shift = tl.where(beyond < 64 * CROWD, 2, tl.where(beyond < 1024 * CROWD, 3, 4))
-    return tl.where(beyond >= 0, (beyond // CROWD >> shift) + 1, 0), CROWD << shift
+    shift = tl.where(beyond < 2048, 8 if CROWD > 128 else 7, tl.where(beyond < 8192, 8, 10))  # CROWD is at most 256
+    return tl.where(beyond >= 0, (beyond >> shift) + 1, 0), 1 << shift
 
 
 @triton.jit

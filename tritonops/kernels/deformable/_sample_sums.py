@@ -14,6 +14,7 @@ from tritonops.kernels.deformable._sample_bins import count_samples, finish_coun
 from tritonops.kernels.deformable._samples import (
     BOXES,
     LOGITS,
+    as_rows,
     bin_of,
     corner_offsets,
     flat_index,
@@ -34,30 +35,31 @@ from tritonops.kernels.deformable._samples import (
 
 @kernel(aligned=["value"], unit=["value.channel_stride"])
 def sum_samples_kernel(
-    out, value, geometry, places, weights, references, scale: tl.float64, sizes,
+    out, value, geometry, places, weights, references, scale: tl.float64,
     FORM: tl.constexpr, SOFTMAX: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr,
     HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, WIDE: tl.constexpr, LONG: tl.constexpr,
 ) -> None:  # fmt: skip
     """Writes a block of `out`. If its sums are `LONG`, they are compensated."""
-    owner = own_rows(sizes.queries, sizes.heads, QUERIES)
-    maps, real = head_of(value, owner[0], owner[1]), owner[2] < sizes.queries
-    softmax = softmax_parts(weights, owner, sizes, DTYPE) if SOFTMAX else ()
-    out += list_index(owner, sizes) * HEAD_SIZE
+    owner = own_rows(tl.program_id(0), geometry.queries, geometry.heads, QUERIES)
+    value = as_rows(value, geometry.cells, geometry.heads, HEAD_SIZE)
+    maps, real = head_of(value, owner[0], owner[1]), owner[2] < geometry.queries
+    softmax = softmax_parts(weights, owner, geometry, DTYPE) if SOFTMAX else ()
+    out += list_index(owner, geometry) * HEAD_SIZE
 
     for first_channel in range(0, HEAD_SIZE, CHANNELS):
         channel = first_channel + tl.arange(0, CHANNELS)
         total = tl.zeros((QUERIES, CHANNELS), DTYPE)
         lost, level = total, tl.full((), 0, tl.int32)
-        while level < sizes.levels:
-            start, height, width, fits = load_level(geometry, level, sizes.cells, FORM)
+        while level < geometry.levels:
+            start, height, width, fits = load_level(geometry, level, FORM)
             first_point = 0
-            while first_point < sizes.points:
+            while first_point < geometry.points:
                 point = first_point + tl.arange(0, POINTS)
-                live = real[:, None] & (point < sizes.points)[None, :]
-                x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
-                weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
+                live = real[:, None] & (point < geometry.points)[None, :]
+                x, y = load_places(places, owner, level, point, live, geometry, DTYPE)
+                weight = load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE)
                 rows, columns, finite, _x_unit, _y_unit = locate(
-                    x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM
+                    x, y, geometry, references, scale, owner, level, point, live, height, width, FORM
                 )
                 weight = tl.where(finite, weight, tl.where(geometry.strict != 0, 0.0, float("nan")))
                 weight = tl.where(fits, weight, float("nan"))
@@ -80,7 +82,7 @@ def sum_samples_kernel(
 @kernel(aligned=["grad", "value"], unit=["grad.channel_stride", "value.channel_stride"])
 def sample_slopes_kernel(
     ledgers, place_grad, weight_grad, reference_grad, spare, grad,
-    value, geometry, places, weights, references, scale: tl.float64, sizes,
+    value, geometry, places, weights, references, scale: tl.float64,
     FORM: tl.constexpr, SOFTMAX: tl.constexpr, DTYPE: tl.constexpr, QUERIES: tl.constexpr, POINTS: tl.constexpr,
     HEAD_SIZE: tl.constexpr, CHANNELS: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -88,28 +90,30 @@ def sample_slopes_kernel(
 
     `reference_grad` is [images, queries, heads, levels, FORM]. The gradient of logits needs a `spare` number a sample.
     """
-    owner = own_rows(sizes.queries, sizes.heads, QUERIES)
+    owner = own_rows(tl.program_id(0), geometry.queries, geometry.heads, QUERIES)
     image, head, query = owner
-    maps, real = head_of(value, image, head), query < sizes.queries
+    value = as_rows(value, geometry.cells, geometry.heads, HEAD_SIZE)
+    grad = as_rows(grad, geometry.queries, geometry.heads, HEAD_SIZE)
+    maps, real = head_of(value, image, head), query < geometry.queries
     grad_rows, grad_offset = head_of(grad, image, head), row_offset(grad, query, real, WIDE)
     upstream = read_rows(grad_rows, grad, grad_offset, tl.arange(0, CHANNELS), HEAD_SIZE).to(DTYPE)
-    softmax = softmax_parts(weights, owner, sizes, DTYPE) if SOFTMAX else ()
+    softmax = softmax_parts(weights, owner, geometry, DTYPE) if SOFTMAX else ()
     expected = tl.zeros((QUERIES, POINTS), DTYPE)
     expected_lost, level = expected, tl.full((), 0, tl.int32)
-    while level < sizes.levels:
-        start, height, width, _fits = load_level(geometry, level, sizes.cells, FORM)
+    while level < geometry.levels:
+        start, height, width, _fits = load_level(geometry, level, FORM)
         pulls = (tl.zeros((QUERIES, POINTS), DTYPE),) * 4
         pulls_lost, first_point = pulls, 0
-        while first_point < sizes.points:
+        while first_point < geometry.points:
             point = first_point + tl.arange(0, POINTS)
-            live = real[:, None] & (point < sizes.points)[None, :]
-            x, y = load_places(places, owner, level, point, live, sizes, DTYPE)
+            live = real[:, None] & (point < geometry.points)[None, :]
+            x, y = load_places(places, owner, level, point, live, geometry, DTYPE)
             rows, columns, _finite, x_unit, y_unit = locate(
-                x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM
+                x, y, geometry, references, scale, owner, level, point, live, height, width, FORM
             )
             cell, touches = bin_of(rows, columns, start, width)
             if ledgers is not None:
-                count_samples(ledger_of(ledgers, image, head, sizes), cell, touches)
+                count_samples(ledger_of(ledgers, image, head, geometry), cell, touches)
             if place_grad is not None or weight_grad is not None or reference_grad is not None:
                 offsets = corner_offsets(value, rows, columns, start, width, WIDE)
                 down, right = rows[1], columns[1]
@@ -121,10 +125,10 @@ def sample_slopes_kernel(
                     terms = _slopes(further, maps, value, offsets, down, right, channel, HEAD_SIZE)
                     slopes, lost = _add_each(slopes, lost, terms)
                 # What follows takes the layout of the last load, and in that of the cells several threads repeat it.
-                weight = load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE)
+                weight = load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE)
                 slope = tl.where(touches, slopes[0], 0)
                 x_pull, y_pull = weight * slopes[1], weight * slopes[2]
-                sample = flat_index(owner, level, point, sizes)
+                sample = flat_index(owner, level, point, geometry)
                 if weight_grad is not None:
                     if SOFTMAX:
                         tl.store(spare + sample, slope, live)
@@ -140,7 +144,7 @@ def sample_slopes_kernel(
                     pulls, pulls_lost = _add_each(pulls, pulls_lost, (x_pull, y_pull, x_stretch, y_stretch))
             first_point += POINTS
         if reference_grad is not None:
-            target = reference_grad + (list_index(owner, sizes) * sizes.levels + level) * FORM
+            target = reference_grad + (list_index(owner, geometry) * geometry.levels + level) * FORM
             tl.store(target, tl.sum(pulls[0], 1), real)
             tl.store(target + 1, tl.sum(pulls[1], 1), real)
             if FORM == BOXES:
@@ -149,9 +153,9 @@ def sample_slopes_kernel(
         level += 1
 
     if SOFTMAX and weight_grad is not None:
-        _through_softmax(weight_grad, spare, tl.sum(expected, 1), weights, softmax, owner, sizes)
+        _through_softmax(weight_grad, spare, tl.sum(expected, 1), weights, softmax, owner, geometry)
     if ledgers is not None:
-        finish_counting(ledger_of(ledgers, image, head, sizes), tl.cdiv(sizes.queries, QUERIES), geometry, sizes, FORM)
+        finish_counting(ledger_of(ledgers, image, head, geometry), tl.cdiv(geometry.queries, QUERIES), geometry, FORM)
 
 
 @triton.jit
@@ -213,13 +217,13 @@ def _add_each(totals, losts, terms) -> tuple[tuple[tl.tensor, ...], ...]:
 
 
 @triton.jit
-def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, sizes) -> None:
+def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, geometry) -> None:
     """`slopes` are those of the weights, which this program has stored, and `expected` is their weighted sum."""
     tl.debug_barrier()
     first = 0
-    while first < sizes.levels * sizes.points:
-        index, live = list_block(owner, first, sizes)
-        logit = load_list(logits, owner, first, sizes, -INFINITY).to(expected.dtype)
+    while first < geometry.levels * geometry.points:
+        index, live = list_block(owner, first, geometry)
+        logit = load_list(logits, owner, first, geometry, -INFINITY).to(expected.dtype)
         weight = tl.exp(logit - softmax[0][:, None]) * softmax[1][:, None]
         tl.store(logit_grad + index, weight * (tl.load(slopes + index, live, 0) - expected[:, None]), live)
         first += LOGITS

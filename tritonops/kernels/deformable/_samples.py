@@ -24,7 +24,7 @@ LOGITS = tl.constexpr(16)  # of each query, read at once
 
 
 class Rows(NamedTuple):
-    """[images, cells or queries, heads, channels]."""
+    """[images, cells or queries, heads, channels]. A contiguous tensor comes bare, which is quicker to launch."""
 
     data: Any
     image_stride: Any
@@ -34,7 +34,7 @@ class Rows(NamedTuple):
 
 
 class Strided(NamedTuple):
-    """[images, queries, heads, levels, points], and then (x, y) if it has them. A contiguous tensor comes bare."""
+    """[images, queries, heads, levels, points], and then (x, y) if it has them. Likewise."""
 
     data: Any
     image_stride: Any
@@ -58,14 +58,25 @@ class References(NamedTuple):
 class Levels(NamedTuple):
     """The geometry of attention. Both tensors are contiguous."""
 
+    cells: Any
+    queries: Any
+    heads: Any
+    levels: Any
+    points: Any
+    strict: Any  # 1 if a sample counts only where it is finite and past -1, as in MMCV
     shapes: Any
     starts: Any
-    strict: Any  # 1 if a sample counts only where it is finite and past -1, as in MMCV
 
 
 class Window(NamedTuple):
-    """The geometry of TAPS, which are numbered down the kernel's columns."""
+    """The geometry of TAPS, which are numbered down the kernel's columns. It begins as `Levels` does."""
 
+    cells: Any
+    queries: Any
+    heads: Any
+    levels: Any
+    points: Any
+    strict: Any
     height: Any
     width: Any
     columns: Any  # of the output
@@ -79,23 +90,23 @@ class Window(NamedTuple):
     x_reach: Any
     y_padding: Any
     x_padding: Any
-    strict: Any = 0
-
-
-class Sizes(NamedTuple):
-    cells: Any
-    queries: Any
-    heads: Any
-    levels: Any
-    points: Any
 
 
 @triton.jit
-def own_rows(length, heads, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's image and head, in 64 bits, and its queries or cells. The heads of a block run side by side."""
-    block, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+def own_rows(program, length, heads, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A program's image and head, in 64 bits, and its queries or cells. The heads of a block run side by side."""
+    block, head = program // heads, program % heads
     blocks = tl.cdiv(length, BLOCK)
     return (block // blocks).to(tl.int64), head.to(tl.int64), block % blocks * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def as_rows(rows, length, heads, HEAD_SIZE: tl.constexpr) -> Rows:
+    if isinstance(rows, tl.tensor):
+        width = heads.to(tl.int64) * HEAD_SIZE
+        return Rows(rows, length * width, width, HEAD_SIZE, 1)
+    else:
+        return rows
 
 
 @triton.jit
@@ -107,7 +118,7 @@ def head_of(rows, image, head) -> tl.tensor:
 def row_offset(rows, row, used, WIDE: tl.constexpr) -> tl.tensor:
     """From `head_of` to a row, or negative if it isn't `used`. One number is all that the threads of a row must share."""
     row = tl.where(used, row, 0)  # a choice among the products would hide from Triton 3.9 that they are aligned
-    return (row.to(tl.int64) if WIDE else row) * rows.row_stride + tl.where(used, 0, -1) * 16
+    return row * rows.row_stride.to(tl.int64 if WIDE else tl.int32) + tl.where(used, 0, -1) * 16
 
 
 @triton.jit
@@ -120,7 +131,7 @@ def read_rows(head, rows, offset, channel, HEAD_SIZE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def load_level(geometry, level, cells, FORM: tl.constexpr) -> tuple[tl.tensor, ...]:
+def load_level(geometry, level, FORM: tl.constexpr) -> tuple[tl.tensor, ...]:
     """A level's first cell, height and width, and whether it lies within the cells. If not, it is made empty."""
     if FORM == TAPS:
         return tl.full((), 0, tl.int32), geometry.height, geometry.width, tl.full((), 1, tl.int1)
@@ -130,21 +141,21 @@ def load_level(geometry, level, cells, FORM: tl.constexpr) -> tuple[tl.tensor, .
         start = tl.load(geometry.starts + level).to(tl.int64)
         fits = (height | width | start).to(tl.uint64) < 2**31
         start, height, width = start.to(tl.int32), height.to(tl.int32), width.to(tl.int32)
-        fits &= (tl.maximum(height, width) <= MAX_SIDE) & (height.to(tl.int64) * width <= cells - start)
+        fits &= (tl.maximum(height, width) <= MAX_SIDE) & (height.to(tl.int64) * width <= geometry.cells - start)
         return start, tl.where(fits, height, 0), tl.where(fits, width, 0), fits
 
 
 @triton.jit
-def list_index(owner, sizes) -> tl.tensor:
+def list_index(owner, geometry) -> tl.tensor:
     """Of each of the `owner`'s (image, head, queries) in a contiguous [images, queries, heads]."""
     image, head, query = owner
-    return (image * sizes.queries + query) * sizes.heads + head
+    return (image * geometry.queries + query) * geometry.heads + head
 
 
 @triton.jit
-def flat_index(owner, level, point, sizes) -> tl.tensor:
-    first = list_index(owner, sizes) * (sizes.levels * sizes.points)
-    return first[:, None] + (level * sizes.points + point)[None, :]
+def flat_index(owner, level, point, geometry) -> tl.tensor:
+    first = list_index(owner, geometry) * (geometry.levels * geometry.points)
+    return first[:, None] + (level * geometry.points + point)[None, :]
 
 
 @triton.jit
@@ -156,13 +167,13 @@ def _addresses(samples, owner, level, point) -> tl.tensor:
 
 
 @triton.jit
-def softmax_parts(logits, owner, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def softmax_parts(logits, owner, geometry, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Each query's largest logit, and 1 over the sum of the exponentials of the logits less that."""
     peak = tl.full(owner[2].shape, -INFINITY, DTYPE)
     total = tl.zeros_like(peak)
     lost, first = total, 0
-    while first < sizes.levels * sizes.points:
-        logit = load_list(logits, owner, first, sizes, -INFINITY).to(DTYPE)
+    while first < geometry.levels * geometry.points:
+        logit = load_list(logits, owner, first, geometry, -INFINITY).to(DTYPE)
         higher = tl.maximum(peak, tl.max(logit, 1))
         base = tl.where(higher == -INFINITY, 0, higher)
         shrink = tl.exp(peak - base)
@@ -173,28 +184,28 @@ def softmax_parts(logits, owner, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor,
 
 
 @triton.jit
-def list_block(owner, first, sizes) -> tuple[tl.tensor, ...]:
+def list_block(owner, first, geometry) -> tuple[tl.tensor, ...]:
     """LOGITS of each query's samples, counted through all levels: their flat indices, and which exist."""
     sample = first + tl.arange(0, LOGITS)
-    live = (owner[2] < sizes.queries)[:, None] & (sample < sizes.levels * sizes.points)[None, :]
-    return flat_index(owner, 0, sample, sizes), live
+    live = (owner[2] < geometry.queries)[:, None] & (sample < geometry.levels * geometry.points)[None, :]
+    return flat_index(owner, 0, sample, geometry), live
 
 
 @triton.jit
-def load_list(numbers, owner, first, sizes, other) -> tl.tensor:
-    index, live = list_block(owner, first, sizes)
+def load_list(numbers, owner, first, geometry, other) -> tl.tensor:
+    index, live = list_block(owner, first, geometry)
     if isinstance(numbers, tl.tensor):
         return tl.load(numbers + index, live, other)
     else:
         sample = first + tl.arange(0, LOGITS)
-        return tl.load(_addresses(numbers, owner, sample // sizes.points, sample % sizes.points), live, other)
+        return tl.load(_addresses(numbers, owner, sample // geometry.points, sample % geometry.points), live, other)
 
 
 @triton.jit
-def load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE: tl.constexpr) -> tl.tensor:
+def load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE: tl.constexpr) -> tl.tensor:
     """With `softmax_parts`, the `weights` are logits."""
     if isinstance(weights, tl.tensor):
-        weight = tl.load(weights + flat_index(owner, level, point, sizes), live, 0).to(DTYPE)
+        weight = tl.load(weights + flat_index(owner, level, point, geometry), live, 0).to(DTYPE)
     else:
         weight = tl.load(_addresses(weights, owner, level, point), live, 0).to(DTYPE)
     if len(softmax) > 0:
@@ -203,9 +214,9 @@ def load_weights(weights, softmax, owner, level, point, live, sizes, DTYPE: tl.c
 
 
 @triton.jit
-def load_places(places, owner, level, point, live, sizes, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def load_places(places, owner, level, point, live, geometry, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     if isinstance(places, tl.tensor):
-        source = places + 2 * flat_index(owner, level, point, sizes)[:, :, None] + tl.arange(0, 2)
+        source = places + 2 * flat_index(owner, level, point, geometry)[:, :, None] + tl.arange(0, 2)
     else:
         source = _addresses(places, owner, level, point)[:, :, None] + tl.arange(0, 2).to(tl.int64) * places.axis_stride
     return tl.split(tl.load(source, live[:, :, None], 0).to(DTYPE))
@@ -213,7 +224,7 @@ def load_places(places, owner, level, point, live, sizes, DTYPE: tl.constexpr) -
 
 @triton.jit
 def locate(
-    x, y, geometry, references, scale, owner, level, point, live, height, width, sizes, FORM: tl.constexpr
+    x, y, geometry, references, scale, owner, level, point, live, height, width, FORM: tl.constexpr
 ) -> tuple[Any, ...]:
     """The `_axis` down and across, whether the sample is finite, and how many cells a unit of `x` and of `y` is."""
     image, _head, query = owner
@@ -234,7 +245,7 @@ def locate(
     else:
         source = references.data + (image * references.image_stride + level.to(tl.int64) * references.level_stride)
         source += query.to(tl.int64) * references.query_stride
-        step, real = references.axis_stride.to(tl.int64), query < sizes.queries
+        step, real = references.axis_stride.to(tl.int64), query < geometry.queries
         x_from = tl.load(source, real, 0).to(x.dtype)[:, None]
         y_from = tl.load(source + step, real, 0).to(x.dtype)[:, None]
         finite &= all_finite((x_from, y_from))

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from tritonops.kernels.deformable._samples import Levels, Rows, Sizes
+from tritonops.kernels.deformable._samples import Levels
 from tritonops.kernels.deformable._sampling import Sampling, sample_gradients, sum_samples
 from tritonops.kernels.deformable.outputs import empty_attention_output, empty_gradients
 
@@ -25,8 +25,7 @@ def ms_deform_attn_backward(
     if not (value.numel() and weights.numel()):
         return tuple(gradient.zero_() for gradient in empty_gradients((value, locations, weights), wanted))
     sampling = _sampling(value, shapes, starts, None, locations, weights, strict)
-    gradients = sample_gradients(_by_head(grad, sampling.channels), sampling, wanted[0], False, wanted[1], wanted[2])
-    return gradients[0], gradients[2], gradients[3]
+    return sample_gradients(grad, sampling, *wanted)[:3]
 
 
 strict_ms_deform_attn = partial(ms_deform_attn, strict=True)
@@ -49,7 +48,9 @@ def ms_deform_attn_from_offsets_backward(
             gradient.zero_() for gradient in empty_gradients((value, reference_points, offsets, logits), wanted)
         )
     sampling = _sampling(value, spatial_shapes, level_start_index, reference_points, offsets, logits, strict)
-    return sample_gradients(_by_head(grad, sampling.channels), sampling, *wanted)
+    value_grad, *others, reference_grad = sample_gradients(grad, sampling, wanted[0], wanted[2], wanted[3], wanted[1])
+    reference_grad = reference_points.new_empty(0) if reference_grad is None else reference_grad.to(reference_points.dtype)
+    return value_grad, reference_grad, *others
 
 
 def _attend(
@@ -69,13 +70,5 @@ def _sampling(
 ) -> Sampling:  # fmt: skip
     images, cells, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
-    return Sampling(
-        Rows(value, *value.stride()), images, channels, Sizes(cells, queries, heads, levels, points),
-        Levels(shapes.contiguous(), starts.contiguous(), int(strict)),
-        places, weights, references is not None, references, 0.5 / points,
-    )  # fmt: skip
-
-
-def _by_head(grad: Tensor, channels: int) -> Rows:
-    image_stride, query_stride, channel_stride = grad.stride()
-    return Rows(grad, image_stride, query_stride, channels * channel_stride, channel_stride)
+    geometry = Levels(cells, queries, heads, levels, points, int(strict), shapes.contiguous(), starts.contiguous())
+    return Sampling(geometry, images, channels, value, places, weights, references is not None, references, 0.5 / points)
