@@ -113,7 +113,7 @@ def _runs_around(
         inside = (cell >= start) & (beyond > 0)
         within, width = tl.where(inside, cell - start, within), tl.where(inside, level_width, width)
         left = tl.where(inside, beyond, left)
-        level += 1
+        level = tl.where(tl.min(width) > 0, end_level, level + 1)
     in_band = within % tl.maximum(BAND * width, 1)
     whole_band = in_bands & (in_band + left >= BAND * width)
     step = tl.where(whole_band, (in_band & (BAND - 1)) * width + in_band // BAND - in_band, 0)
@@ -202,7 +202,7 @@ def _sum_pieces(
         sums = _sum_piece(records, begin, end, level_bits, rows, grad, channel, HEAD_SIZE, WIDE, ENTRIES, False)
         whole = tl.sum(sums[0] + sums[1] + sums[2] + sums[3])
         if whole != whole:
-            sums = _sum_piece(records, begin, end, level_bits, rows, grad, channel, HEAD_SIZE, WIDE, ENTRIES, True)
+            sums = _sum_piece(records, begin, end, level_bits, rows, grad, channel, HEAD_SIZE, WIDE, SIDE_BY_SIDE, True)
         tl.debug_barrier()
         for corner in tl.static_range(4):
             tl.store(records + 4 * begin.to(tl.int64) + corner * HEAD_SIZE + channel, sums[corner], channel < HEAD_SIZE)
