@@ -100,7 +100,7 @@ def place_samples_kernel(
     owner = own_rows(tl.program_id(0), geometry.queries, geometry.heads, QUERIES)
     image, head, query = owner
     ledger, first_place = ledger_of(ledgers, image, head, geometry), (image * geometry.heads + head) * samples_of_a_head(geometry)
-    softmax = softmax_parts(weights, owner, geometry, DTYPE) if SOFTMAX else ()
+    softmax = softmax_parts(weights, owner, geometry, SOFTMAX, DTYPE) if SOFTMAX else ()
     level = tl.full((), 0, tl.int32)
     while level < geometry.levels:
         start, height, width, _fits = load_level(geometry, level, FORM)

@@ -7,7 +7,7 @@ thread. The head size is a `constexpr`, unlike other sizes: a model fixes it, an
 import triton
 import triton.language as tl
 
-from tritonops.kernels.common.arithmetic import INFINITY, rounded
+from tritonops.kernels.common.arithmetic import rounded
 from tritonops.kernels.common.exact import add_compensated
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.deformable._sample_bins import count_samples, finish_counting, ledger_of
@@ -19,10 +19,9 @@ from tritonops.kernels.deformable._samples import (
     corner_offsets,
     flat_index,
     head_of,
-    list_block,
     list_index,
     load_level,
-    load_list,
+    load_logits,
     load_places,
     load_weights,
     locate,
@@ -43,7 +42,7 @@ def sum_samples_kernel(
     owner = own_rows(tl.program_id(0), geometry.queries, geometry.heads, QUERIES)
     value = as_rows(value, geometry.cells, geometry.heads, HEAD_SIZE)
     maps, real = head_of(value, owner[0], owner[1]), owner[2] < geometry.queries
-    softmax = softmax_parts(weights, owner, geometry, DTYPE) if SOFTMAX else ()
+    softmax = softmax_parts(weights, owner, geometry, SOFTMAX, DTYPE) if SOFTMAX else ()
     out += list_index(owner, geometry) * HEAD_SIZE
 
     for first_channel in range(0, HEAD_SIZE, CHANNELS):
@@ -97,7 +96,7 @@ def sample_slopes_kernel(
     maps, real = head_of(value, image, head), query < geometry.queries
     grad_rows, grad_offset = head_of(grad, image, head), row_offset(grad, query, real, WIDE)
     upstream = read_rows(grad_rows, grad, grad_offset, tl.arange(0, CHANNELS), HEAD_SIZE).to(DTYPE)
-    softmax = softmax_parts(weights, owner, geometry, DTYPE) if SOFTMAX else ()
+    softmax = softmax_parts(weights, owner, geometry, SOFTMAX, DTYPE) if SOFTMAX else ()
     expected = tl.zeros((QUERIES, POINTS), DTYPE)
     expected_lost, level = expected, tl.full((), 0, tl.int32)
     while level < geometry.levels:
@@ -153,7 +152,7 @@ def sample_slopes_kernel(
         level += 1
 
     if SOFTMAX and weight_grad is not None:
-        _through_softmax(weight_grad, spare, tl.sum(expected, 1), weights, softmax, owner, geometry)
+        _through_softmax(weight_grad, spare, tl.sum(expected, 1), weights, softmax, owner, geometry, SOFTMAX)
     if ledgers is not None:
         finish_counting(ledger_of(ledgers, image, head, geometry), tl.cdiv(geometry.queries, QUERIES), geometry, FORM)
 
@@ -217,13 +216,12 @@ def _add_each(totals, losts, terms) -> tuple[tuple[tl.tensor, ...], ...]:
 
 
 @triton.jit
-def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, geometry) -> None:
+def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, geometry, SOFTMAX: tl.constexpr) -> None:
     """`slopes` are those of the weights, which this program has stored, and `expected` is their weighted sum."""
     tl.debug_barrier()
     first = 0
     while first < geometry.levels * geometry.points:
-        index, live = list_block(owner, first, geometry)
-        logit = load_list(logits, owner, first, geometry, -INFINITY).to(expected.dtype)
-        weight = tl.exp(logit - softmax[0][:, None]) * softmax[1][:, None]
+        logit, index, live = load_logits(logits, owner, first, geometry, SOFTMAX)
+        weight = tl.exp(logit.to(expected.dtype) - softmax[0][:, None]) * softmax[1][:, None]
         tl.store(logit_grad + index, weight * (tl.load(slopes + index, live, 0) - expected[:, None]), live)
         first += LOGITS

@@ -167,13 +167,13 @@ def _addresses(samples, owner, level, point) -> tl.tensor:
 
 
 @triton.jit
-def softmax_parts(logits, owner, geometry, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
+def softmax_parts(logits, owner, geometry, SOFTMAX: tl.constexpr, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Each query's largest logit, and 1 over the sum of the exponentials of the logits less that."""
     peak = tl.full(owner[2].shape, -INFINITY, DTYPE)
     total = tl.zeros_like(peak)
     lost, first = total, 0
     while first < geometry.levels * geometry.points:
-        logit = load_list(logits, owner, first, geometry, -INFINITY).to(DTYPE)
+        logit = load_logits(logits, owner, first, geometry, SOFTMAX)[0].to(DTYPE)
         higher = tl.maximum(peak, tl.max(logit, 1))
         base = tl.where(higher == -INFINITY, 0, higher)
         shrink = tl.exp(peak - base)
@@ -184,21 +184,19 @@ def softmax_parts(logits, owner, geometry, DTYPE: tl.constexpr) -> tuple[tl.tens
 
 
 @triton.jit
-def list_block(owner, first, geometry) -> tuple[tl.tensor, ...]:
-    """LOGITS of each query's samples, counted through all levels: their flat indices, and which exist."""
-    sample = first + tl.arange(0, LOGITS)
-    live = (owner[2] < geometry.queries)[:, None] & (sample < geometry.levels * geometry.points)[None, :]
-    return flat_index(owner, 0, sample, geometry), live
+def load_logits(logits, owner, first, geometry, SOFTMAX: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A block of each query's, counted through all levels; their flat indices; and which exist.
 
-
-@triton.jit
-def load_list(numbers, owner, first, geometry, other) -> tl.tensor:
-    index, live = list_block(owner, first, geometry)
-    if isinstance(numbers, tl.tensor):
-        return tl.load(numbers + index, live, other)
+    SOFTMAX is 0 without one, and otherwise divides the number of a query's logits. That lets a thread load several.
+    """
+    count, sample = geometry.levels * geometry.points // SOFTMAX * SOFTMAX, first // LOGITS * LOGITS + tl.arange(0, LOGITS)
+    index = (list_index(owner, geometry) * count)[:, None] + sample[None, :]
+    live = (owner[2] < geometry.queries)[:, None] & (sample < count)[None, :]
+    if isinstance(logits, tl.tensor):
+        source = logits + index
     else:
-        sample = first + tl.arange(0, LOGITS)
-        return tl.load(_addresses(numbers, owner, sample // geometry.points, sample % geometry.points), live, other)
+        source = _addresses(logits, owner, sample // geometry.points, sample % geometry.points)
+    return tl.load(source, live, -INFINITY), index, live
 
 
 @triton.jit

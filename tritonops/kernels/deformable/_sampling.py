@@ -119,7 +119,7 @@ def _locating(sampling: Sampling) -> tuple[tuple[int], int, torch.dtype, tuple[A
         places if places.is_contiguous() else _strided(places, sampling, 2),
         weights if weights.is_contiguous() else _strided(weights, sampling),
         None if references is None else References(references, *references.stride()),
-        scale, form, softmax, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
+        scale, form, (1 if geometry.levels * geometry.points % 4 else 4) if softmax else 0, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
     )  # fmt: skip
 
 
