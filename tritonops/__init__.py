@@ -20,6 +20,7 @@ from tritonops.ops.carafe import carafe, carafe_naive
 from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
 from tritonops.ops.deform_roi_pool import deform_roi_pool
+from tritonops.ops.deform_sample import deform_sample
 from tritonops.ops.dense_box import dense_box_loss
 from tritonops.ops.farthest import furthest_point_sample, furthest_point_sample_with_dist
 from tritonops.ops.feature_align import rotated_feature_align
@@ -122,6 +123,7 @@ __all__ = [
     "complete_box_iou_loss",
     "deform_conv2d",
     "deform_roi_pool",
+    "deform_sample",
     "deformable_psroi_pooling",
     "degenerate_boxes",
     "dense_box_loss",

@@ -104,6 +104,16 @@ def test_attention_with_many_points_or_channels(route, points, channels, determi
 
 
 @compiled_only
+def test_attention_from_many_offsets(route):
+    def attend(value, references, offsets, logits):
+        return tritonops.ms_deform_attn_from_offsets(value, [(2, 2)], [0], references, offsets, logits)
+
+    value, logits = torch.tensor([0.1, 0.2, 0.4, 0.9]).view(1, 4, 1, 1), torch.full((1, 1, 1, 1, 40_000), 0.1)
+    logits[..., 0] = 0.7
+    assert_accurate(route, attend, value, torch.full((1, 1, 1, 4), 0.43), torch.full((*logits.shape, 2), 0.3), logits)
+
+
+@compiled_only
 def test_isolevel_that_moves_every_vertex(route):
     volume = torch.tensor([0.1, 0.9]).view(1, 2, 1, 1).repeat(1, 1, 100, 100)
     volume[0, :, 0, 0] = torch.tensor([0, 1.1])

@@ -9,6 +9,8 @@ from torch.export import Dim
 import tritonops
 from tests.support.routes import reference
 from tests.support.table import Calling
+from tritonops._cases.deformable.attention import offset_attention
+from tritonops._cases.deformable.deform_sample import sampled_layer
 from tritonops._cases.inputs import clustered_boxes, distinct_scores, generator, labels
 from tritonops._cases.nms import nms as nms_cases
 from tritonops._core.tensors import tensors_in
@@ -130,6 +132,23 @@ def test_ms_deform_attn():
         return value, shapes, cells.cumsum(0) - cells, locations, normal(images, queries, 2, 2, 3)
 
     check(tritonops.ms_deform_attn, inputs(2, 5, (4, 6), (2, 3)), inputs(3, 11, (9, 7), (5, 4)))
+
+
+@pytest.mark.parametrize("numbers", [2, 4])
+def test_ms_deform_attn_from_offsets(numbers):
+    def inputs(images, queries, *shapes):
+        return tuple(offset_attention(shapes, numbers, images=images, queries=queries, points=3).values())
+
+    check(tritonops.ms_deform_attn_from_offsets, inputs(2, 5, (4, 6), (2, 3)), inputs(3, 11, (9, 7), (5, 4)))
+
+
+def test_deform_sample():
+    window, options = ((3, 5), (1, 2), (1, 2), (2, 1)), {"offset_scale": 1.5, "softmax": True, "remove_center": True}
+
+    def inputs(*shape):
+        return tuple(sampled_layer((*shape, 6), 2, *window, **options).values())[:3]
+
+    check(lambda *tensors: tritonops.deform_sample(*tensors, *window, **options), inputs(2, 6, 7), inputs(3, 9, 12))
 
 
 def test_mmcvs_deformable_operators_skip_what_isnt_finite():

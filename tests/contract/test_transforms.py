@@ -180,6 +180,7 @@ ROWS = {
     "points_in_polygons": ["points"],
     "roi": ["boxes", "rois", "trans"],
     "deform_conv2d": ["input", "offset", "mask"],
+    "deform_sample": ["input", "offset", "weight"],
     "ms_deform_attn_from_offsets": ["value", "reference_points", "offsets", "logits"],
     "ms_deform_attn": ["value", "sampling_locations", "attention_weights"],
     "rpn_proposals": ["objectness", "deltas", "image_sizes"],

@@ -8,32 +8,29 @@ import pytest
 import torch
 
 import tritonops
-from tests.support.gradients import with_gradient
+from tests.support.gradients import with_gradient, with_gradients
 from tests.support.routes import compiled_only, large_memory, reference
 from tritonops import ms_deform_attn
 from tritonops._cases.deformable.attention import ENTRIES, attention, with_grid_sample
 from tritonops._cases.evaluation import evaluate, seeded_upstream
 from tritonops._cases.inputs import generator
+from tritonops._core.tensors import tensors_in
 from tritonops.compat.mmcv import MultiScaleDeformableAttnFunction
 from tritonops.diagnostics.agreement import assert_same
 from tritonops.diagnostics.determinism import deterministic_algorithms
-from tritonops.kernels.common.tuning import overridden
+from tritonops.diagnostics.launches import recorded_launches
 from tritonops.ops.attention import _ms_deform_attn as unchecked
+from tritonops.ops.attention import _ms_deform_attn_backward
 
+both_passes = partial(with_gradients, function=ms_deform_attn, wrt=(0, 3, 4))
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
 RAMP = torch.arange(8.0).view(1, 8, 1, 1)  # as a 2 x 4 map, 4y + x
 
 
-@pytest.fixture(params=[False, True], ids=["atomics", "deterministic"])
+@pytest.fixture(params=[False, True], ids=["tickets", "sorted"])
 def either_mode(request):
     with deterministic_algorithms(request.param):
         yield
-
-
-def both_passes(*args, function=ms_deform_attn, wrt=(0, 3, 4), upstream=seeded_upstream):
-    args = [arg.detach().requires_grad_() if place in wrt else arg for place, arg in enumerate(args)]
-    out = function(*args)
-    return out.detach(), *torch.autograd.grad(out, [args[place] for place in wrt], upstream(out))
 
 
 def peer(value, shapes, starts, locations, weights):
@@ -85,8 +82,9 @@ def test_a_row_does_not_run_into_the_next(route):
 
 SIZES = [
     ([(2, 3), (2, 2), (1, 1)], {"points": 4}),
-    *(([(2, 2)], {"queries": queries, "points": 4, "heads": 1}) for queries in (1, 8, 9)),
+    *(([(2, 2)], {"queries": queries, "points": 4, "heads": 1}) for queries in (1, 32, 33)),
     *(([(1, cells)], {"queries": 33, "points": 1, "heads": 1}) for cells in (1, 5)),
+    *(([shape], {"queries": 8, "points": 4, "heads": 1}) for shape in ((4, 8), (9, 5))),  # whole bands, and a rest
     *(([(3, 1)], {"channels": size, "points": points, "heads": 1}) for size, points in ((1, 5), (32, 3), (33, 2))),
 ]
 LARGER_SIZES = [
@@ -219,31 +217,90 @@ def test_crowded_gradient_repeats_in_deterministic_mode(kernel, monkeypatch):
 
 
 @compiled_only
-@pytest.mark.parametrize(("crowd", "deterministic"), [(32, True), (256, True), (32, False)])
-def test_crowds_of_every_size_side_by_side(kernel, crowd, deterministic):
-    """Runs on either side of each length at which the pieces change, on neighbouring cells, and some off the map."""
-    lengths = torch.tensor([40, 33, 32, 31, 257, 256, 1, 1023, 1024, 16385, 2])
-    cell = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(19084, generator=generator())]
-    value, shapes, starts, locations, weights = attention([(1, 8)], images=2, queries=4771, points=4).values()
-    locations[..., 0] = (cell.view(4771, 1, 1, 4) - 1.25) / 8
+@pytest.mark.parametrize(("deterministic", "reverse"), [(True, "0"), (False, "0"), (False, "1")])
+def test_crowds_of_every_size_side_by_side(kernel, monkeypatch, deterministic, reverse):
+    """Runs on either side of each length at which the pieces change, on neighbouring cells, and some off the map.
+
+    In reverse, the cells' programs come first, and must sum the pieces themselves.
+    """
+    lengths = torch.tensor([40, 33, 32, 31, 159, 160, 1, 2079, 2080, 8223, 8224, 2])
+    cell = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(21064, generator=generator())]
+    value, shapes, starts, locations, weights = attention([(2, 10)], images=2, queries=5266, points=4).values()
+    locations[..., 0] = (cell.view(5266, 1, 1, 4) - 1.25) / 10
     locations[..., 1] = 0.625
     args = value, shapes, starts, locations, weights
-    with deterministic_algorithms(deterministic), overridden(ms_deform_attn_backward_crowd=crowd):
-        assert_same(kernel(both_passes, *args, wrt=(0,)), expected_of(*args)[:2])
+    monkeypatch.setenv("PTXSIM_REVERSE", reverse)
+    with deterministic_algorithms(deterministic):
+        assert_same(kernel(both_passes, *args), expected_of(*args))
 
 
-@pytest.mark.parametrize("samples", [128, 129, 256, 257])
-def test_every_spare_row_is_added_once(route, samples):
-    """All samples fall between the same four cells, with terms whose sums are exact."""
-    weights = torch.arange(1.0, samples + 1).view(1, samples, 1, 1, 1)
-    args = torch.ones(1, 4, 1, 2), [(2, 2)], [0], torch.full((*weights.shape, 2), 0.5), weights
+@pytest.mark.parametrize(("before", "crowd"), [(0, 31), (0, 32), (8, 32), (1, 159), (31, 160), (5, 257)])
+def test_every_piece_is_added_once(route, before, crowd):
+    """Some samples on a cell's centre, then a crowd between the next four cells, with terms whose sums are exact."""
+    weights = torch.arange(1.0, before + crowd + 1).view(1, -1, 1, 1, 1)
+    locations = torch.tensor([[0.125, 0.25]] * before + [[0.5, 0.5]] * crowd).view(*weights.shape, 2)
+    args = torch.ones(1, 8, 1, 3), [(2, 4)], [0], locations, weights
     gradient = route(both_passes, *args, wrt=(0,), upstream=torch.ones_like)[1]
-    exactly(gradient, torch.full((1, 4, 1, 2), samples * (samples + 1) / 8))
+    first, share = weights[0, :before].sum().item(), weights[0, before:].sum().item() / 4
+    assert gradient[0, :, 0].T.tolist() == [[first, share, share, 0, 0, share, share, 0]] * 3
+
+
+@compiled_only
+@pytest.mark.parametrize("channels", [32, 33, 256, 257])
+def test_crowds_on_wide_heads(kernel, channels):
+    """A piece's rows must fit where its records were, and the widest heads get no pieces."""
+    args = attention([(2, 2), (1, 1)], queries=150, heads=1, points=4, channels=channels).values()
+    assert_same(kernel(both_passes, *args), expected_of(*args))
+
+
+@pytest.mark.parametrize("samples", [1, 40], ids=["alone", "in_a_crowd"])
+def test_infinite_gradient_reaches_only_cells_with_a_share(route, samples):
+    locations = torch.tensor([0.375, 0.25]).repeat(1, samples, 1, 1, 1, 1)
+    args = RAMP, [(2, 4)], [0], locations, torch.ones(locations.shape[:-1])
+    with np.errstate(invalid="ignore"):  # the interpreter's
+        gradient = route(both_passes, *args, wrt=(0,), upstream=partial(torch.full_like, fill_value=inf))[1]
+    assert gradient.flatten().tolist() == [0, inf, 0, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("queries", [12, pytest.param(3000, marks=compiled_only)])
+@pytest.mark.parametrize(
+    ("shapes", "starts"),
+    [
+        ([(4, 3), (2, 6)], [0, 0]),
+        ([(4, 3), (4, 3)], [2, 0]),
+        ([(4, 3), (4, 3)], [1, 1]),
+        ([(1, 2), (4, 2), (2, 3)], [12, 1, 8]),
+        ([(2, 2), (4, 2)], [10, 1]),
+    ],
+    ids=["other_width", "shifted", "the_same", "one_cell_shared", "gaps"],
+)
+def test_levels_that_overlap_or_leave_gaps(route, shapes, starts, queries):
+    _, host_shapes, end_to_end, *samples = attention(shapes, queries=queries, heads=1, points=4).values()
+    value = torch.randn(1, 14, 1, 3, generator=generator())
+    cells = torch.cat([start + torch.arange(y * x) for start, (y, x) in zip(starts, shapes, strict=True)])
+    expected = both_passes(
+        value.double(), host_shapes, end_to_end, *(tensor.double() for tensor in samples),
+        function=lambda value, *others: peer(value[:, cells], *others),
+    )  # fmt: skip
+    assert_same(route(both_passes, value, shapes, starts, *samples), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_work_memory_is_a_record_for_each_sample_and_a_count_for_each_cell(kernel, dtype):
+    value, *others = attention([(40, 50)], queries=500, points=4, channels=32).values()
+    value, *others = (tensor.to(kernel.device) for tensor in (value.to(dtype), *others))
+    grad = value.new_empty(1, 500, 64)
+    with tritonops.backend("triton"), recorded_launches(run=False) as launches:
+        results = _ms_deform_attn_backward(grad, value, *others, [True] * 3)
+    sizes = {tensor.data_ptr(): tensor.nbytes for launch in launches for tensor in tensors_in(launch.args)}
+    work = sum(sizes.values()) - sum(tensor.nbytes for tensor in (grad, value, *others, *results))
+    assert 16 * 4000 < work < 17 * 4000 + 4 * 4000
+    assert results[0].data_ptr() in sizes
 
 
 def test_work_in_several_pieces(route, monkeypatch):
-    monkeypatch.setattr("tritonops.kernels.deformable.attention.SORTED_SAMPLES", 24)  # two images, then one
-    monkeypatch.setattr("tritonops_reference.deformable.attention.CHUNK_VALUES", 88)  # two queries, then one
+    monkeypatch.setattr("tritonops.kernels.deformable._sampling.SORTED_SAMPLES", 24)  # two images, then one
+    monkeypatch.setattr("tritonops_reference.deformable._sampling.CHUNK_VALUES", 88)  # two queries, then one
     args = attention(images=3, heads=1).values()
     with deterministic_algorithms():
         assert_same(route(both_passes, *args), expected_of(*args))
@@ -279,23 +336,17 @@ def test_strides_that_pass_32_bits(kernel, place, axis):
 
 @compiled_only
 @large_memory
-def test_value_gradient_past_32_bits(kernel, monkeypatch):
-    value, shapes, starts, locations, weights = args = attention([(2, 2)], heads=2, channels=32).values()
-    far = 2**25  # cells of 64 values
-
-    def lazy_zeros(tensor, shape, dtype):
-        """Clears only the cells that are reached, so that on the host the rest costs no memory."""
-        sums = tensor.new_empty(shape, dtype=dtype)
-        sums[:, far:] = 0
-        return sums
+@pytest.mark.exhaustive
+def test_value_gradient_past_32_bits(kernel):
+    value, shapes, starts, locations, weights = attention([(2, 2)], heads=2, channels=512).values()
+    value, far = value[:, :1].half(), 2**21  # cells of 1024 values
 
     def run(value, *others):
-        out, value_grad, *gradients = both_passes(value.expand(1, far + 4, 2, 32), *others)
+        out, value_grad, *gradients = both_passes(value.expand(1, far + 4, 2, 512), *others)
         return out, value_grad[:, far:], *gradients
 
-    value[:] = value[:, :1].clone()
-    monkeypatch.setattr(torch.Tensor, "new_zeros", lazy_zeros)
-    assert_same(kernel(run, value[:, :1], shapes, starts + far, locations, weights), expected_of(*args))
+    expected = reference(both_passes, value.repeat(1, 4, 1, 1), shapes, starts, locations, weights)
+    assert_same(kernel(run, value, shapes, starts + far, locations, weights), expected)
 
 
 @pytest.mark.parametrize("step", [64, torch.tensor(2)], ids=["number", "tensor_that_leaves_a_remainder"])
@@ -343,11 +394,10 @@ def test_thousands_of_samples_on_one_cell_add_up(route):
     assert_same(actual, with_gradient(attend, value.double(), locations.double(), upstream=ones))
 
 
-def test_deterministic_mode_refuses_more_samples_than_torch_sorts(kernel, monkeypatch):
-    monkeypatch.setattr("tritonops.kernels.deformable.attention.MAX_SORTED_SAMPLES", 4)
-    arguments = torch.ones(1, 1, 1, 1), [(1, 1)], [0], torch.ones(1, 1, 1, 1, 4, 2), torch.ones(1, 1, 1, 1, 4)
-    with deterministic_algorithms(), pytest.raises(ValueError, match="attention_weights must have under 4 samples"):
-        kernel(with_gradient, tritonops.ms_deform_attn, *arguments)
+def test_more_samples_than_32_bits_can_place_are_refused():
+    locations = torch.ones(()).expand(1, 2**28 + 1, 1, 1, 4, 2)
+    with pytest.raises(ValueError, match="sampling_locations must have at most 1073741824 samples"):
+        ms_deform_attn(torch.ones(1, 1, 1, 1), [(1, 1)], [0], locations, locations[..., 0])
 
 
 def ragged(counts):
@@ -361,7 +411,7 @@ def ragged(counts):
 
 @pytest.mark.parametrize("counts", [[3, 6, 3], [2, 2, 2], [1, 0, 2]], ids=str)
 def test_points_per_level(route, counts):
-    (entry,) = ENTRIES
+    entry = ENTRIES[0]
     arguments, full, used = ragged(counts)
     expected, (by_value, *by_sample) = reference(evaluate, entry, full)
     assert_same(route(evaluate, entry, arguments), (expected, by_value, *(g[:, :, :, used] for g in by_sample)))

@@ -2,6 +2,7 @@
 
 import torch
 
+from tritonops._cases.evaluation import seeded_upstream
 from tritonops._cases.inputs import generator
 
 
@@ -12,6 +13,13 @@ def with_gradient(function, features, *args, upstream=None):
     if upstream is None:
         upstream = (2 * torch.randint(-8, 8, out.shape, generator=generator()) + 1) / 16
     return out.detach(), *torch.autograd.grad(out, leaf, upstream.to(out))
+
+
+def with_gradients(*args, function, wrt, upstream=seeded_upstream):
+    """The output, and the gradients of the arguments at the places `wrt`."""
+    args = [arg.detach().requires_grad_() if place in wrt else arg for place, arg in enumerate(args)]
+    out = function(*args)
+    return out.detach(), *torch.autograd.grad(out, [args[place] for place in wrt], upstream(out))
 
 
 def second_derivatives(slopes, inputs):

@@ -1,12 +1,13 @@
 """Deformable attention beside the `grid_sample` steps that models fall back on without a compiled extension."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 import tritonops
-from tritonops._cases.deformable.attention import Shapes, attention, with_grid_sample
+from tritonops._cases.deformable.attention import Shapes, attention, locations_and_weights, with_grid_sample
 from tritonops._cases.inputs import generator
 from tritonops._workloads.workload import Race, Workload
 
@@ -41,11 +42,28 @@ def _encoder(height: int, width: int) -> Race:
     return _race(shapes, centres[None], two_cells)
 
 
+def _from_offsets(plain: Callable[[], Race], numbers: int) -> Race:
+    """The same samples, from references of that many `numbers` in the middle of each query's."""
+    value, shapes, starts, locations, weights = plain().args
+    centres = (4096 * locations.mean((2, 4))).round() / 4096
+    references = torch.cat([centres, torch.full_like(centres, 0.25)], 3)[..., :numbers].contiguous()
+    shifts = locations - centres[:, :, None, :, None]
+    offsets = shifts * (shapes.flip(1)[:, None] if numbers == 2 else 8 * weights.shape[4])
+    host_shapes = shapes.tolist()
+
+    def peer(value: Tensor, shapes: Tensor, _starts: Tensor, *others: Tensor) -> Tensor:
+        return with_grid_sample(value, host_shapes, *locations_and_weights(shapes, *others))
+
+    args = [value, shapes, starts, references, offsets, weights.log()]
+    return Race(tritonops.ms_deform_attn_from_offsets, peer, args, judge_in_float64=True)
+
+
 def _decoder(shapes: Shapes, spread: float, extent: float = 1, dtype: torch.dtype = torch.float32) -> Race:
     return _race(shapes, 0.5 + extent * (torch.rand(2, 300, 2, generator=generator()) - 0.5), spread, dtype)
 
 
 _Attention = partial(Workload, "ms_deform_attn", peer="grid_sample", compiled=True, wrt=(0, 3, 4))
+_FromOffsets = partial(Workload, "ms_deform_attn_from_offsets", peer="grid_sample", compiled=True, wrt=(0, 4, 5))
 _rt_detr = partial(_decoder, pyramid(640, 640, 3))
 WORKLOADS = (
     _Attention("Deformable DETR encoder", "every cell of 320 x 512, 4 levels", partial(_encoder, 320, 512)),
@@ -56,4 +74,10 @@ WORKLOADS = (
     _Attention("RT-DETR R50", "2 x 300 queries, 3 levels", partial(_rt_detr, 0.05)),
     _Attention("RT-DETR R50", "2 x 300 queries, crowded on one object", partial(_rt_detr, 0.01, 0.05)),
     _Attention("RT-DETR R50", "2 x 300 queries, float16", partial(_rt_detr, 0.05, dtype=torch.float16)),
+    _FromOffsets(
+        "Deformable DETR encoder",
+        "every cell of 320 x 512, 4 levels",
+        partial(_from_offsets, partial(_encoder, 320, 512), 2),
+    ),
+    _FromOffsets("RT-DETR R50", "2 x 300 boxes, 3 levels", partial(_from_offsets, partial(_rt_detr, 0.05), 4)),
 )

@@ -36,7 +36,9 @@ def ledger_length(cells: int, samples: int) -> int:
 
 @triton.jit
 def ledger_of(ledgers, image, head, geometry) -> tl.tensor:
-    return ledgers + (image * geometry.heads + head) * ((geometry.cells + samples_of_a_head(geometry) // SLOT + 12) // 4 * 4)
+    return ledgers + (image * geometry.heads + head) * (
+        (geometry.cells + samples_of_a_head(geometry) // SLOT + 12) // 4 * 4
+    )
 
 
 @triton.jit
@@ -99,7 +101,10 @@ def place_samples_kernel(
     """
     owner = own_rows(tl.program_id(0), geometry.queries, geometry.heads, QUERIES)
     image, head, query = owner
-    ledger, first_place = ledger_of(ledgers, image, head, geometry), (image * geometry.heads + head) * samples_of_a_head(geometry)
+    ledger, first_place = (
+        ledger_of(ledgers, image, head, geometry),
+        (image * geometry.heads + head) * samples_of_a_head(geometry),
+    )
     softmax = softmax_parts(weights, owner, geometry, SOFTMAX, DTYPE) if SOFTMAX else ()
     level = tl.full((), 0, tl.int32)
     while level < geometry.levels:

@@ -60,14 +60,18 @@ def gather_samples_kernel(
 
     own, above, crowded = (tl.zeros_like(cell),) * 3, (tl.zeros_like(cell),) * 3, tl.full((), 0, tl.int1)
     if has_cells:
-        cell, own, above = _runs_around(ledger, cell, tl.full((), 0, tl.int32), geometry.levels, geometry, FORM, ~tangled)
+        cell, own, above = _runs_around(
+            ledger, cell, tl.full((), 0, tl.int32), geometry.levels, geometry, FORM, ~tangled
+        )
         crowded = tl.max(tl.maximum(_longer(own), _longer(above))) >= crowd
     if PIECE_CHANNELS > 0:
         if crowded | ~(has_cells | tangled):
             job = tl.atomic_add(ledger + CLAIMED, 1, sem="relaxed")
             while job < jobs:
                 channel = tl.arange(0, PIECE_CHANNELS)
-                _sum_pieces(job, ledger, records, level_bits, rows, grad, channel, geometry, HEAD_SIZE, WIDE, ENTRIES, CROWD)
+                _sum_pieces(
+                    job, ledger, records, level_bits, rows, grad, channel, geometry, HEAD_SIZE, WIDE, ENTRIES, CROWD
+                )
                 tl.debug_barrier()  # one thread reports for all
                 tl.atomic_add(ledger + FINISHED, 1, sem="release")
                 job = jobs
@@ -99,9 +103,7 @@ def gather_samples_kernel(
 
 
 @triton.jit
-def _runs_around(
-    ledger, cell, level, end_level, geometry, FORM: tl.constexpr, in_bands
-) -> tuple[Any, ...]:
+def _runs_around(ledger, cell, level, end_level, geometry, FORM: tl.constexpr, in_bands) -> tuple[Any, ...]:
     """The cells, and for each that lies in some levels three bounds: of the runs on its left and at itself, and above.
 
     `in_bands`, a level's cells are counted down the columns of each BAND rows, so that a block shares more samples.
@@ -166,7 +168,9 @@ def _add_short_runs(
 
 
 @triton.jit
-def _add_pieces(total, lost, records, own, above, channel, HEAD_SIZE: tl.constexpr, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
+def _add_pieces(
+    total, lost, records, own, above, channel, HEAD_SIZE: tl.constexpr, CROWD: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """A cell is corner i of its i-th run. A step adds one piece to each cell."""
     begins, ends = (own[1], own[0], above[1], above[0]), (own[2], own[1], above[2], above[1])
     pieces = tl.zeros_like(own[0])
@@ -193,7 +197,9 @@ def _sum_pieces(
 ) -> None:  # fmt: skip
     """`channel` has all the channels, since a piece overwrites what it read."""
     entry = (job * SLOTS + tl.arange(0, SLOTS)) * CROWD
-    bounds = ledger + BOUNDS + tl.load(slot_bins(ledger, geometry) + entry // SLOT, entry < samples_of_a_head(geometry), 0)
+    bounds = (
+        ledger + BOUNDS + tl.load(slot_bins(ledger, geometry) + entry // SLOT, entry < samples_of_a_head(geometry), 0)
+    )
     begins, ends = piece_at(entry, tl.load(bounds), tl.load(bounds + 1), CROWD)
     begins = tl.where(begins < ends, begins, -1)
     begin = tl.max(begins)

@@ -65,7 +65,9 @@ def sum_samples_kernel(
                 offsets = corner_offsets(value, rows, columns, start, width, WIDE)
                 upper, lower, right = (1 - rows[1]) * weight, rows[1] * weight, columns[1]
                 factors = upper * (1 - right), upper * right, lower * (1 - right), lower * right
-                terms = tl.trans(factors[0])[:, :, None] * _read_cells(maps, value, offsets[0], channel, HEAD_SIZE, DTYPE)
+                terms = tl.trans(factors[0])[:, :, None] * _read_cells(
+                    maps, value, offsets[0], channel, HEAD_SIZE, DTYPE
+                )
                 for corner in tl.static_range(1, 4):
                     found = _read_cells(maps, value, offsets[corner], channel, HEAD_SIZE, DTYPE)
                     terms = tl.fma(tl.trans(factors[corner])[:, :, None], found, terms)
@@ -100,14 +102,14 @@ def sample_slopes_kernel(
     expected = tl.zeros((QUERIES, POINTS), DTYPE)
     expected_lost, level = expected, tl.full((), 0, tl.int32)
     while level < geometry.levels:
-        start, height, width, _fits = load_level(geometry, level, FORM)
+        start, height, width, fits = load_level(geometry, level, FORM)
         pulls = (tl.zeros((QUERIES, POINTS), DTYPE),) * 4
         pulls_lost, first_point = pulls, 0
         while first_point < geometry.points:
             point = first_point + tl.arange(0, POINTS)
             live = real[:, None] & (point < geometry.points)[None, :]
             x, y = load_places(places, owner, level, point, live, geometry, DTYPE)
-            rows, columns, _finite, x_unit, y_unit = locate(
+            rows, columns, finite, x_unit, y_unit = locate(
                 x, y, geometry, references, scale, owner, level, point, live, height, width, FORM
             )
             cell, touches = bin_of(rows, columns, start, width)
@@ -125,8 +127,8 @@ def sample_slopes_kernel(
                     slopes, lost = _add_each(slopes, lost, terms)
                 # What follows takes the layout of the last load, and in that of the cells several threads repeat it.
                 weight = load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE)
-                slope = tl.where(touches, slopes[0], 0)
-                x_pull, y_pull = weight * slopes[1], weight * slopes[2]
+                slope, valid = tl.where(touches, slopes[0], 0), finite & fits & live
+                x_pull, y_pull = weight * tl.where(touches, slopes[1], 0), weight * tl.where(touches, slopes[2], 0)
                 sample = flat_index(owner, level, point, geometry)
                 if weight_grad is not None:
                     if SOFTMAX:
@@ -135,11 +137,11 @@ def sample_slopes_kernel(
                     else:
                         tl.store(weight_grad + sample, slope, live)
                 if place_grad is not None:
-                    both = tl.join(tl.where(touches, x_pull * x_unit, 0), tl.where(touches, y_pull * y_unit, 0))
+                    both = tl.join(tl.where(valid, x_pull * x_unit, 0), tl.where(valid, y_pull * y_unit, 0))
                     tl.store(place_grad + 2 * sample[:, :, None] + tl.arange(0, 2), both, live[:, :, None])
                 if reference_grad is not None:
-                    x_pull, y_pull = tl.where(touches, x_pull * width, 0), tl.where(touches, y_pull * height, 0)
-                    x_stretch, y_stretch = tl.where(touches, x_pull * x, 0), tl.where(touches, y_pull * y, 0)
+                    x_pull, y_pull = tl.where(valid, x_pull * width, 0), tl.where(valid, y_pull * height, 0)
+                    x_stretch, y_stretch = tl.where(valid, x_pull * x, 0), tl.where(valid, y_pull * y, 0)
                     pulls, pulls_lost = _add_each(pulls, pulls_lost, (x_pull, y_pull, x_stretch, y_stretch))
             first_point += POINTS
         if reference_grad is not None:
@@ -175,7 +177,10 @@ def _slopes(upstream, maps, value, offsets, down, right, channel, HEAD_SIZE: tl.
     upstream = tl.broadcast_to(upstream[None, :, :], upper_left.shape)
     BITS: tl.constexpr = value.data.dtype.element_ty.primitive_bitwidth
     first, upper = _dots(upper_left, upstream, BITS), _dots(upper_right - upper_left, upstream, BITS)
-    left, twist = _dots(lower_left - upper_left, upstream, BITS), _dots(lower_right - lower_left, upstream, BITS) - upper
+    left, twist = (
+        _dots(lower_left - upper_left, upstream, BITS),
+        _dots(lower_right - lower_left, upstream, BITS) - upper,
+    )
     down, right = tl.trans(down)[:, :, None], tl.trans(right)[:, :, None]
     along_x, along_y = tl.fma(down, twist, upper), tl.fma(right, twist, left)
     read = tl.fma(down, along_y, tl.fma(right, upper, first))
@@ -219,7 +224,7 @@ def _add_each(totals, losts, terms) -> tuple[tuple[tl.tensor, ...], ...]:
 def _through_softmax(logit_grad, slopes, expected, logits, softmax, owner, geometry, SOFTMAX: tl.constexpr) -> None:
     """`slopes` are those of the weights, which this program has stored, and `expected` is their weighted sum."""
     tl.debug_barrier()
-    first = 0
+    first = tl.full((), 0, tl.int32)
     while first < geometry.levels * geometry.points:
         logit, index, live = load_logits(logits, owner, first, geometry, SOFTMAX)
         weight = tl.exp(logit.to(expected.dtype) - softmax[0][:, None]) * softmax[1][:, None]

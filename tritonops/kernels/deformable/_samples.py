@@ -171,7 +171,7 @@ def softmax_parts(logits, owner, geometry, SOFTMAX: tl.constexpr, DTYPE: tl.cons
     """Each query's largest logit, and 1 over the sum of the exponentials of the logits less that."""
     peak = tl.full(owner[2].shape, -INFINITY, DTYPE)
     total = tl.zeros_like(peak)
-    lost, first = total, 0
+    lost, first = total, tl.full((), 0, tl.int32)
     while first < geometry.levels * geometry.points:
         logit = load_logits(logits, owner, first, geometry, SOFTMAX)[0].to(DTYPE)
         higher = tl.maximum(peak, tl.max(logit, 1))
@@ -189,7 +189,10 @@ def load_logits(logits, owner, first, geometry, SOFTMAX: tl.constexpr) -> tuple[
 
     SOFTMAX is 0 without one, and otherwise divides the number of a query's logits. That lets a thread load several.
     """
-    count, sample = geometry.levels * geometry.points // SOFTMAX * SOFTMAX, first // LOGITS * LOGITS + tl.arange(0, LOGITS)
+    count, sample = (
+        geometry.levels * geometry.points // SOFTMAX * SOFTMAX,
+        first // LOGITS * LOGITS + tl.arange(0, LOGITS),
+    )
     index = (list_index(owner, geometry) * count)[:, None] + sample[None, :]
     live = (owner[2] < geometry.queries)[:, None] & (sample < count)[None, :]
     if isinstance(logits, tl.tensor):

@@ -49,7 +49,9 @@ def ms_deform_attn_from_offsets_backward(
         )
     sampling = _sampling(value, spatial_shapes, level_start_index, reference_points, offsets, logits, strict)
     value_grad, *others, reference_grad = sample_gradients(grad, sampling, wanted[0], wanted[2], wanted[3], wanted[1])
-    reference_grad = reference_points.new_empty(0) if reference_grad is None else reference_grad.to(reference_points.dtype)
+    reference_grad = (
+        reference_points.new_empty(0) if reference_grad is None else reference_grad.to(reference_points.dtype)
+    )
     return value_grad, reference_grad, *others
 
 
@@ -71,4 +73,6 @@ def _sampling(
     images, cells, heads, channels = value.shape
     _, queries, _, levels, points = weights.shape
     geometry = Levels(cells, queries, heads, levels, points, int(strict), shapes.contiguous(), starts.contiguous())
-    return Sampling(geometry, images, channels, value, places, weights, references is not None, references, 0.5 / points)
+    return Sampling(
+        geometry, images, channels, value, places, weights, references is not None, references, 0.5 / points
+    )

@@ -15,6 +15,10 @@ def empty_attention_output(value: Tensor, weights: Tensor) -> Tensor:
     return value.new_empty(images, weights.shape[1], heads * channels)
 
 
+def empty_deform_sample_output(input: Tensor, weight: Tensor) -> Tensor:
+    return input.new_empty(*weight.shape[:3], input.shape[3])
+
+
 def empty_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
     return tuple(map(empty_gradient, tensors, wanted))
 

@@ -6,6 +6,7 @@ A form has its operator's name and parameters. It is made of torch calls and ONN
 from tritonops.ops._onnx.boxes import box_loss, box_overlap, degenerate_boxes
 from tritonops.ops._onnx.deformable import (
     deform_conv2d,
+    deform_sample,
     ms_deform_attn,
     ms_deform_attn_from_offsets,
     strict_deform_conv2d,
@@ -18,6 +19,7 @@ __all__ = [
     "box_loss",
     "box_overlap",
     "deform_conv2d",
+    "deform_sample",
     "degenerate_boxes",
     "ms_deform_attn",
     "ms_deform_attn_from_offsets",

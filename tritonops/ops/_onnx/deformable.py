@@ -86,6 +86,30 @@ def ms_deform_attn_from_offsets(
     return attend(value, spatial_shapes, level_start_index, references[..., :2] + shifts, weights)
 
 
+def deform_sample(
+    input: Tensor, offset: Tensor, weight: Tensor,
+    kernel_size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+    offset_scale: float, softmax: bool, remove_center: bool,
+) -> Tensor:  # fmt: skip
+    """As attention on one level."""
+    dtype, device = compute_dtype(input, offset, weight), input.device
+    taps = [(y, x) for x in range(kernel_size[1]) for y in range(kernel_size[0])]
+    if remove_center:
+        del taps[len(taps) // 2]
+    groups = int(weight.shape[3]) // len(taps)
+    offset, weight = offset.to(dtype).unflatten(3, (groups, 1, -1, 2)), weight.to(dtype).unflatten(3, (groups, 1, -1))
+    places = []
+    for axis, shift in zip((1, 0), offset.unbind(-1), strict=True):
+        reach = dilation[axis] * (kernel_size[axis] - 1) // 2
+        centre = torch.arange(weight.shape[1 + axis], device=device) * stride[axis] + (reach - padding[axis])
+        shift = (shift + shift.new_tensor([tap[axis] * dilation[axis] - reach for tap in taps])) * offset_scale
+        places.append((centre.to(dtype).view(-1, *[1] * (4 - axis)) + 0.5 + shift) / input.shape[1 + axis])
+    shapes = torch.stack([torch.full((1,), side, device=device) for side in input.shape[1:3]], 1)
+    samples = torch.stack(places, -1).flatten(1, 2), (weight.softmax(5) if softmax else weight).flatten(1, 2)
+    out = ms_deform_attn(input.flatten(1, 2).unflatten(2, (groups, -1)), shapes, shapes.new_zeros(1), *samples)
+    return out.unflatten(1, weight.shape[1:3])
+
+
 def _finite_or_far(places: Tensor) -> Tensor:
     return places.to(compute_dtype(places)).where(places.abs() < math.inf, -(2.0**30))
 
