@@ -84,7 +84,7 @@ def cuda_kernels_in_torchvision() -> Iterator[None]:
     operators: dict[str, Any] = {
         name: pooling(getattr(peers, name), True) for name in ("roi_pool", "ps_roi_align", "ps_roi_pool")
     }
-    operators |= {"roi_align": pooling(peers.roi_align, False), "nms": peers.nms}
+    operators |= {"roi_align": pooling(peers.roi_align, False), "nms": peers.nms, "deform_conv2d": peers.deform_conv2d}
     boxes = torchvision.ops.boxes
     with (
         mock.patch.multiple(torch.ops.torchvision, **operators, box_iou_rotated=peers.box_iou_rotated),

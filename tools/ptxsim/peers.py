@@ -33,7 +33,7 @@ def _kernel(name: str) -> Kernel:
     modules, usage = _binary()
     for ptx in modules:
         for entry in entry_names(ptx):
-            if re.search(rf"\d{name}(IfE|E)", entry):
+            if re.search(rf"\d{name}(IfE|IfiE|E)", entry):
                 found = re.findall(rf"{entry}:\s+REG:(\d+) STACK:(\d+)", usage)
                 registers, spilled = map(int, found[0])
                 return Kernel(ptx, entry, f"torchvision.{name}", registers, spilled)
@@ -126,3 +126,46 @@ def ps_roi_align(x: Tensor, rois: Tensor, size: int, scale: float = 1.0, samplin
 
 def ps_roi_pool(x: Tensor, rois: Tensor, size: int, scale: float = 1.0) -> Tensor:
     return _Pool.apply(x, rois, "ps_roi_pool", size, scale)
+
+
+class _DeformConv(torch.autograd.Function):
+    """With one group of weights, and all images at once, as torchvision takes up to 32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any) -> Tensor:
+        y_step, x_step, y_padding, x_padding, y_gap, x_gap, groups, offset_groups, masked = options
+        if groups != 1 or len(x) > 32:
+            raise NotImplementedError("the peer of deform_conv2d takes one group and at most 32 images")
+        x, weight, offset, mask = (tensor.contiguous() for tensor in (x, weight, offset, mask))
+        (images, channels), size = x.shape[:2], offset.shape[2:]
+        window = (*x.shape[2:], *weight.shape[2:], y_padding, x_padding, y_step, x_step, y_gap, x_gap, images)
+        ctx.call = x, weight, offset, mask, bias, window, (offset_groups, *size, masked)
+        out, products = torch.zeros(images, len(weight), *size), torch.zeros(len(weight), images * size.numel())
+        patches = torch.zeros(weight[0].numel(), products.shape[1])
+        _elementwise(
+            "deformable_im2col_kernel", channels * products.shape[1], x, offset, mask, *window, channels, *ctx.call[-1],
+            patches,
+        )  # fmt: skip
+        products.addmm_(weight.flatten(1), patches)
+        return out.copy_(products.view(-1, images, *size).transpose(0, 1)) + bias.view(-1, 1, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, offset, mask, bias, window, rest = ctx.call
+        grad, channels = grad.contiguous(), x.shape[1]
+        x_grad, weight_grad, offset_grad, mask_grad = map(torch.zeros_like, (x, weight, offset, mask))
+        patches = torch.empty(weight[0].numel(), grad[:, 0].numel()).zero_()
+        patches.addmm_(weight.flatten(1).T, grad.transpose(0, 1).flatten(1))
+        _elementwise(
+            "deformable_col2im_coord_kernel", offset.numel(), patches, x, offset, mask, channels, *window,
+            offset.shape[1], *rest, offset_grad, mask_grad,
+        )  # fmt: skip
+        _elementwise("deformable_col2im_kernel", patches.numel(), patches, offset, mask, channels, *window, *rest, x_grad)
+        _elementwise(
+            "deformable_im2col_kernel", channels * patches.shape[1], x, offset, mask, *window, channels, *rest, patches
+        )
+        weight_grad.flatten(1).addmm_(grad.transpose(0, 1).flatten(1), patches.T)
+        return x_grad, weight_grad, offset_grad, mask_grad, torch.ones_like(bias) * grad.sum((0, 2, 3)), *[None] * 9
+
+
+deform_conv2d = _DeformConv.apply  # it stands for `torch.ops.torchvision.deform_conv2d`, and has its arguments

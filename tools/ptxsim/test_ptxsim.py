@@ -260,6 +260,16 @@ def test_torchvision_pooling_agrees_with_its_cpu_version(name) -> None:
     torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (ours, theirs)))
 
 
+def test_torchvision_deform_conv2d_agrees_with_its_cpu_version() -> None:
+    shapes = (2, 4, 7, 9), (3, 4, 3, 2), (2, 24, 4, 11), (2, 12, 4, 11), (3,)
+    tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    options = 2, 1, 1, 2, 1, 2, 1, 2, True
+    ours, theirs = (m.deform_conv2d(*tensors, *options) for m in (peers, torch.ops.torchvision))
+    grad = torch.randn_like(ours)
+    results = ((y, *torch.autograd.grad(y, tensors, grad)) for y in (ours, theirs))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def test_torchvision_rotated_iou_agrees_with_its_cpu_version() -> None:
     a, b = (torch.rand(n, 5) * torch.tensor([40, 40, 30, 30, 360]) + 1 for n in (70, 45))
     expected = torchvision.ops.box_iou(a, b, fmt="cxcywhr")

@@ -31,13 +31,13 @@ SCANNED, LEVELS = tl.constexpr(2048), tl.constexpr(32)  # counts that are added 
 
 
 def ledger_length(cells: int, samples: int) -> int:
-    return (cells + samples // SLOT.value + 12) // 4 * 4
+    return (cells + samples // SLOT.value + 15) // 4 * 4
 
 
 @triton.jit
 def ledger_of(ledgers, image, head, geometry) -> tl.tensor:
     return ledgers + (image * geometry.heads + head) * (
-        (geometry.cells + samples_of_a_head(geometry) // SLOT + 12) // 4 * 4
+        (geometry.cells + samples_of_a_head(geometry) // SLOT + 15) // 4 * 4
     )
 
 
@@ -58,7 +58,7 @@ def finish_counting(ledger, programs, geometry, FORM: tl.constexpr) -> None:
     arrived = tl.atomic_add(ledger + ARRIVED, 1, sem="acq_rel")
     tl.debug_barrier()
     if arrived == programs - 1:
-        counts, length = ledger + (BOUNDS + 1), (geometry.cells + 3) // 4 * 4
+        counts, length = ledger + (BOUNDS + 1), _padded_cells(geometry)
         cell, placed = tl.arange(0, SCANNED), 0
         count = tl.load(counts + cell, cell < length, 0, cache_modifier=".cg")
         first = 0
@@ -135,7 +135,13 @@ def place_samples_kernel(
 
 @triton.jit
 def slot_bins(ledger, geometry) -> tl.tensor:
-    return ledger + (BOUNDS + 1) + geometry.cells
+    return ledger + (BOUNDS + 1) + _padded_cells(geometry)
+
+
+@triton.jit
+def _padded_cells(geometry) -> tl.tensor:
+    """So that the counts are read as vectors."""
+    return (geometry.cells + 3) // 4 * 4
 
 
 @triton.jit
