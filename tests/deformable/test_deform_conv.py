@@ -332,7 +332,7 @@ def test_gradient_of_samples_in_one_place_repeats(kernel, monkeypatch):
 @pytest.mark.parametrize("crowd", [32, 128])
 def test_crowds_of_every_size_side_by_side(kernel, monkeypatch, crowd):
     """Runs on either side of each length at which the pieces change, in neighbouring squares, and some off the map."""
-    lengths = torch.tensor([1, 33, 32, 31, 64, 65, 129, 128, 1023, 1024, 5, 4097, 16385, 1463])
+    lengths = torch.tensor([1, 33, 32, 31, 159, 160, 127, 128, 2079, 2080, 5, 8223, 8224, 3198])
     square = torch.arange(len(lengths)).repeat_interleave(lengths)[torch.randperm(153 * 160, generator=generator())]
     arguments = convolution((1, 4, 153, 160), 2, (1, 1), groups=2, offset_groups=2)
     y, x = (square // 5 - 0.75).view(153, 160), (square % 5 - 1.625).view(153, 160)

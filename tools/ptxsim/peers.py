@@ -132,7 +132,9 @@ class _DeformConv(torch.autograd.Function):
     """With one group of weights, and all images at once, as torchvision takes up to 32."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *options: Any
+    ) -> Tensor:
         y_step, x_step, y_padding, x_padding, y_gap, x_gap, groups, offset_groups, masked = options
         if groups != 1 or len(x) > 32:
             raise NotImplementedError("the peer of deform_conv2d takes one group and at most 32 images")
@@ -160,7 +162,9 @@ class _DeformConv(torch.autograd.Function):
             "deformable_col2im_coord_kernel", offset.numel(), patches, x, offset, mask, channels, *window,
             offset.shape[1], *rest, offset_grad, mask_grad,
         )  # fmt: skip
-        _elementwise("deformable_col2im_kernel", patches.numel(), patches, offset, mask, channels, *window, *rest, x_grad)
+        _elementwise(
+            "deformable_col2im_kernel", patches.numel(), patches, offset, mask, channels, *window, *rest, x_grad
+        )
         _elementwise(
             "deformable_im2col_kernel", channels * patches.shape[1], x, offset, mask, *window, channels, *rest, patches
         )

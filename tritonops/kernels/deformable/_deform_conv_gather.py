@@ -32,23 +32,22 @@ def deform_pieces_kernel(runs, patch_grad, sizes, CHANNELS: tl.constexpr, CROWD:
 
 @kernel(fusion=True, aligned=["runs", *VECTOR_ACCESS], unit=["sizes.group_channels"])
 def deform_gather_kernel(
-    result, runs, patch_grad, sizes, cells, CELLS: tl.constexpr, CHANNELS: tl.constexpr, CROWD: tl.constexpr
-) -> None:
-    """Adds to a block of cells, in a fixed order."""
+    result, runs, patch_grad, sizes, cells,
+    CHANNELS_LAST: tl.constexpr, ADD: tl.constexpr, CELLS: tl.constexpr, CHANNELS: tl.constexpr, CROWD: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sums a block of one image's `cells` in a fixed order, and writes that to the dense `result` or adds it."""
     height, width = sizes.height, sizes.width
     part, start = list_and_start(cells, CELLS)
+    image, part = part % sizes.images, part // sizes.images
     blocks = tl.cdiv(sizes.offset_channels, CHANNELS)
     offset_group = part // blocks
     lane = (part % blocks).to(tl.int32) * CHANNELS + tl.arange(0, CHANNELS)
     channel, present = offset_group.to(tl.int32) * sizes.offset_channels + lane, lane < sizes.offset_channels
     cell = start + tl.arange(0, CELLS)
     live = cell < cells
-    line, x = cell // width, cell % width
 
     # The two squares above a cell have neighbouring keys, and so have the two below: two ranges of entries in all.
-    above = (
-        runs.bounds + ((offset_group * sizes.images + line // height) * (height + 1) + line % height) * (width + 1) + x
-    )
+    above = runs.bounds + (offset_group * sizes.images + image) * (height + 1) * (width + 1) + cell + cell // width
     above_begin, above_middle, above_end = _two_runs(above, live)
     below_begin, below_middle, below_end = _two_runs(above + width + 1, live)
     above_start = above_middle - direct_length(above_begin, above_middle, CROWD)
@@ -56,8 +55,6 @@ def deform_gather_kernel(
     above_length = above_middle + direct_length(above_middle, above_end, CROWD) - above_start
     length = above_length + below_middle + direct_length(below_middle, below_end, CROWD) - below_start
 
-    target = result + cell.to(tl.int64)[:, None] * sizes.channels + channel[None, :]
-    reached = ((above_begin < above_end) | (below_begin < below_end))[:, None] & present[None, :]
     begins = below_middle, below_begin, above_middle, above_begin
     ends = below_end, below_middle, above_end, above_middle
     total, longest = sum_of_pieces(runs, begins, ends, lane, sizes.offset_channels, CROWD), tl.max(length)
@@ -73,9 +70,17 @@ def deform_gather_kernel(
         grad = tl.load(source, pending[:, None] & present[None, :], other=0)
         total = tl.where(factor != 0, total + factor * grad, total)
         step += 1
-    total += tl.load(target, reached, other=0)
-    tl.debug_barrier()
-    tl.store(target, total, reached)
+    result += image * cells * sizes.channels
+    if CHANNELS_LAST:
+        target = result + cell.to(tl.int64)[:, None] * sizes.channels + channel[None, :]
+    else:
+        target = result + channel.to(tl.int64)[None, :] * cells + cell[:, None]
+    stored = live[:, None] & present[None, :]
+    if ADD:
+        stored &= ((above_begin < above_end) | (below_begin < below_end))[:, None]
+        total += tl.load(target, stored, other=0)
+        tl.debug_barrier()
+    tl.store(target, total, stored)
 
 
 @triton.jit
@@ -83,8 +88,8 @@ def _two_runs(bounds, live) -> tuple[tl.tensor, ...]:
     return tl.load(bounds, live, other=0), tl.load(bounds + 1, live, other=0), tl.load(bounds + 2, live, other=0)
 
 
-def add_gathered(map_grad: Tensor, patch_grad: Tensor, keys: Tensor, factors: Tensor, sizes: Sizes) -> None:
-    """Adds each sample's gradient to the four cells of its square, in the dense [N, H, W, C] `map_grad`."""
+def gather(map_grad: Tensor, patch_grad: Tensor, keys: Tensor, factors: Tensor, sizes: Sizes, add: bool) -> None:
+    """Gives each sample's gradient to the four cells of its square. `map_grad` is dense, in either memory format."""
     settings, offset_groups = tuning(), sizes.channels // sizes.offset_channels
     crowd, block = settings.deform_conv2d_backward_crowd, settings.deform_conv2d_backward_cells
     squares = offset_groups * sizes.images * (sizes.height + 1) * (sizes.width + 1)
@@ -92,6 +97,8 @@ def add_gathered(map_grad: Tensor, patch_grad: Tensor, keys: Tensor, factors: Te
     blocks = cdiv(sizes.offset_channels, GATHER_CHANNELS)
     if slots:
         deform_pieces_kernel.launch((slots * blocks,), runs, patch_grad, sizes, GATHER_CHANNELS, crowd)
-    cells = sizes.images * sizes.height * sizes.width
-    grid = list_grid(offset_groups * blocks, cells, block)
-    deform_gather_kernel.launch(grid, map_grad, runs, patch_grad, sizes, cells, block, GATHER_CHANNELS, crowd)
+    cells = sizes.height * sizes.width
+    deform_gather_kernel.launch(
+        list_grid(offset_groups * blocks * sizes.images, cells, block), map_grad, runs, patch_grad,
+        sizes, cells, not map_grad.is_contiguous(), add, block, GATHER_CHANNELS, crowd,
+    )  # fmt: skip

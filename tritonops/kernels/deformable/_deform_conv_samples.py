@@ -45,7 +45,7 @@ class Sizes(NamedTuple):
 
 
 @kernel(fusion=True, aligned=VECTOR_ACCESS, unit=["sizes.group_channels"])
-def deform_sample_kernel(
+def deform_patches_kernel(
     patches, headroom, again, features, offset, mask, window, sizes, SAMPLES: tl.constexpr, CHANNELS: tl.constexpr
 ) -> None:
     """Reads a block of one offset group's samples, in all of that group's channels.
@@ -105,10 +105,10 @@ def deform_sample_kernel(
 
 @kernel(fusion=True, aligned=VECTOR_ACCESS, unit=["sizes.group_channels"])
 def deform_slope_kernel(
-    patch_grad, slopes, keys, factors, features, offset, mask, window, sizes,
+    patch_grad, offset_grad, mask_grad, keys, factors, features, offset, mask, window, sizes,
     SAMPLES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the gradients of each sample's y, x and mask to `slopes`, [3, offset groups, samples].
+    """Writes the gradients of each sample's offset and mask. Either may be None, as may `keys` and `factors`.
 
     For `deform_gather_kernel` it also notes the `factors` of the sample's four cells, and as its key the square between
     those cells, counted through [offset groups, N, H + 1, W + 1]. A sample that touches no cell gets -1.
@@ -144,17 +144,19 @@ def deform_slope_kernel(
         )
         first += CHANNELS
 
-    index = offset_group * sizes.samples + sample
-    plane = tl.num_programs(0) // tl.cdiv(sizes.samples, SAMPLES) * sizes.samples.to(tl.int64)
     touches = on_map[0] | on_map[1] | on_map[2] | on_map[3]
-    tl.store(slopes + index, scale * tl.where(touches, tl.sum(along_y, 1), 0), live)
-    tl.store(slopes + plane + index, scale * tl.where(touches, tl.sum(along_x, 1), 0), live)
-    tl.store(slopes + 2 * plane + index, tl.where(touches, tl.sum(plain, 1), 0), live)
-
-    square = ((offset_group * sizes.images + place[0]) * (sizes.height + 1) + y + 1) * (sizes.width + 1) + x + 1
-    tl.store(keys + index, tl.where(touches, square, -1), live)
-    for corner in tl.static_range(4):
-        tl.store(factors + 4 * index + corner, shares[corner] * scale, live)
+    if offset_grad is not None:
+        target = _at(offset_grad, place[0], 2 * place[1], place[2], place[3])
+        tl.store(target, scale * tl.where(touches, tl.sum(along_y, 1), 0), live)
+        tl.store(target + offset_grad.channel_stride, scale * tl.where(touches, tl.sum(along_x, 1), 0), live)
+    if mask_grad is not None:
+        tl.store(_at(mask_grad, place[0], place[1], place[2], place[3]), tl.where(touches, tl.sum(plain, 1), 0), live)
+    if keys is not None:
+        index = offset_group * sizes.samples + sample
+        square = ((offset_group * sizes.images + place[0]) * (sizes.height + 1) + y + 1) * (sizes.width + 1) + x + 1
+        tl.store(keys + index, tl.where(touches, square, -1), live)
+        for corner in tl.static_range(4):
+            tl.store(factors + 4 * index + corner, shares[corner] * scale, live)
 
 
 @triton.jit

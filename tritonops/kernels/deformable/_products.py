@@ -11,29 +11,46 @@ DEPTH, HALF_DEPTH = 512, 16384
 
 
 def multiply(first: Tensor, second: Tensor) -> Tensor:
-    """`torch.bmm`, with a long sum cut into blocks that torch then adds as a tree."""
+    """`torch.bmm`, with a long sum cut into blocks that torch then adds as a tree. The result is contiguous."""
     groups, rows, depth = first.shape
-    limit = HALF_DEPTH if first.dtype in HALVES else DEPTH
+    limit, columns = HALF_DEPTH if first.dtype in HALVES else DEPTH, second.shape[2]
     if depth <= limit or first.dtype == torch.float64:
         return _multiply(first, second)
-    fewest = -(-depth // limit)
-    # Blocks that divide the depth save a product for the rest.
-    blocks = next((count for count in range(fewest, 2 * fewest) if depth % count == 0), depth // limit)
-    size = min(depth // blocks, limit)
-    end = blocks * size
-    left = first[:, :, :end].unflatten(2, (blocks, size)).transpose(1, 2).flatten(0, 1)
-    right = second[:, :end].unflatten(1, (blocks, size)).flatten(0, 1)
-    total = _multiply(left, right).view(groups, blocks, rows, second.shape[2]).sum(1)
+    blocks, size = _blocks(depth, limit)
+    left, right = _in_blocks(first, 2, blocks, size), _in_blocks(second, 1, blocks, size)
+    total, end = _multiply(left, right).view(groups, blocks, rows, columns).sum(1), blocks * size
     return total if end == depth else total.add_(_multiply(first[:, :, end:], second[:, end:]))
 
 
+def _blocks(depth: int, limit: int) -> tuple[int, int]:
+    """Their number and size. Blocks that divide the depth save a product for the rest."""
+    fewest = -(-depth // limit)
+    blocks = next((count for count in range(fewest, 2 * fewest) if depth % count == 0), depth // limit)
+    return blocks, min(depth // blocks, limit)
+
+
+def _in_blocks(matrices: Tensor, axis: int, blocks: int, size: int) -> Tensor:
+    """A batch of the first `blocks` slices of each matrix along `axis`."""
+    (groups, rows, columns), strides = matrices.shape, matrices.stride()
+    shape = (blocks, size, columns) if axis == 1 else (blocks, rows, size)
+    steps = size * strides[axis], *strides[1:]
+    if groups == 1:
+        return matrices.as_strided(shape, steps)
+    return matrices.as_strided((groups, *shape), (strides[0], *steps)).flatten(0, 1)
+
+
 def _multiply(first: Tensor, second: Tensor) -> Tensor:
-    """With a float32 result the partial sums are float32 too, whatever torch's flags allow for half results."""
-    if first.dtype not in HALVES:
-        return torch.bmm(first, second)
+    """With a float32 result the partial sums are float32 too, whatever torch's flags allow for half results.
+
+    Autocast leaves a call with `out` alone.
+    """
+    half = first.dtype in HALVES
+    out = first.new_empty(*first.shape[:2], second.shape[2], dtype=torch.float32 if half else first.dtype)
+    if not half:
+        return torch.bmm(first, second, out=out)
     if first.is_cpu:  # it stands for a device, but has no `out_dtype`. The terms are exact, so the sums are the same.
-        return torch.bmm(first.float(), second.float())
-    return torch.bmm(first, second, out_dtype=torch.float32)
+        return torch.bmm(first.float(), second.float(), out=out)
+    return torch.bmm(first, second, out_dtype=torch.float32, out=out)
 
 
 def has_half_products(tensor: Tensor) -> bool:
