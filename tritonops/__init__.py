@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tritonops import _early_run, compat  # noqa: F401
 from tritonops._core.routing import backend
-from tritonops.ops.attention import ms_deform_attn
+from tritonops.ops.attention import ms_deform_attn, ms_deform_attn_from_offsets
 from tritonops.ops.ball_query import ball_query
 from tritonops.ops.boxes import (
     box_area,
@@ -21,6 +21,7 @@ from tritonops.ops.combined_nms import combined_non_max_suppression
 from tritonops.ops.components import connected_components
 from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
 from tritonops.ops.deform_roi_pool import deform_roi_pool
+from tritonops.ops.deform_sample import deform_sample
 from tritonops.ops.dense_box import dense_box_loss
 from tritonops.ops.farthest import furthest_point_sample, furthest_point_sample_with_dist
 from tritonops.ops.feature_align import rotated_feature_align
@@ -129,6 +130,7 @@ __all__ = [
     "decode_rle",
     "deform_conv2d",
     "deform_roi_pool",
+    "deform_sample",
     "deformable_psroi_pooling",
     "degenerate_boxes",
     "dense_box_loss",
@@ -155,6 +157,7 @@ __all__ = [
     "match_boxes",
     "max_iou_assign",
     "ms_deform_attn",
+    "ms_deform_attn_from_offsets",
     "multi_proposal",
     "multiscale_roi_align",
     "nms",

@@ -71,6 +71,45 @@ def strict_ms_deform_attn(
     return ms_deform_attn(value, spatial_shapes, level_start_index, locations, attention_weights)
 
 
+def ms_deform_attn_from_offsets(
+    value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
+    reference_points: Tensor, offsets: Tensor, logits: Tensor, strict: bool,
+) -> Tensor:  # fmt: skip
+    dtype = compute_dtype(value, reference_points, offsets, logits)
+    references = reference_points.to(dtype)[:, :, None, :, None]
+    if references.shape[-1] == 2:
+        shifts = offsets.to(dtype) / spatial_shapes.flip(1).clamp(min=1).to(dtype)[:, None]
+    else:
+        shifts = offsets.to(dtype) * references[..., 2:] / (2 * offsets.shape[4])
+    weights = logits.to(dtype).flatten(3).softmax(3).view_as(logits)
+    attend = strict_ms_deform_attn if strict else ms_deform_attn
+    return attend(value, spatial_shapes, level_start_index, references[..., :2] + shifts, weights)
+
+
+def deform_sample(
+    input: Tensor, offset: Tensor, weight: Tensor,
+    kernel_size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
+    offset_scale: float, softmax: bool, remove_center: bool,
+) -> Tensor:  # fmt: skip
+    """As attention on one level."""
+    dtype, device = compute_dtype(input, offset, weight), input.device
+    taps = [(y, x) for x in range(kernel_size[1]) for y in range(kernel_size[0])]
+    if remove_center:
+        del taps[len(taps) // 2]
+    groups = int(weight.shape[3]) // len(taps)
+    offset, weight = offset.to(dtype).unflatten(3, (groups, 1, -1, 2)), weight.to(dtype).unflatten(3, (groups, 1, -1))
+    places = []
+    for axis, shift in zip((1, 0), offset.unbind(-1), strict=True):
+        reach = dilation[axis] * (kernel_size[axis] - 1) // 2
+        centre = torch.arange(weight.shape[1 + axis], device=device) * stride[axis] + (reach - padding[axis])
+        shift = (shift + shift.new_tensor([tap[axis] * dilation[axis] - reach for tap in taps])) * offset_scale
+        places.append((centre.to(dtype).view(-1, *[1] * (4 - axis)) + 0.5 + shift) / input.shape[1 + axis])
+    shapes = torch.stack([torch.full((1,), side, device=device) for side in input.shape[1:3]], 1)
+    samples = torch.stack(places, -1).flatten(1, 2), (weight.softmax(5) if softmax else weight).flatten(1, 2)
+    out = ms_deform_attn(input.flatten(1, 2).unflatten(2, (groups, -1)), shapes, shapes.new_zeros(1), *samples)
+    return out.unflatten(1, weight.shape[1:3])
+
+
 def _finite_or_far(places: Tensor) -> Tensor:
     return places.to(compute_dtype(places)).where(places.abs() < math.inf, -(2.0**30))
 
