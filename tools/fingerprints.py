@@ -5,13 +5,12 @@ First read each function that it lists, beside the code that replaces it. Then r
 
 import argparse
 import json
-import sys
 from pathlib import Path
 
 import tritonops
 from tritonops.patches._engine.fingerprint import FILE, fingerprint, known_in
 from tritonops.patches._engine.recognition import functions_of
-from tritonops.patches._engine.survey import survey_all
+from tritonops.patches._engine.survey import installed_version, survey_all
 from tritonops.patches._libraries import LIBRARIES, Selection
 
 
@@ -27,7 +26,7 @@ def main() -> None:
         if part.like or part.wraps or part.name not in verdict.places:
             continue
         package = name.partition(".")[0]
-        _add(known["releases"], package, sys.modules[package].__version__.partition("+")[0])
+        _add(known["releases"], package, installed_version(package).partition("+")[0])
         for place, function in functions_of(verdict).items():
             if _add(known["functions"], place.full_name, fingerprint(function)):
                 print(place.full_name)

@@ -79,6 +79,7 @@ from tritonops.ops.task_aligned import task_aligned_assign
 from tritonops.ops.voxelization import voxelization
 from tritonops.patches._engine import Patch
 from tritonops.patches.mmcv import patch_mmcv
+from tritonops.patches.rfdetr import patch_rfdetr
 from tritonops.patches.torchvision import patch_torchvision
 from tritonops.patches.transformers import patch_transformers
 from tritonops.patches.ultralytics import patch_ultralytics
@@ -171,6 +172,7 @@ __all__ = [
     "pack_masks",
     "paste_masks",
     "patch_mmcv",
+    "patch_rfdetr",
     "patch_torchvision",
     "patch_transformers",
     "patch_ultralytics",

@@ -62,7 +62,7 @@ def test_on_windows_it_waits_for_the_script(tmp_path):
 
 @mm_models.installed
 def test_the_command_line():
-    everything = {"mmcv", "torchvision", "transformers", "ultralytics"}
+    everything = {"mmcv", "rfdetr", "torchvision", "transformers", "ultralytics"}
     assert started("run", "a.py", "--patch", "x", "-m", "-h") == (["a.py", "--patch", "x", "-m", "-h"], everything)
     assert started("run", "a.py", "--", "x")[0] == ["a.py", "--", "x"]
     assert started("run", "--patch", "mmcv", "--patch=torchvision", "-m", "a") == (["-m", "a"], {"mmcv", "torchvision"})

@@ -130,8 +130,9 @@ def test_train_val_predict_and_export(name, operators, tmp_path):
     expected_metrics, expected = use(name, best, tmp_path / "images", **options)
     with patched() as ran:
         metrics, detections = use(name, best, tmp_path / "images", **options)
-    assert set(ran) == {"ms_deform_attn" if name == RT_DETR else "yolo_detections"}
-    assert expected_metrics["metrics/recall(B)"] > 0
+    of_masks = {"pack_masks", "unpack_masks", "mask_iou"} if "seg" in name else set()
+    assert set(ran) == {"ms_deform_attn" if name == RT_DETR else "yolo_detections", *of_masks}
+    assert expected_metrics[f"metrics/mAP50({'M' if 'seg' in name else 'B'})"] > 0
     assert metrics == pytest.approx(expected_metrics)
     assert all(map(len, expected))
     torch.testing.assert_close(detections, expected)

@@ -75,6 +75,7 @@ _DETECTORS = (
     "pp_doclayout_v2 pp_doclayout_v3 pp_doclayout_v4 mask2former oneformer"
 )
 _CRITERIA = "loss_for_object_detection loss_deformable_detr loss_rt_detr loss_d_fine loss_lw_detr loss_rf_detr"
+_PROCESSORS = "image_processing_mask2former image_processing_pil_mask2former"
 _OPENMMLAB = "mmengine", "mmdet", "mmrotate", "mmdet3d"
 
 LIBRARIES = {
@@ -88,6 +89,7 @@ LIBRARIES = {
             companions=_OPENMMLAB,
             guided=("mmcv", "mmdet", "mmrotate", "mmrotate.models", "mmdet3d"),
         ),
+        Library("rfdetr", ("attention",), ("rfdetr.models.ops.functions.ms_deform_attn_func",), importers=("rfdetr",)),
         Library(
             "torchvision",
             (
@@ -99,16 +101,20 @@ LIBRARIES = {
         ),
         Library(
             "transformers",
-            ("assigner", "attention", "criterion"),
+            ("assigner", "attention", "criterion", "masks"),
             (
                 *(f"transformers.models.{model}.modeling_{model}" for model in _DETECTORS.split()),
+                *_under("transformers.models.mask2former", _PROCESSORS),
                 *_under("transformers.loss", _CRITERIA),
             ),
         ),
         Library(
             "ultralytics",
-            ("anchors", "assigner", "attention", "box_loss", "criterion", "mask_loss", "nms"),
-            _under("ultralytics", "utils.tal utils.loss utils.nms utils.dist nn.modules.utils models.utils.loss"),
+            ("anchors", "assigner", "attention", "box_loss", "criterion", "mask_iou", "mask_loss", "masks", "nms"),
+            (
+                *_under("ultralytics.utils", "metrics ops tal loss nms dist"),
+                *_under("ultralytics", "nn.modules.utils models.utils.loss"),
+            ),
             importers=("ultralytics",),
             unsupported={
                 "utils.tal.SegTaskAlignedAssigner": "it also measures masks, which task_aligned_assign doesn't",

@@ -1,5 +1,6 @@
 """Whether our result is a library's, but for rounding."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,23 +13,23 @@ TOLERANCE = 1e-4
 SHAKE = 1e-4  # far above float32's rounding, in which some of our decisions are made whatever the inputs' type
 
 
-def agree(ours: Any, theirs: Any, tolerance: float = TOLERANCE) -> bool:
-    """Of nested tensors. Floats may differ by `tolerance` times the largest of their tensor."""
+def agree(ours: Any, theirs: Any, tolerance: float = TOLERANCE, strays: float = 0.0) -> bool:
+    """Floats may differ by `tolerance` times their tensor's largest. Of other elements, a share of `strays` may."""
     if isinstance(theirs, dict):
         return (
             isinstance(ours, dict)
             and list(ours) == list(theirs)
-            and agree([*ours.values()], [*theirs.values()], tolerance)
+            and agree([*ours.values()], [*theirs.values()], tolerance, strays)
         )
     if isinstance(theirs, list | tuple):
         alike = isinstance(ours, list | tuple) and len(ours) == len(theirs)
-        return alike and all(agree(one, other, tolerance) for one, other in zip(ours, theirs, strict=True))
+        return alike and all(agree(one, other, tolerance, strays) for one, other in zip(ours, theirs, strict=True))
     if not (isinstance(ours, Tensor) and isinstance(theirs, Tensor)):
         return type(ours) is type(theirs) and ours == theirs
     if (ours.shape, ours.device) != (theirs.shape, theirs.device):
         return False
     if not (theirs.is_floating_point() and theirs.numel()):
-        return bool((ours == theirs).all())
+        return int((ours != theirs).count_nonzero()) <= math.ceil(strays * theirs.numel())
     ours, theirs = (tensor.detach().to(compute_dtype(ours, theirs)) for tensor in (ours, theirs))
     largest = theirs.abs().nan_to_num_(0, 0).max().item()
     return torch.allclose(ours, theirs, 0, tolerance * largest, equal_nan=True)

@@ -12,8 +12,8 @@ from torch.compiler import is_compiling
 
 from tritonops._core.torch_private import in_forward_mode, in_fx_trace, in_jit_trace, in_torch_func
 from tritonops.patches._engine.guard import Guard, stand_ins
-from tritonops.patches._engine.parts import Function, Part
-from tritonops.patches._engine.trial import Refusal, Trial, checking
+from tritonops.patches._engine.parts import Function, Part, Refusal
+from tritonops.patches._engine.trial import Trial, checking
 
 
 class Tally(NamedTuple):
@@ -26,7 +26,7 @@ class Tally(NamedTuple):
 def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: Tally, trial: Trial | None) -> Function:
     """Runs the part's replacement where that is right. To pickle and TorchScript it's `original`."""
     applies, sole, occasional = part.applies, part.sole, part.occasional
-    refusals = (TypeError, ValueError) if part.retries and not sole else ()
+    refusals = (Refusal, TypeError, ValueError) if part.retries and not sole else ()
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
     served, stepped_aside = _counting(tally.served, part.kind), _counting(tally.stepped_aside, part.kind)
 

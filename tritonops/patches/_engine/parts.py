@@ -13,6 +13,10 @@ Arguments = dict[str, Any]
 Change = Callable[[Tensor], Tensor]
 
 
+class Refusal(Exception):
+    """A replacement raises it to leave a call to the original. The message, if any, is worth a warning."""
+
+
 class Rule(NamedTuple):
     """One way in which releases have done a seam's job. The fields mean what they do in `Part`."""
 
@@ -36,6 +40,7 @@ class Seam:
         determined: from a result, nested tensors that don't depend on a choice among zeros or other padding.
         changing: gives the arguments after a change to each tensor of measured values, as opposed to labels.
         untied: gives arguments without the ties that remain when those values move a little.
+        strays: the share of a mask's pixels that may differ in a user's call, if the original can't run in float64.
     """
 
     probes: Callable[[Any], Iterator[Arguments]]
@@ -44,6 +49,7 @@ class Seam:
     determined: Function = lambda result: result
     changing: Callable[[Arguments, Change], Arguments] = changing_all
     untied: Callable[[Arguments], Arguments] = lambda arguments: arguments
+    strays: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.metadata
 import importlib.util
 from collections.abc import Collection, Iterable
 
@@ -19,7 +20,9 @@ def is_absent(name: str, error: Exception) -> bool:
 
 def installed_version(name: str) -> str:
     """Imports the library."""
-    return getattr(importlib.import_module(name), "__version__", "of unknown version")
+    if version := getattr(importlib.import_module(name), "__version__", None):
+        return version
+    return next((found.version for found in importlib.metadata.distributions(name=name)), "of unknown version")
 
 
 def is_chosen(part: Part, selection: Selection) -> bool:

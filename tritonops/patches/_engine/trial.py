@@ -13,8 +13,8 @@ import torch
 
 from tritonops._core.routing import backend
 from tritonops._core.tensors import tensors_in
-from tritonops.patches._engine.agreement import agree, shaken, tolerance_for
-from tritonops.patches._engine.parts import Arguments, Function, Part, Rule, Seam
+from tritonops.patches._engine.agreement import TOLERANCE, agree, shaken, tolerance_for
+from tritonops.patches._engine.parts import Arguments, Function, Part, Refusal, Rule, Seam
 
 PERIOD = 128  # calls 1, 2, 4 and so on are checked, up to this, and then its multiples
 SHAKES = 2  # so that a new near-tie in a shaken copy is no verdict
@@ -28,10 +28,6 @@ class _Checking(threading.local):
 
 
 checking = _Checking()
-
-
-class Refusal(Exception):
-    """The call is the original's. The message, if any, is worth a warning."""
 
 
 class Trial:
@@ -122,8 +118,8 @@ class Trial:
         self._unchecked = 0
         return theirs, agreed
 
-    def _agree(self, ours: Any, theirs: Any, *tolerance: float) -> bool:
-        return agree(self.seam.determined(ours), self.seam.determined(theirs), *tolerance)
+    def _agree(self, ours: Any, theirs: Any, tolerance: float = TOLERANCE) -> bool:
+        return agree(self.seam.determined(ours), self.seam.determined(theirs), tolerance, self.seam.strays)
 
     def _agree_when_shaken(self, rule: Rule, arguments: Arguments) -> bool:
         """A difference that comes from ties or rounding is gone in float64, once the values have moved a little."""

@@ -7,7 +7,7 @@ from tritonops.compat import mmcv as ours
 from tritonops.patches._engine import Part, Seam, twice_differentiable
 from tritonops.patches._engine.parts import Function
 from tritonops.patches._probes import attention
-from tritonops.patches.mmcv import _habits, _mmdet3d, _mmrotate, _operators, _packages, _probes
+from tritonops.patches.mmcv import _attention, _habits, _mmdet3d, _mmrotate, _operators, _packages, _probes
 from tritonops.patches.mmcv._extension import is_stand_in
 from tritonops.patches.mmcv._tracing import traceable
 
@@ -148,6 +148,13 @@ PARTS = (
         twice_differentiable(_operators.attention),
         seam=Seam(attention),
         takes_original=True,
+    ),
+    Part(
+        "attention",
+        f"{_ATTENTION}.MultiScaleDeformableAttention.forward",
+        _attention.forward,
+        covers=(f"{_ATTENTION}.multi_scale_deformable_attn_pytorch",),
+        applies=_attention.applies,
     ),
     Part(
         None,

@@ -21,7 +21,7 @@ def patch_transformers(*, only: Names = None, skip: Names = None) -> Patch:
     all in RT-DETR and D-FINE.
 
     Args:
-        only: the short names of the parts to replace, among `"assigner"`, `"attention"`, `"criterion"`.
+        only: the short names of the parts to replace, among `"assigner"`, `"attention"`, `"criterion"`, `"masks"`.
         skip: those to leave alone.
     """
     return patch_library("transformers", only, skip)

@@ -12,6 +12,7 @@ from tritonops.patches.transformers import (
     _attention,
     _criteria,
     _distributions,
+    _instances,
     _mask2former,
     _matching,
     _probes,
@@ -117,6 +118,7 @@ _DETR, _DEFORMABLE = "loss.loss_for_object_detection", "loss.loss_deformable_det
 _RT, _D_FINE, _LW, _RF = "loss.loss_rt_detr", "loss.loss_d_fine", "loss.loss_lw_detr", "loss.loss_rf_detr"
 _MASK2FORMER = _modeling("mask2former")
 _MASK_LOSS = f"{_MASK2FORMER}.Mask2FormerLoss"
+_PIXEL_ATTENTION = "Mask2FormerPixelDecoderEncoderMultiscaleDeformableAttention"
 _SOFTMAX_MATCHER, _FOCAL_MATCHER = f"{_DETR}.HungarianMatcher", f"{_DEFORMABLE}.DeformableDetrHungarianMatcher"
 _RT_MATCHER, _MASK_MATCHER = f"{_RT}.RTDetrHungarianMatcher", f"{_MASK2FORMER}.Mask2FormerHungarianMatcher"
 _OVERLAPS = within(_DETR, "generalized_box_iou box_iou box_area")
@@ -228,4 +230,43 @@ MATCHERS = (
     _matcher(_FOCAL_MATCHER, lambda _matcher: {"class_cost": "focal"}),
     _matcher(_RT_MATCHER, _rt_detr_cost),
 )
-PARTS = (*CORES, *MATCHERS, *CRITERIA)
+_DEFORMABLE_DETR = _modeling("deformable_detr")
+ATTENTIONS = (
+    Part(
+        "attention",
+        f"{_DEFORMABLE_DETR}.DeformableDetrMultiscaleDeformableAttention.forward",
+        _attention.of_deformable_detr,
+        covers=(f"{_DEFORMABLE_DETR}.MultiScaleDeformableAttention.forward",),
+        applies=_attention.has_stock_core,
+    ),
+    Part(
+        "attention",
+        f"{_MASK2FORMER}.{_PIXEL_ATTENTION}.forward",
+        _attention.of_mask2former,
+        covers=(
+            f"{_MASK2FORMER}.{_PIXEL_ATTENTION}.with_pos_embed",
+            f"{_MASK2FORMER}.multi_scale_deformable_attention",
+        ),
+        applies=_attention.may_upload_shapes,
+    ),
+)
+_PROCESSORS = {
+    "models.mask2former.image_processing_mask2former": "Mask2FormerImageProcessor",
+    "models.mask2former.image_processing_pil_mask2former": "Mask2FormerImageProcessorPil",
+}
+_INSTANCES = Seam(_probes.instances, determined=_probes.of_instances, changing=_probes.changing_logits)
+_RUNS = Seam(_probes.runs, determined=_probes.of_runs)
+MASKS = tuple(
+    Part("masks", f"{module}.{name}", ours, seam=seam, applies=applies, optional=True)
+    for module, processor in _PROCESSORS.items()
+    for name, ours, seam, applies in (
+        (
+            f"{processor}.post_process_instance_segmentation",
+            _instances.post_process,
+            _INSTANCES,
+            _instances.has_one_form,
+        ),
+        ("convert_segmentation_to_rle", _instances.runs_by_value, _RUNS, _instances.has_pixels),
+    )
+)
+PARTS = (*CORES, *ATTENTIONS, *MASKS, *MATCHERS, *CRITERIA)

@@ -18,7 +18,7 @@ def patch_ultralytics(*, only: Names = None, skip: Names = None) -> Patch:
 
     Args:
         only: the short names of the parts to replace, among `"anchors"`, `"assigner"`, `"attention"`, `"box_loss"`,
-            `"criterion"`, `"mask_loss"`, `"nms"`.
+            `"criterion"`, `"mask_iou"`, `"mask_loss"`, `"masks"`, `"nms"`.
         skip: those to leave alone.
     """
     return patch_library("ultralytics", only, skip)

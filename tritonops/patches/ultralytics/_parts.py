@@ -11,6 +11,7 @@ from tritonops.patches.ultralytics import (
     _assigner,
     _box_loss,
     _detection,
+    _instances,
     _masks,
     _nms,
     _probes,
@@ -46,6 +47,19 @@ def _box_loss_part(kind: str, numbers: int) -> Part:
     )  # fmt: skip
 
 
+def _masks_part(name: str, *earlier: Any) -> Part:
+    rules = tuple(Rule(rule, _instances.has_masks) for rule in earlier)
+    seam = Seam(_probes.prototypes, rules, strays=1e-5)  # its logits are float32 whatever it is given
+    return Part(
+        "masks",
+        f"utils.ops.{name}",
+        getattr(_instances, name),
+        seam=seam,
+        applies=_instances.has_masks,
+        occasional=True,
+    )
+
+
 PARTS = (
     _assigner_part("TaskAlignedAssigner", 4),
     _assigner_part("RotatedTaskAlignedAssigner", 5),
@@ -70,6 +84,15 @@ PARTS = (
         f"{_LOSS}.v8SegmentationLoss.calculate_segmentation_loss",
         _masks.loss,
         covers=within(_LOSS, "v8SegmentationLoss.single_mask_loss crop_mask xyxy2xywh"),
+    ),
+    _masks_part("process_mask"),
+    _masks_part("process_mask_native", partial(_instances.process_mask_native, refines=False)),
+    Part(
+        "mask_iou",
+        "utils.metrics.mask_iou",
+        _instances.mask_iou,
+        seam=Seam(_probes.mask_iou),
+        applies=_instances.are_plain_floats,
     ),
     Part(
         "nms",

@@ -12,6 +12,7 @@ from tritonops.patches._engine.parts import Arguments, Change
 from tritonops.patches._probes import Draw, as_corners, built, floats
 
 SIDE, CLASSES = 64, 3
+_PICTURES = (20, 40), (25, 40), (19, 37), (30, 17), (7, 5)
 
 
 def _anchors() -> tuple[Tensor, Tensor]:
@@ -144,6 +145,27 @@ def changing_prediction(arguments: Arguments, change: Change) -> Arguments:
 def without_time_limit(arguments: Arguments) -> Arguments:
     """A slow batch loses images."""
     return arguments | {"max_time_img": 1e6}
+
+
+def prototypes(_module: Any) -> Iterator[Arguments]:
+    """Pictures that fill the input of 24 x 32, and that leave margins of whole, half and quarter cells."""
+    draw = Draw()
+    for count, shape, upsample in (3, (24, 32), True), (51, (24, 32), False), *((2, size, True) for size in _PICTURES):
+        boxes = draw.boxes(count, side=1.5) * floats([shape[1], shape[0]] * 2) - 4
+        yield {
+            "protos": draw(4, 6, 8, low=-1),
+            "masks_in": draw(count, 4, low=-1),
+            "bboxes": boxes,
+            "shape": shape,
+            "upsample": upsample,
+        }
+
+
+def mask_iou(_module: Any) -> Iterator[Arguments]:
+    draw = Draw()
+    for pixels in 64, 35:
+        first, second = ((draw(count, pixels) < torch.linspace(0, 1, count)[:, None]).float() for count in (4, 5))
+        yield {"mask1": first, "mask2": second, "eps": 1e-7}
 
 
 def attention(module: Any) -> Iterator[Arguments]:

@@ -12,6 +12,7 @@ from tritonops._core.checks import check_values
 from tritonops._core.torch_private import has_hooks, hidden_from_dynamo
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.hungarian import hungarian_match
+from tritonops.patches._attention import by_level
 from tritonops.patches._engine import is_stock
 from tritonops.patches._upload import upload
 
@@ -21,10 +22,7 @@ Pairs = Sequence[tuple[Tensor, Tensor]]
 def attention(
     value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
 ) -> Tensor:
-    locations, weights = sampling_locations, attention_weights
-    if weights.dim() == 4:  # since 8.4.57, levels and points share an axis
-        by_level = len(value_spatial_shapes), -1
-        locations, weights = locations.unflatten(3, by_level), weights.unflatten(3, by_level)
+    locations, weights = by_level(len(value_spatial_shapes), sampling_locations, attention_weights)
     return ms_deform_attn(value, torch.as_tensor(value_spatial_shapes), None, locations, weights)
 
 
