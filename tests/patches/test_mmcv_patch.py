@@ -169,7 +169,10 @@ def test_attention_reaches_us_by_either_branch(as_on_cuda):
         operators_run() as ran,
     ):
         torch.testing.assert_close(layer(query, **others), expected)
-    assert ran == {"strict_ms_deform_attn" if as_on_cuda else "ms_deform_attn": 1}
+        torch.testing.assert_close(type(layer).forward.__wrapped__(layer, query, **others), expected)
+        nowhere = others | {"reference_points": others["reference_points"] * torch.nan}
+        assert layer(query, **nowhere).isfinite().all() == as_on_cuda  # MMCV's compiled operator skips such samples
+    assert ran == {"ms_deform_attn_from_offsets": 2, "strict_ms_deform_attn" if as_on_cuda else "ms_deform_attn": 1}
 
 
 def test_measurements_have_no_gradient_and_the_boxes_type(ops):

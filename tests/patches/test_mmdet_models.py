@@ -13,7 +13,7 @@ PROPOSALS = {"max_iou_assign", "nms"}
 RCNN = PROPOSALS | {"pyramid_roi_align", "roi_align_backward"}
 FOCAL = {"focal_loss", "focal_loss_backward"}
 DEFORMABLE = {"strict_deform_conv2d", "strict_deform_conv2d_backward"}
-DETR = {"ms_deform_attn", "ms_deform_attn_backward", "linear_sum_assignment"}
+DETR = {"ms_deform_attn_from_offsets", "ms_deform_attn_from_offsets_backward", "linear_sum_assignment"}
 ROTATED = {"rotated_overlap", "nms_rotated"}
 OPERATORS = {
     "faster_rcnn": RCNN,
@@ -49,7 +49,7 @@ def check(route, name):
             expected = both_steps(model, name)
     # On CUDA, MMCV's attention takes the branch that has its kernel's rules.
     assert {name.replace("strict_ms", "ms") for name in ran} >= OPERATORS[name]
-    assert not ran_unfused.keys() & {"max_iou_assign", "pyramid_roi_align", "linear_sum_assignment", "ms_deform_attn"}
+    assert not ran_unfused.keys() & {"max_iou_assign", "pyramid_roi_align", "ms_deform_attn", *DETR}
     assert all(loss.isfinite() for loss in losses.values())
     assert len(detections[0]) > 0
     torch.testing.assert_close((losses, detections), (expected[0], expected[2]), rtol=1e-4, atol=1e-4)

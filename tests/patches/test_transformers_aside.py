@@ -37,7 +37,7 @@ CORES = [
 def test_every_part_is_known():
     with tritonops.patch_transformers() as patch:
         assert set(patch.skipped.values()) <= {LACKING}
-        assert sum("attention" in name.lower() for name in patch.replaced) == len(CORES) >= 14
+        assert sum("attention" in name.lower() for name in patch.replaced) == len(CORES) + 2 >= 16
 
 
 def call_core(model, name, value, locations, weights):

@@ -132,7 +132,7 @@ def unfused(patch):
 
     with contextlib.ExitStack() as stack:
         for name in patch.replaced:
-            if name.startswith("mmdet.") or name.endswith("_pytorch"):
+            if name.startswith("mmdet.") or name.endswith(("_pytorch", "Attention.forward")):
                 place = locate(name)
                 stack.enter_context(mock.patch.object(*place, place.get().__wrapped__))
         yield

@@ -65,6 +65,7 @@ def _mask2former():
 
 BOXES, MASKS = {"hungarian_match"}, {"linear_sum_assignment"}
 ATTENTION = {"ms_deform_attn", "ms_deform_attn_backward"}
+FUSED = {"ms_deform_attn_from_offsets", "ms_deform_attn_from_offsets_backward"}
 # Each model's configuration, and the operators that a patched step runs.
 MODELS = {
     "DetrForObjectDetection": (_detr, BOXES),
@@ -72,14 +73,14 @@ MODELS = {
     "ConditionalDetrForObjectDetection": (_detr, BOXES),
     "ConditionalDetrForSegmentation": (lambda: _segmenting_detr() | {"auxiliary_loss": False}, BOXES),
     "TableTransformerForObjectDetection": (_detr, BOXES),
-    "DeformableDetrForObjectDetection": (lambda: _detr((2, 3, 4), num_feature_levels=3), BOXES | ATTENTION),
+    "DeformableDetrForObjectDetection": (lambda: _detr((2, 3, 4), num_feature_levels=3), BOXES | FUSED),
     "RTDetrForObjectDetection": (_rt_detr, BOXES | ATTENTION),
     "RTDetrV2ForObjectDetection": (_rt_detr, BOXES | ATTENTION),
     "DFineForObjectDetection": (lambda: _rt_detr(decoder_n_points=[3, 6, 3]), BOXES | ATTENTION),
     "LwDetrForObjectDetection": (_lw_detr, BOXES | ATTENTION),
     "RfDetrForObjectDetection": (_rf_detr, BOXES | ATTENTION),
     "RfDetrForInstanceSegmentation": (_rf_detr, MASKS | ATTENTION | {"box_overlap"}),
-    "Mask2FormerForUniversalSegmentation": (_mask2former, MASKS | ATTENTION),
+    "Mask2FormerForUniversalSegmentation": (_mask2former, MASKS | FUSED),
 }
 
 
