@@ -49,7 +49,7 @@ class Entry:
     compiles: bool = True  # under torch.compile(fullgraph=True)
     gradcheck: Mapping[str, Any] | None = field(default_factory=dict)  # options; None if the gradient isn't the slope
     syncs: int = 0
-    float_atomics: bool = False  # True if it repeats only in torch's deterministic mode, which selects other kernels
+    float_atomics: bool = False  # True if atomics order its sums, so that it repeats only in torch's deterministic mode
 
     @property
     def deterministic_modes(self) -> tuple[bool, ...]:

@@ -31,8 +31,8 @@ def deform_sample(
 ) -> Tensor:
     """A weighted sum of moved taps for each group of channels, as in DCNv3 and DCNv4.
 
-    A tap is read bilinearly at `centre + (tap + offset) * offset_scale`, where `centre` is the middle of a convolution's
-    window, rounded down, and `tap` is counted from there. The `K` taps go down the kernel's first column, then its second.
+    A tap is read bilinearly at `centre + (tap + offset) * offset_scale`, where `centre` is the middle of a
+    convolution's window, rounded down, and `tap` is counted from there. The `K` taps go down each column in turn.
 
     The map is zero beyond its edges. An offset that isn't finite gives NaN for its position and group.
 

@@ -38,7 +38,7 @@ def _at_taps(
     (images, height, width, channels), (rows, columns) = input.shape, weight.shape[1:3]
     size, step, border, gap = (np.array(pair[::-1]) for pair in (kernel_size, stride, padding, dilation))  # as (x, y)
     reach = gap * (size - 1) // 2
-    taps = np.indices(size).reshape(2, -1).T * gap - reach
+    taps = np.indices(kernel_size[::-1]).reshape(2, -1).T * gap - reach
     if remove_center:
         taps = np.delete(taps, len(taps) // 2, 0)
     centres = np.indices((rows, columns)).reshape(2, -1).T[:, ::-1] * step - border + reach + 0.5

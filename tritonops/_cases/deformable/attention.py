@@ -111,7 +111,7 @@ ENTRIES = (
             Sample("ordinary", partial(attention, heads=1, images=2)),
             Sample("several_heads", partial(attention, [(3, 2)], images=2, heads=2)),
             Sample("several_blocks", partial(attention, [(2, 3)], queries=9, heads=1, points=5, channels=33)),
-            Sample("crowded", partial(attention, [(1, 1)], queries=40, heads=2, points=4), own_kernels=True),
+            Sample("crowded", partial(attention, [(1, 1)], queries=40, heads=2, points=4)),
             Sample("centres_and_edges", partial(_with_locations, lambda places: (8 * places).round() / 8)),
             Sample("hostile", partial(_with_locations, spoiled)),
             Sample("overlapping_lists", _overlapping_lists),

@@ -1,6 +1,6 @@
 """Cases for `deform_sample`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ def sampled_layer(
     shape: Sequence[int] = (1, 3, 4, 3), groups: int = 1, kernel_size: Pair = (3, 3),
     stride: Pair = (1, 1), padding: Pair = (1, 1), dilation: Pair = (1, 1), **options: Any,
 ) -> dict[str, Any]:  # fmt: skip
-    """Seeded arguments, in the signature's order. Offsets are odd 32nds: exact in every type, and clear of the kinks."""
+    """Seeded arguments, in the signature's order. Offsets are odd 32nds: exact in any type, and clear of kinks."""
     rng = generator()
     sides = map(output_side, shape[1:3], kernel_size, stride, padding, dilation)
     points = kernel_size[0] * kernel_size[1] - options.get("remove_center", False)
@@ -56,8 +56,8 @@ def taps_with_grid_sample(
     return with_grid_sample(value, [(input.shape[1], input.shape[2])], *samples).unflatten(1, weight.shape[1:3])
 
 
-def _with_offsets(change: Any, **options: Any) -> dict[str, Any]:
-    arguments = sampled_layer(**options)
+def _with_offsets(change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    arguments = sampled_layer()
     return arguments | {"offset": change(arguments["offset"])}
 
 

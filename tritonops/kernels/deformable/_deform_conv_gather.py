@@ -17,10 +17,7 @@ GATHER_CHANNELS = 64
 @kernel(threads=64, fusion=True, aligned=["runs", *VECTOR_ACCESS], unit=["sizes.group_channels"])
 def deform_pieces_kernel(runs, patch_grad, sizes, CHANNELS: tl.constexpr, CROWD: tl.constexpr) -> None:
     slot, first_lane = list_and_start(sizes.offset_channels, CHANNELS)
-    entry = slot.to(runs.bounds.dtype.element_ty) * CROWD
-    key = tl.load(runs.keys + entry)
-    run = tl.load(runs.bounds + key, key >= 0, 0), tl.load(runs.bounds + key + 1, key >= 0, 0)
-    begin, end = piece_at(entry, run[0], run[1], CROWD)
+    key, begin, end = piece_at(runs, slot, CROWD)
     if begin < end:
         squares = sizes.images.to(tl.int64) * (sizes.height + 1) * (sizes.width + 1)
         offset_group, lane = (key // squares).to(tl.int32), first_lane + tl.arange(0, CHANNELS)
@@ -88,7 +85,9 @@ def _two_runs(bounds, live) -> tuple[tl.tensor, ...]:
     return tl.load(bounds, live, other=0), tl.load(bounds + 1, live, other=0), tl.load(bounds + 2, live, other=0)
 
 
-def gather(map_grad: Tensor, patch_grad: Tensor, keys: Tensor, factors: Tensor, sizes: Sizes, add: bool) -> None:
+def gather_map_gradient(
+    map_grad: Tensor, patch_grad: Tensor, keys: Tensor, factors: Tensor, sizes: Sizes, add: bool
+) -> None:
     """Gives each sample's gradient to the four cells of its square. `map_grad` is dense, in either memory format."""
     settings, offset_groups = tuning(), sizes.channels // sizes.offset_channels
     crowd, block = settings.deform_conv2d_backward_crowd, settings.deform_conv2d_backward_cells

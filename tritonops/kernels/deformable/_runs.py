@@ -48,20 +48,30 @@ def direct_length(begin, end, crowd) -> tl.tensor:
 
 @triton.jit
 def pieces_of(begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The number of a run's pieces, and their span. That grows with the run, so that neither step of the sum is long."""
+    """The number of a run's pieces, and their span, which grows with the run so that neither sum is long."""
     beyond = end - begin - CROWD
     shift = tl.where(beyond < 2048, 8 if CROWD > 128 else 7, tl.where(beyond < 8192, 8, 10))  # CROWD is at most 256
     return tl.where(beyond >= 0, (beyond >> shift) + 1, 0), 1 << shift
 
 
 @triton.jit
-def piece_at(entry, begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
+def piece_of_run(entry, begin, end, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The range of the piece of a run whose first multiple of CROWD is `entry`. It is empty if there is none."""
     count, span = pieces_of(begin, end, CROWD)
     first = entry - ((entry - begin) & (span - 1))
     last = begin + (count - 1) * span
     used = (entry >= begin) & (entry - first < CROWD) & (first <= last)
     return first, tl.where(used, tl.where(first == last, end, first + span), first)
+
+
+@triton.jit
+def piece_at(runs, slot, CROWD: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A slot's key, and the range of its piece's entries, which is empty if it has none."""
+    entry = slot.to(runs.bounds.dtype.element_ty) * CROWD
+    key = tl.load(runs.keys + entry)
+    begin, end = tl.load(runs.bounds + key, key >= 0, 0), tl.load(runs.bounds + key + 1, key >= 0, 0)
+    begin, end = piece_of_run(entry, begin, end, CROWD)
+    return key, begin, end
 
 
 @triton.jit

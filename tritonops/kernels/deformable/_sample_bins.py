@@ -1,8 +1,8 @@
 """Sorts the samples into bins, so that the gradient of the map that they read can be gathered.
 
 A sample's bin is the first of its cells. Each head of each image is sorted by itself, by counting. The kernel of the
-slopes counts the samples of each bin, and its last program turns the counts into places. Then each sample takes the next
-place of its bin, and leaves a record there. A bin's records are a run, and only the order within it depends on timing.
+slopes counts the samples of each bin, and its last program turns the counts into places. Then each sample takes the
+next place of its bin, and leaves a record there. A bin's records are a run. Only the order within it depends on timing.
 
 Levels that overlap without being the same are tangled: a bin may then hold samples whose other cells differ.
 """
@@ -36,9 +36,8 @@ def ledger_length(cells: int, samples: int) -> int:
 
 @triton.jit
 def ledger_of(ledgers, image, head, geometry) -> tl.tensor:
-    return ledgers + (image * geometry.heads + head) * (
-        (geometry.cells + samples_of_a_head(geometry) // SLOT + 15) // 4 * 4
-    )
+    length = (geometry.cells + samples_of_a_head(geometry) // SLOT + 15) // 4 * 4  # as in `ledger_length`
+    return ledgers + (image * geometry.heads + head) * length
 
 
 @triton.jit
@@ -95,16 +94,15 @@ def place_samples_kernel(
 ) -> None:  # fmt: skip
     """A record is the bits of `query << level_bits | level`, the weight, and the fractions down and across.
 
-    A fraction is negated if its first cell is off the map, so that the bin's cell is its second.
+    A fraction is negated if its first cell is off the map, so that the bin's cell is its second. A product does that,
+    since Triton's minus would lose the sign of 0.
 
     With `keys`, the records stay in the samples' order, and each gets its bin as a key to be sorted by.
     """
     owner = own_rows(tl.program_id(0), geometry.queries, geometry.heads, QUERIES)
     image, head, query = owner
-    ledger, first_place = (
-        ledger_of(ledgers, image, head, geometry),
-        (image * geometry.heads + head) * samples_of_a_head(geometry),
-    )
+    ledger = ledger_of(ledgers, image, head, geometry)
+    first_place = (image * geometry.heads + head) * samples_of_a_head(geometry)
     softmax = softmax_parts(weights, owner, geometry, SOFTMAX, DTYPE) if SOFTMAX else ()
     level = tl.full((), 0, tl.int32)
     while level < geometry.levels:
@@ -125,7 +123,7 @@ def place_samples_kernel(
                 place = ((query * geometry.levels + level) * geometry.points)[:, None] + point[None, :]
                 tl.store(keys + first_place + place, tl.where(touches, cell, geometry.cells), live)
             name = tl.broadcast_to((query << level_bits | level)[:, None], weight.shape)
-            name = name.to(tl.int64 if tl.float64 == DTYPE else tl.int32).to(DTYPE, bitcast=True)
+            name = name.to(tl.int64 if weight.dtype == tl.float64 else tl.int32).to(DTYPE, bitcast=True)
             down, right = tl.where(rows[2], rows[1], rows[1] * -1), tl.where(columns[2], columns[1], columns[1] * -1)
             record = tl.reshape(tl.join(tl.join(name, down), tl.join(weight, right)), (QUERIES, POINTS, 4))
             tl.store(records + 4 * (first_place + place)[:, :, None] + tl.arange(0, 4), record, touches[:, :, None])

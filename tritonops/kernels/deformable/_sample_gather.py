@@ -1,9 +1,9 @@
-"""The gradient of the map that samples read: each cell adds up the runs of the four bins around it, and is written once.
+"""The gradient of the map that samples read: each cell adds up the runs of the bins around it, and is written once.
 
-A run of CROWD or more samples is first summed in pieces, with a row for each of the bin's four cells. A piece's rows are
-no larger than its records, and take their place. A job is the pieces of a few slots, and the launch's first programs
-claim one each. A program whose cells need pieces claims any jobs that are left before it waits for them all, so it waits
-only on programs that have started.
+A run of CROWD or more samples is first summed in pieces, with a row for each of the bin's four cells. A piece's rows
+are no larger than its records, and take their place. A job is the pieces of a few slots, and the launch's first
+programs claim one each. A program whose cells need pieces claims any jobs that are left before it waits for them all,
+so it waits only on programs that have started.
 
 Tangled levels get no pieces, and a cell reads its runs once for each level.
 """
@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tritonops.kernels.common.exact import add_compensated
 from tritonops.kernels.common.launch import kernel
-from tritonops.kernels.deformable._runs import direct_length, piece_at, pieces_of
+from tritonops.kernels.deformable._runs import direct_length, piece_of_run, pieces_of
 from tritonops.kernels.deformable._sample_bins import (
     BOUNDS,
     CLAIMED,
@@ -50,7 +50,7 @@ def gather_samples_kernel(
     jobs, has_cells = tl.cdiv(samples_of_a_head(geometry), CROWD * SLOTS), program < blocks
     if has_cells:
         image, head, cell = own_rows(program, geometry.cells, geometry.heads, CELLS)
-    else:
+    else:  # only its image and head count
         image, head, cell = own_rows(program - blocks, jobs * CELLS, geometry.heads, CELLS)
     grad = as_rows(grad, geometry.queries, geometry.heads, HEAD_SIZE)
     ledger, rows = ledger_of(ledgers, image, head, geometry), head_of(grad, image, head)
@@ -60,9 +60,8 @@ def gather_samples_kernel(
 
     own, above, crowded = (tl.zeros_like(cell),) * 3, (tl.zeros_like(cell),) * 3, tl.full((), 0, tl.int1)
     if has_cells:
-        cell, own, above = _runs_around(
-            ledger, cell, tl.full((), 0, tl.int32), geometry.levels, geometry, FORM, ~tangled
-        )
+        first_level = tl.full((), 0, tl.int32)
+        cell, own, above = _runs_around(ledger, cell, first_level, geometry.levels, geometry, FORM, ~tangled)
         crowded = tl.max(tl.maximum(_longer(own), _longer(above))) >= crowd
     if PIECE_CHANNELS > 0:
         if crowded | ~(has_cells | tangled):
@@ -104,20 +103,22 @@ def gather_samples_kernel(
 
 @triton.jit
 def _runs_around(ledger, cell, level, end_level, geometry, FORM: tl.constexpr, in_bands) -> tuple[Any, ...]:
-    """The cells, and for each that lies in some levels three bounds: of the runs on its left and at itself, and above.
+    """The cells; the three bounds of the runs on the left of each and at it; and those of the two runs above them.
+
+    The runs are empty for a cell that lies in none of the levels from `level` to before `end_level`.
 
     `in_bands`, a level's cells are counted down the columns of each BAND rows, so that a block shares more samples.
     """
-    within, width, left = tl.zeros_like(cell), tl.zeros_like(cell), tl.zeros_like(cell)
+    within, width, remaining = tl.zeros_like(cell), tl.zeros_like(cell), tl.zeros_like(cell)
     while level < end_level:
         start, height, level_width, _fits = load_level(geometry, level, FORM)
         beyond = start + height * level_width - cell
         inside = (cell >= start) & (beyond > 0)
         within, width = tl.where(inside, cell - start, within), tl.where(inside, level_width, width)
-        left = tl.where(inside, beyond, left)
+        remaining = tl.where(inside, beyond, remaining)
         level = tl.where(tl.min(width) > 0, end_level, level + 1)
     in_band = within % tl.maximum(BAND * width, 1)
-    whole_band = in_bands & (in_band + left >= BAND * width)
+    whole_band = in_bands & (in_band + remaining >= BAND * width)
     step = tl.where(whole_band, (in_band & (BAND - 1)) * width + in_band // BAND - in_band, 0)
     cell, within, in_band = cell + step, within + step, in_band + step
     has_left, bounds = in_band > 0, ledger + BOUNDS + cell
@@ -197,10 +198,9 @@ def _sum_pieces(
 ) -> None:  # fmt: skip
     """`channel` has all the channels, since a piece overwrites what it read."""
     entry = (job * SLOTS + tl.arange(0, SLOTS)) * CROWD
-    bounds = (
-        ledger + BOUNDS + tl.load(slot_bins(ledger, geometry) + entry // SLOT, entry < samples_of_a_head(geometry), 0)
-    )
-    begins, ends = piece_at(entry, tl.load(bounds), tl.load(bounds + 1), CROWD)
+    cell = tl.load(slot_bins(ledger, geometry) + entry // SLOT, entry < samples_of_a_head(geometry), 0)
+    bounds = ledger + BOUNDS + cell
+    begins, ends = piece_of_run(entry, tl.load(bounds), tl.load(bounds + 1), CROWD)
     begins = tl.where(begins < ends, begins, -1)
     begin = tl.max(begins)
     while begin >= 0:
@@ -236,6 +236,6 @@ def _sum_piece(
             factor = tl.reshape(cell_factor(weight, down, right, lower, further), SHAPE)[:, :, None]
             terms = factor * (tl.where(factor != 0, upstream, 0) if CAREFUL else upstream)
             sums += (totals[corner] + tl.sum(terms, 0),)  # type: ignore[assignment]
-        totals = sums
+        totals = sums  # type: ignore[assignment]
         begin += ENTRIES
     return tl.sum(totals[0], 0), tl.sum(totals[1], 0), tl.sum(totals[2], 0), tl.sum(totals[3], 0)

@@ -1,7 +1,7 @@
 """The two kernels that read each sample's four cells: the weighted sum, and its slopes.
 
 Blocks are [points, queries, channels], so a cell's channels are one coalesced access and a query's points share a
-thread. The head size is a `constexpr`, unlike other sizes: a model fixes it, and knowing it removes a loop and its masks.
+thread. The head size is a `constexpr`, unlike other sizes: a model fixes it, and knowing it saves a loop and its masks.
 """
 
 import triton
@@ -65,9 +65,8 @@ def sum_samples_kernel(
                 offsets = corner_offsets(value, rows, columns, start, width, WIDE)
                 upper, lower, right = (1 - rows[1]) * weight, rows[1] * weight, columns[1]
                 factors = upper * (1 - right), upper * right, lower * (1 - right), lower * right
-                terms = tl.trans(factors[0])[:, :, None] * _read_cells(
-                    maps, value, offsets[0], channel, HEAD_SIZE, DTYPE
-                )
+                found = _read_cells(maps, value, offsets[0], channel, HEAD_SIZE, DTYPE)
+                terms = tl.trans(factors[0])[:, :, None] * found
                 for corner in tl.static_range(1, 4):
                     found = _read_cells(maps, value, offsets[corner], channel, HEAD_SIZE, DTYPE)
                     terms = tl.fma(tl.trans(factors[corner])[:, :, None], found, terms)
@@ -125,7 +124,7 @@ def sample_slopes_kernel(
                     further = read_rows(grad_rows, grad, grad_offset, channel, HEAD_SIZE).to(DTYPE)
                     terms = _slopes(further, maps, value, offsets, down, right, channel, HEAD_SIZE)
                     slopes, lost = _add_each(slopes, lost, terms)
-                # What follows takes the layout of the last load, and in that of the cells several threads repeat it.
+                # Loaded last, it gives what follows its layout. In the cells' layout several threads would repeat that.
                 weight = load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE)
                 slope, valid = tl.where(touches, slopes[0], 0), finite & fits & live
                 x_pull, y_pull = weight * tl.where(touches, slopes[1], 0), weight * tl.where(touches, slopes[2], 0)
@@ -177,10 +176,8 @@ def _slopes(upstream, maps, value, offsets, down, right, channel, HEAD_SIZE: tl.
     upstream = tl.broadcast_to(upstream[None, :, :], upper_left.shape)
     BITS: tl.constexpr = value.data.dtype.element_ty.primitive_bitwidth
     first, upper = _dots(upper_left, upstream, BITS), _dots(upper_right - upper_left, upstream, BITS)
-    left, twist = (
-        _dots(lower_left - upper_left, upstream, BITS),
-        _dots(lower_right - lower_left, upstream, BITS) - upper,
-    )
+    left = _dots(lower_left - upper_left, upstream, BITS)
+    twist = _dots(lower_right - lower_left, upstream, BITS) - upper
     down, right = tl.trans(down)[:, :, None], tl.trans(right)[:, :, None]
     along_x, along_y = tl.fma(down, twist, upper), tl.fma(right, twist, left)
     read = tl.fma(down, along_y, tl.fma(right, upper, first))

@@ -116,7 +116,7 @@ def head_of(rows, image, head) -> tl.tensor:
 
 @triton.jit
 def row_offset(rows, row, used, WIDE: tl.constexpr) -> tl.tensor:
-    """From `head_of` to a row, or negative if it isn't `used`. One number is all that the threads of a row must share."""
+    """From `head_of` to a row, or negative if it isn't `used`. A row's threads then share just one number."""
     row = tl.where(used, row, 0)  # a choice among the products would hide from Triton 3.9 that they are aligned
     return row * rows.row_stride.to(tl.int64 if WIDE else tl.int32) + tl.where(used, 0, -1) * 16
 
@@ -189,10 +189,8 @@ def load_logits(logits, owner, first, geometry, SOFTMAX: tl.constexpr) -> tuple[
 
     SOFTMAX is 0 without one, and otherwise divides the number of a query's logits. That lets a thread load several.
     """
-    count, sample = (
-        geometry.levels * geometry.points // SOFTMAX * SOFTMAX,
-        first // LOGITS * LOGITS + tl.arange(0, LOGITS),
-    )
+    count = geometry.levels * geometry.points // SOFTMAX * SOFTMAX
+    sample = first // LOGITS * LOGITS + tl.arange(0, LOGITS)
     index = (list_index(owner, geometry) * count)[:, None] + sample[None, :]
     live = (owner[2] < geometry.queries)[:, None] & (sample < count)[None, :]
     if isinstance(logits, tl.tensor):

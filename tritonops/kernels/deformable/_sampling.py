@@ -57,7 +57,7 @@ def sample_gradients(
     maps, samples = images * heads, queries * levels * points
     grid, threads, dtype, locating = _locating(sampling)
     ledgers = places.new_zeros(maps * ledger_length(cells, samples), dtype=torch.int32) if of_value else None
-    # The records aren't written until the slopes are done with their place.
+    # The softmax's gradient borrows the memory that the records get afterwards.
     spare = places.new_empty(maps * samples * (4 if of_value else 1), dtype=dtype) if softmax and of_weights else None
     pulls = None
     if references is not None and of_references:
@@ -114,12 +114,13 @@ def _locating(sampling: Sampling) -> tuple[tuple[int], int, torch.dtype, tuple[A
         form, dtype = _TAPS if type(geometry) is Window else _LOCATIONS, compute_dtype(value, places, weights)
     else:
         form, dtype = references.shape[3], compute_dtype(value, places, weights, references)
+    logits_at_once = (1 if geometry.levels * geometry.points % 4 else 4) if softmax else 0
     return (images * geometry.heads * cdiv(geometry.queries, query_block),), threads, dtype, (
         geometry,
         places if places.is_contiguous() else _strided(places, sampling, 2),
         weights if weights.is_contiguous() else _strided(weights, sampling),
         None if references is None else References(references, *references.stride()),
-        scale, form, (1 if geometry.levels * geometry.points % 4 else 4) if softmax else 0, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
+        scale, form, logits_at_once, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
     )  # fmt: skip
 
 

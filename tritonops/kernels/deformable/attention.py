@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tritonops.kernels.deformable._samples import Levels
 from tritonops.kernels.deformable._sampling import Sampling, sample_gradients, sum_samples
-from tritonops.kernels.deformable.outputs import empty_attention_output, empty_gradients
+from tritonops.kernels.deformable.outputs import empty_attention_output, zero_gradients
 
 
 def ms_deform_attn(
@@ -23,7 +23,7 @@ def ms_deform_attn_backward(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     shapes, starts, locations, weights = spatial_shapes, level_start_index, sampling_locations, attention_weights
     if not (value.numel() and weights.numel()):
-        return tuple(gradient.zero_() for gradient in empty_gradients((value, locations, weights), wanted))
+        return zero_gradients((value, locations, weights), wanted)
     sampling = _sampling(value, shapes, starts, None, locations, weights, strict)
     return sample_gradients(grad, sampling, *wanted)[:3]
 
@@ -44,15 +44,12 @@ def ms_deform_attn_from_offsets_backward(
     reference_points: Tensor, offsets: Tensor, logits: Tensor, strict: bool, wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if not (value.numel() and logits.numel()):
-        return tuple(
-            gradient.zero_() for gradient in empty_gradients((value, reference_points, offsets, logits), wanted)
-        )
+        return zero_gradients((value, reference_points, offsets, logits), wanted)
     sampling = _sampling(value, spatial_shapes, level_start_index, reference_points, offsets, logits, strict)
     value_grad, *others, reference_grad = sample_gradients(grad, sampling, wanted[0], wanted[2], wanted[3], wanted[1])
-    reference_grad = (
-        reference_points.new_empty(0) if reference_grad is None else reference_grad.to(reference_points.dtype)
-    )
-    return value_grad, reference_grad, *others
+    if reference_grad is None:
+        return value_grad, reference_points.new_empty(0), *others
+    return value_grad, reference_grad.to(reference_points.dtype), *others
 
 
 def _attend(

@@ -19,7 +19,7 @@ from tritonops.kernels.common.arithmetic import cdiv
 from tritonops.kernels.common.lists import list_grid
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Maps
-from tritonops.kernels.deformable._deform_conv_gather import gather
+from tritonops.kernels.deformable._deform_conv_gather import gather_map_gradient
 from tritonops.kernels.deformable._deform_conv_samples import Sizes, Window, deform_patches_kernel, deform_slope_kernel
 from tritonops.kernels.deformable._products import DEPTH, has_half_products, multiply
 from tritonops.kernels.deformable.outputs import (
@@ -124,7 +124,7 @@ class _Convolution:
             factors = patch_grad.new_empty(samples, 4)
         deform_slope_kernel.launch(visit.grid, patch_grad, offset_grad, mask_grad, keys, factors, *visit.arguments)
         if map_grad is not None and keys is not None and factors is not None:
-            gather(map_grad, patch_grad, keys, factors, sizes, add)
+            gather_map_gradient(map_grad, patch_grad, keys, factors, sizes, add)
 
 
 def _part(tensor: Tensor, index: Tile | slice) -> Tensor:
@@ -203,10 +203,10 @@ def deform_conv2d_backward(
                 del patches  # before the next buffer of its size is made
                 matrix_grad = products if matrix_grad is None else matrix_grad.add_(products)
             if matrices is not None:
-                convolution.propagate(
-                    multiply(upstream.mT, matrices), visit, _maps(offset_grad if wants_offset else None, tile),
-                    _maps(mask_grad if wants_mask else None, tile), map_grad if sums is None else sums, sums is not None,
-                )  # fmt: skip
+                by_offset = _maps(offset_grad if wants_offset else None, tile)
+                by_mask = _maps(mask_grad if wants_mask else None, tile)
+                by_map, add = (map_grad, False) if sums is None else (sums, True)
+                convolution.propagate(multiply(upstream.mT, matrices), visit, by_offset, by_mask, by_map, add)
         if map_grad is not None and sums is not None:
             map_grad.copy_(sums)
     if matrix_grad is not None:

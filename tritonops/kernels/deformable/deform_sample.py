@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tritonops.kernels.deformable._samples import Window
 from tritonops.kernels.deformable._sampling import Sampling, sample_gradients, sum_samples
-from tritonops.kernels.deformable.outputs import empty_deform_sample_output, empty_gradients
+from tritonops.kernels.deformable.outputs import empty_deform_sample_output, zero_gradients
 
 
 def deform_sample(
@@ -27,7 +27,7 @@ def deform_sample_backward(
     offset_scale: float, softmax: bool, remove_center: bool, wanted: Sequence[bool],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     if not input.numel():
-        return tuple(gradient.zero_() for gradient in empty_gradients((input, offset, weight), wanted))
+        return zero_gradients((input, offset, weight), wanted)
     options = kernel_size, stride, padding, dilation, offset_scale, softmax, remove_center
     return sample_gradients(grad.contiguous(), _sampling(input, offset, weight, *options), *wanted)[:3]
 
@@ -40,11 +40,12 @@ def _sampling(
     """A permuted [B, C, H, W] map is copied, since every sample would read each channel from another cache line."""
     (images, height, width, channels), (_, rows, columns, samples) = input.shape, weight.shape
     taps = kernel_size[0] * kernel_size[1]
-    points = taps - remove_center
+    points, left_out = (taps - 1, taps // 2) if remove_center else (taps, taps)
+    (y_step, x_step), (y_gap, x_gap), (y_padding, x_padding) = stride, dilation, padding
+    y_reach, x_reach = y_gap * (kernel_size[0] - 1) // 2, x_gap * (kernel_size[1] - 1) // 2
     window = Window(
-        height * width, rows * columns, samples // points, 1, points, 0,
-        height, width, columns, kernel_size[0], taps // 2 if remove_center else taps, *stride, *dilation,
-        dilation[0] * (kernel_size[0] - 1) // 2, dilation[1] * (kernel_size[1] - 1) // 2, *padding,
+        height * width, rows * columns, samples // points, 1, points, 0, height, width, columns, kernel_size[0],
+        left_out, y_step, x_step, y_gap, x_gap, y_reach, x_reach, y_padding, x_padding,
     )  # fmt: skip
     maps = input.contiguous()
     return Sampling(window, images, channels // window.heads, maps, offset, weight, softmax, None, offset_scale)

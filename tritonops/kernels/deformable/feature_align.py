@@ -15,7 +15,7 @@ from tritonops.kernels.common.arithmetic import all_finite, cdiv, rounded, sin_c
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
 from tritonops.kernels.common.views import Maps
-from tritonops.kernels.deformable._deform_conv_gather import add_gathered
+from tritonops.kernels.deformable._deform_conv_gather import gather_map_gradient
 from tritonops.kernels.deformable._deform_conv_samples import Sizes
 from tritonops.kernels.roi._layout import last_axis_first, load_cells
 
@@ -119,5 +119,6 @@ def rotated_feature_align_backward(
     keys, factors, sizes = _samples(grad, boxes, scale, points)
     total = factors.new_empty(sizes.images, sizes.height, sizes.width, sizes.channels).copy_(grad.permute(0, 2, 3, 1))
     by_sample = total.unsqueeze(3).expand(-1, -1, -1, points, -1).clone(memory_format=torch.contiguous_format)
-    add_gathered(total, by_sample, keys, factors, sizes)
-    return result.copy_(total.permute(0, 3, 1, 2))
+    maps = total.permute(0, 3, 1, 2)
+    gather_map_gradient(maps, by_sample, keys, factors, sizes, add=True)
+    return result.copy_(maps)

@@ -23,6 +23,10 @@ def empty_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Any:
     return tuple(map(empty_gradient, tensors, wanted))
 
 
+def zero_gradients(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> tuple[Tensor, ...]:
+    return tuple(gradient.zero_() for gradient in empty_gradients(tensors, wanted))
+
+
 def group_count(channels: int, weight: Tensor) -> int:
     return channels // weight.shape[1] if weight.shape[1] != 0 else 1
 
