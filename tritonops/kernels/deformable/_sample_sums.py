@@ -1,7 +1,7 @@
 """The two kernels that read each sample's four cells: the weighted sum, and its slopes.
 
-Blocks are [points, queries, channels], so a cell's channels are one coalesced access and a query's points share a
-thread. The head size is a `constexpr`, unlike other sizes: a model fixes it, and knowing it saves a loop and its masks.
+A block of cells has points, queries and channels. A cell's channels are one coalesced access, and a query's points
+share a thread. The head size is a `constexpr`, unlike other sizes: a model fixes it, and that saves a loop and masks.
 """
 
 import triton
@@ -30,6 +30,9 @@ from tritonops.kernels.deformable._samples import (
     row_offset,
     softmax_parts,
 )
+from tritonops.kernels.roi._layout import TRITON_3_6
+
+POINT_AXIS = tl.constexpr(1 if TRITON_3_6 else 0)  # the axis that Triton spreads over threads last
 
 
 @kernel(aligned=["value"], unit=["value.channel_stride"])
@@ -66,14 +69,14 @@ def sum_samples_kernel(
                 upper, lower, right = (1 - rows[1]) * weight, rows[1] * weight, columns[1]
                 factors = upper * (1 - right), upper * right, lower * (1 - right), lower * right
                 found = _read_cells(maps, value, offsets[0], channel, HEAD_SIZE, DTYPE)
-                terms = tl.trans(factors[0])[:, :, None] * found
+                terms = _turned(factors[0])[:, :, None] * found
                 for corner in tl.static_range(1, 4):
                     found = _read_cells(maps, value, offsets[corner], channel, HEAD_SIZE, DTYPE)
-                    terms = tl.fma(tl.trans(factors[corner])[:, :, None], found, terms)
+                    terms = tl.fma(_turned(factors[corner])[:, :, None], found, terms)
                 if LONG:
-                    total, lost = add_compensated(total, lost, tl.sum(terms, 0))
+                    total, lost = add_compensated(total, lost, tl.sum(terms, POINT_AXIS))
                 else:
-                    total += tl.sum(terms, 0)
+                    total += tl.sum(terms, POINT_AXIS)
                 first_point += POINTS
             level += 1
         tl.store(out[:, None] + channel[None, :], total, real[:, None] & (channel < HEAD_SIZE)[None, :])
@@ -159,8 +162,14 @@ def sample_slopes_kernel(
 
 
 @triton.jit
+def _turned(samples) -> tl.tensor:
+    """From [queries, points] to the order in a block of cells, or back."""
+    return samples if POINT_AXIS == 1 else tl.trans(samples)
+
+
+@triton.jit
 def _read_cells(maps, value, offset, channel, HEAD_SIZE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    return read_rows(maps, value, tl.trans(offset), channel, HEAD_SIZE).to(DTYPE)
+    return read_rows(maps, value, _turned(offset), channel, HEAD_SIZE).to(DTYPE)
 
 
 @triton.jit
@@ -173,15 +182,15 @@ def _slopes(upstream, maps, value, offsets, down, right, channel, HEAD_SIZE: tl.
     upper_right = _read_cells(maps, value, offsets[1], channel, HEAD_SIZE, upstream.dtype)
     lower_left = _read_cells(maps, value, offsets[2], channel, HEAD_SIZE, upstream.dtype)
     lower_right = _read_cells(maps, value, offsets[3], channel, HEAD_SIZE, upstream.dtype)
-    upstream = tl.broadcast_to(upstream[None, :, :], upper_left.shape)
+    upstream = tl.broadcast_to(tl.expand_dims(upstream, POINT_AXIS), upper_left.shape)
     BITS: tl.constexpr = value.data.dtype.element_ty.primitive_bitwidth
     first, upper = _dots(upper_left, upstream, BITS), _dots(upper_right - upper_left, upstream, BITS)
     left = _dots(lower_left - upper_left, upstream, BITS)
     twist = _dots(lower_right - lower_left, upstream, BITS) - upper
-    down, right = tl.trans(down)[:, :, None], tl.trans(right)[:, :, None]
+    down, right = _turned(down)[:, :, None], _turned(right)[:, :, None]
     along_x, along_y = tl.fma(down, twist, upper), tl.fma(right, twist, left)
     read = tl.fma(down, along_y, tl.fma(right, upper, first))
-    return tl.trans(tl.sum(read, 2)), tl.trans(tl.sum(along_x, 2)), tl.trans(tl.sum(along_y, 2))
+    return _turned(tl.sum(read, 2)), _turned(tl.sum(along_x, 2)), _turned(tl.sum(along_y, 2))
 
 
 @triton.jit
