@@ -15,9 +15,10 @@ import triton.language as tl
 from tritonops._core.dtypes import EXACT_CELLS
 from tritonops.kernels.common.arithmetic import INFINITY, all_finite
 from tritonops.kernels.common.exact import add_compensated, multiple, pair_of_argument, plus, product_error
+from tritonops.kernels.roi._layout import TRITON_3_6
 
-# The two numbers are a location, or an offset from a tap, a point or a box. The last two are a reference's length.
-LOCATIONS, TAPS, POINTS, BOXES = map(tl.constexpr, (0, 1, 2, 4))
+# The two numbers are a location, or an offset from a tap, a centre or a box. The last two are a reference's length.
+LOCATIONS, TAPS, CENTRES, BOXES = map(tl.constexpr, (0, 1, 2, 4))
 MAX_SIDE = tl.constexpr(EXACT_CELLS)
 FAR, OFF_MAP = tl.constexpr(2.0 * EXACT_CELLS), tl.constexpr(-2.0)  # positions that touch no cell of any map
 LOGITS = tl.constexpr(16)  # of each query, read at once
@@ -215,10 +216,13 @@ def load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE: t
 @triton.jit
 def load_places(places, owner, level, point, live, geometry, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     if isinstance(places, tl.tensor):
-        source = places + 2 * flat_index(owner, level, point, geometry)[:, :, None] + tl.arange(0, 2)
+        source, step = places + 2 * flat_index(owner, level, point, geometry), 1
     else:
-        source = _addresses(places, owner, level, point)[:, :, None] + tl.arange(0, 2).to(tl.int64) * places.axis_stride
-    return tl.split(tl.load(source, live[:, :, None], 0).to(DTYPE))
+        source, step = _addresses(places, owner, level, point), places.axis_stride
+    if TRITON_3_6:  # it would have several threads locate each sample of a block of pairs
+        return tl.load(source, live, 0).to(DTYPE), tl.load(source + step, live, 0).to(DTYPE)
+    else:
+        return tl.split(tl.load(source[:, :, None] + tl.arange(0, 2) * step, live[:, :, None], 0).to(DTYPE))
 
 
 @triton.jit
@@ -248,7 +252,7 @@ def locate(
         x_from = tl.load(source, real, 0).to(x.dtype)[:, None]
         y_from = tl.load(source + step, real, 0).to(x.dtype)[:, None]
         finite &= all_finite((x_from, y_from))
-        if FORM == POINTS:
+        if FORM == CENTRES:
             x_unit, y_unit = tl.full((), 1, x.dtype), tl.full((), 1, x.dtype)
             x_shift, y_shift = (x, -0.0), (y, -0.0)
         else:
