@@ -49,7 +49,7 @@ class Samples:
 
     @property
     def share(self) -> Array:
-        return self.y_share[..., :, None] * self.x_share[..., None, :]
+        return _by_corner(np.multiply, self.y_share, self.x_share)
 
     def read(self, cells: Array) -> Array:
         """[queries, heads, levels * points * 4, channels]."""
@@ -137,12 +137,18 @@ def _chunks(call: Sampling, image: int) -> Iterator[Samples]:
         fraction = fraction.astype(call.dtype)
         row, y_on_map, y_share = _axis(below[..., 1], fraction[..., 1], height, call.strict)
         column, x_on_map, x_share = _axis(below[..., 0], fraction[..., 0], width, call.strict)
-        on_map = y_on_map[..., :, None] & x_on_map[..., None, :]
-        cell = ((start[..., None] + row * width[..., None]) * heads + head)[..., :, None] + heads * column[..., None, :]
+        on_map = _by_corner(np.logical_and, y_on_map, x_on_map)
+        cell = _by_corner(np.add, (start[..., None] + row * width[..., None]) * heads + head, heads * column)
         yield Samples(
             index, np.where(on_map, cell, cells * heads), on_map, y_share, x_share,
             _softmax(weight) if call.softmax else weight, unit, fits[:, None], finite[..., 0] & finite[..., 1],
         )  # fmt: skip
+
+
+def _by_corner(join: np.ufunc, rows: Array, columns: Array) -> Array:
+    """[..., 2, 2] from two pairs. Broadcasting such short axes would take several times as long."""
+    corners = [join(rows[..., row], columns[..., column]) for row in (0, 1) for column in (0, 1)]
+    return np.stack(corners, -1).reshape(*rows.shape, 2)
 
 
 def _softmax(logits: Array) -> Array:
