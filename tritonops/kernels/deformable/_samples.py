@@ -15,9 +15,10 @@ import triton.language as tl
 from tritonops._core.dtypes import EXACT_CELLS
 from tritonops.kernels.common.arithmetic import INFINITY, all_finite
 from tritonops.kernels.common.exact import add_compensated, multiple, pair_of_argument, plus, product_error
+from tritonops.kernels.roi._layout import TRITON_3_6
 
-# The two numbers are a location, or an offset from a tap, a point or a box. The last two are a reference's length.
-LOCATIONS, TAPS, POINTS, BOXES = map(tl.constexpr, (0, 1, 2, 4))
+# The two numbers are a location, or an offset from a tap, a centre or a box. The last two are a reference's length.
+LOCATIONS, TAPS, CENTRES, BOXES = map(tl.constexpr, (0, 1, 2, 4))
 MAX_SIDE = tl.constexpr(EXACT_CELLS)
 FAR, OFF_MAP = tl.constexpr(2.0 * EXACT_CELLS), tl.constexpr(-2.0)  # positions that touch no cell of any map
 LOGITS = tl.constexpr(16)  # of each query, read at once
@@ -116,7 +117,7 @@ def head_of(rows, image, head) -> tl.tensor:
 
 @triton.jit
 def row_offset(rows, row, used, WIDE: tl.constexpr) -> tl.tensor:
-    """From `head_of` to a row, or negative if it isn't `used`. One number is all that the threads of a row must share."""
+    """From `head_of` to a row, or negative if it isn't `used`. A row's threads then share just one number."""
     row = tl.where(used, row, 0)  # a choice among the products would hide from Triton 3.9 that they are aligned
     return row * rows.row_stride.to(tl.int64 if WIDE else tl.int32) + tl.where(used, 0, -1) * 16
 
@@ -189,10 +190,8 @@ def load_logits(logits, owner, first, geometry, SOFTMAX: tl.constexpr) -> tuple[
 
     SOFTMAX is 0 without one, and otherwise divides the number of a query's logits. That lets a thread load several.
     """
-    count, sample = (
-        geometry.levels * geometry.points // SOFTMAX * SOFTMAX,
-        first // LOGITS * LOGITS + tl.arange(0, LOGITS),
-    )
+    count = geometry.levels * geometry.points // SOFTMAX * SOFTMAX
+    sample = first // LOGITS * LOGITS + tl.arange(0, LOGITS)
     index = (list_index(owner, geometry) * count)[:, None] + sample[None, :]
     live = (owner[2] < geometry.queries)[:, None] & (sample < count)[None, :]
     if isinstance(logits, tl.tensor):
@@ -217,10 +216,13 @@ def load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE: t
 @triton.jit
 def load_places(places, owner, level, point, live, geometry, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     if isinstance(places, tl.tensor):
-        source = places + 2 * flat_index(owner, level, point, geometry)[:, :, None] + tl.arange(0, 2)
+        source, step = places + 2 * flat_index(owner, level, point, geometry), 1
     else:
-        source = _addresses(places, owner, level, point)[:, :, None] + tl.arange(0, 2).to(tl.int64) * places.axis_stride
-    return tl.split(tl.load(source, live[:, :, None], 0).to(DTYPE))
+        source, step = _addresses(places, owner, level, point), places.axis_stride
+    if TRITON_3_6:  # it would have several threads locate each sample of a block of pairs
+        return tl.load(source, live, 0).to(DTYPE), tl.load(source + step, live, 0).to(DTYPE)
+    else:
+        return tl.split(tl.load(source[:, :, None] + tl.arange(0, 2) * step, live[:, :, None], 0).to(DTYPE))
 
 
 @triton.jit
@@ -250,7 +252,7 @@ def locate(
         x_from = tl.load(source, real, 0).to(x.dtype)[:, None]
         y_from = tl.load(source + step, real, 0).to(x.dtype)[:, None]
         finite &= all_finite((x_from, y_from))
-        if FORM == POINTS:
+        if FORM == CENTRES:
             x_unit, y_unit = tl.full((), 1, x.dtype), tl.full((), 1, x.dtype)
             x_shift, y_shift = (x, -0.0), (y, -0.0)
         else:
