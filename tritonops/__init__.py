@@ -78,6 +78,7 @@ from tritonops.ops.solids import (
 from tritonops.ops.task_aligned import task_aligned_assign
 from tritonops.ops.voxelization import voxelization
 from tritonops.patches._engine import Patch
+from tritonops.patches.extensions import patch_extensions
 from tritonops.patches.mmcv import patch_mmcv
 from tritonops.patches.rfdetr import patch_rfdetr
 from tritonops.patches.torchvision import patch_torchvision
@@ -171,6 +172,7 @@ __all__ = [
     "non_max_suppression_with_scores",
     "pack_masks",
     "paste_masks",
+    "patch_extensions",
     "patch_mmcv",
     "patch_rfdetr",
     "patch_torchvision",

@@ -90,6 +90,19 @@ def attend_from_offsets(
     reference_points: Tensor, offsets: Tensor, logits: Tensor, strict: bool,
 ) -> Tensor:  # fmt: skip
     """If `strict`, under the rule of `strict_ms_deform_attn`."""
+    levels = spatial_shapes, level_start_index
+    return _ms_deform_attn_from_offsets(*checked_offsets(value, *levels, reference_points, offsets, logits), strict)
+
+
+def checked_offsets(
+    value: Tensor,
+    spatial_shapes: Any,
+    level_start_index: Any,
+    reference_points: Tensor,
+    offsets: Tensor,
+    logits: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The fused operators' tensors."""
     check_tensor("value", value, "B", "cells", "heads", "channels", dtypes=FLOATS)
     images, queries, levels = _checked_samples(value, "offsets", offsets, "logits", logits)
     check_tensor("reference_points", reference_points, images, queries, "levels", "2 or 4", dtypes=FLOATS)
@@ -102,7 +115,7 @@ def attend_from_offsets(
     if given_levels != levels:
         reference_points = reference_points.expand(-1, -1, levels, -1)
     shapes, starts = _checked_levels(value, spatial_shapes, level_start_index, levels, None)
-    return _ms_deform_attn_from_offsets(value, shapes, starts, reference_points, offsets, logits, strict)
+    return value, shapes, starts, reference_points, offsets, logits
 
 
 def checked_attention(
@@ -248,7 +261,7 @@ def _ms_deform_attn_from_offsets(
 
 
 @operator("deformable.attention", "B Q _, B _ H _, L 2, L, B Q L _, B Q H L P 2, B Q H L P", kind="backward")
-def _ms_deform_attn_from_offsets_backward(
+def ms_deform_attn_from_offsets_backward(
     grad: Tensor, value: Tensor, spatial_shapes: Tensor, level_start_index: Tensor,
     reference_points: Tensor, offsets: Tensor, logits: Tensor, strict: bool, wanted: Sequence[bool],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
@@ -257,4 +270,4 @@ def _ms_deform_attn_from_offsets_backward(
 
 differentiate_wanted(_ms_deform_attn, _ms_deform_attn_backward, (0, 3, 4))
 differentiate_wanted(strict_ms_deform_attn, strict_ms_deform_attn_backward, (0, 3, 4))
-differentiate_wanted(_ms_deform_attn_from_offsets, _ms_deform_attn_from_offsets_backward, (0, 3, 4, 5))
+differentiate_wanted(_ms_deform_attn_from_offsets, ms_deform_attn_from_offsets_backward, (0, 3, 4, 5))

@@ -1,6 +1,7 @@
 """The core of InternImage's DCNv3, and of DCNv4."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -54,6 +55,15 @@ def deform_sample(
     Returns:
         [B, out_height, out_width, groups * C], in the type of `input`, and differentiable in the three tensors.
     """
+    window = kernel_size, stride, padding, dilation
+    return _deform_sample(*checked_window(input, offset, weight, *window, offset_scale, softmax, remove_center))
+
+
+def checked_window(
+    input: Tensor, offset: Tensor, weight: Tensor, kernel_size: Pair, stride: Pair, padding: Pair, dilation: Pair,
+    offset_scale: float, softmax: bool, remove_center: bool,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The operators' arguments."""
     kernel_size, stride = checked_pair("kernel_size", kernel_size, 1), checked_pair("stride", stride, 1)
     padding, dilation = checked_pair("padding", padding, 0), checked_pair("dilation", dilation, 1)
     offset_scale = checked_float("offset_scale", offset_scale, -MAX_SIDE, MAX_SIDE)
@@ -77,7 +87,7 @@ def deform_sample(
     check_tensor("offset", offset, images, rows, columns, 2 * samples, dtypes=FLOATS)
     check_counts("input", height * width, "weight", rows * columns * points)
     window = kernel_size, stride, padding, dilation
-    return _deform_sample(input, offset, weight, *window, offset_scale, softmax, remove_center)
+    return (input, offset, weight, *window, offset_scale, softmax, remove_center)
 
 
 @operator("deformable.deform_sample", "B _ _ _, B Y X _, B Y X _", onnx=_onnx.deform_sample)
@@ -90,7 +100,7 @@ def _deform_sample(
 
 
 @operator("deformable.deform_sample", "B Y X C, B _ _ C, B Y X _, B Y X _", kind="backward")
-def _deform_sample_backward(
+def deform_sample_backward(
     grad: Tensor, input: Tensor, offset: Tensor, weight: Tensor,
     kernel_size: Sequence[int], stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int],
     offset_scale: float, softmax: bool, remove_center: bool, wanted: Sequence[bool],
@@ -98,4 +108,4 @@ def _deform_sample_backward(
     return empty_gradients((input, offset, weight), wanted)
 
 
-differentiate_wanted(_deform_sample, _deform_sample_backward, range(3))
+differentiate_wanted(_deform_sample, deform_sample_backward, range(3))

@@ -96,7 +96,7 @@ def psroi_pooling(
     groups = _checked_split("group_size", group_size) or bins
     _check_mxnet_tensors(data, rois, checked_int("output_dim", output_dim, 1), groups)
     scale = checked_float("spatial_scale", spatial_scale, 0, 1)
-    return _ps_roi(data, rois.detach(), None, "psroi_pooling", [bins, bins], [groups, groups], scale, 0, 0.0)
+    return ps_roi(data, rois.detach(), None, "psroi_pooling", [bins, bins], [groups, groups], scale, 0, 0.0)
 
 
 def deformable_psroi_pooling(
@@ -134,13 +134,22 @@ def deformable_psroi_pooling(
     Returns:
         [K, output_dim, P, P], in the type of `data`. Differentiable in `data` and `trans`.
     """
+    sizes = output_dim, group_size, pooled_size, part_size, sample_per_part
+    return ps_roi(*checked_deformable(data, rois, trans, spatial_scale, *sizes, trans_std, no_trans))
+
+
+def checked_deformable(
+    data: Tensor, rois: Tensor, trans: Tensor | None, spatial_scale: float, output_dim: int, group_size: int,
+    pooled_size: int, part_size: int, sample_per_part: int, trans_std: float, no_trans: bool,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The operator's arguments."""
     bins, groups = _checked_split("pooled_size", pooled_size, 1), _checked_split("group_size", group_size, 1)
     depth, parts = checked_int("output_dim", output_dim, 1), _checked_split("part_size", part_size) or bins
     _check_mxnet_tensors(data, rois, depth, groups)
     offsets = None if checked_flag("no_trans", no_trans) else _checked_trans(trans, rois.shape[0], depth, parts)
     scale, std = checked_float("spatial_scale", spatial_scale, 0, 1), checked_float("trans_std", trans_std, 0, 1)
     samples = checked_int("sample_per_part", sample_per_part, 1, MAX_SAMPLES)
-    return _ps_roi(data, rois.detach(), offsets, "deformable", [bins, bins], [groups, groups], scale, samples, std)
+    return (data, rois.detach(), offsets, "deformable", [bins, bins], [groups, groups], scale, samples, std)
 
 
 class PSRoIPool(nn.Module):
@@ -183,7 +192,7 @@ def _as_torchvision(rule: str, input: Tensor, boxes: Any, output_size: Any, scal
             f"got {input.shape[1]}"
         )
     bins = [rows, columns]
-    return _ps_roi(input, rois, None, rule, bins, bins, checked_scale("spatial_scale", scale), samples, 0.0)
+    return ps_roi(input, rois, None, rule, bins, bins, checked_scale("spatial_scale", scale), samples, 0.0)
 
 
 def _check_mxnet_tensors(data: Tensor, rois: Tensor, depth: int, groups: int) -> None:
@@ -210,7 +219,7 @@ def _checked_split(name: str, value: Any, low: int = 0) -> int:
 
 
 @operator("roi.ps_roi", "_ _ _ _, K 5, K _ P P", kind="roi")
-def _ps_roi(
+def ps_roi(
     data: Tensor, rois: Tensor, trans: Tensor | None,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
@@ -219,7 +228,7 @@ def _ps_roi(
 
 
 @operator("roi.ps_roi", "K _ _ _, K 5, K _ P P", kind="backward")
-def _ps_roi_backward(
+def ps_roi_backward(
     grad: Tensor, rois: Tensor, trans: Tensor | None, shape: Sequence[int], channels_last: bool,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
@@ -227,7 +236,7 @@ def _ps_roi_backward(
 
 
 @operator("roi.ps_roi", "K _ _ _, _ _ _ _, K 5, K _ P P", kind="backward")
-def _ps_roi_trans_backward(
+def ps_roi_trans_backward(
     grad: Tensor, data: Tensor, rois: Tensor, trans: Tensor,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
@@ -244,10 +253,10 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     data, rois, trans = ctx.saved_tensors
     data_grad = trans_grad = None
     if ctx.needs_input_grad[0]:
-        data_grad = _ps_roi_backward(grad, rois, trans, ctx.shape, ctx.channels_last, *ctx.options)
+        data_grad = ps_roi_backward(grad, rois, trans, ctx.shape, ctx.channels_last, *ctx.options)
     if data is not None:
-        trans_grad = _ps_roi_trans_backward(grad, data, rois, trans, *ctx.options)
+        trans_grad = ps_roi_trans_backward(grad, data, rois, trans, *ctx.options)
     return data_grad, None, trans_grad
 
 
-_ps_roi.register_autograd(_differentiate, _save_geometry)
+ps_roi.register_autograd(_differentiate, _save_geometry)

@@ -123,3 +123,22 @@ LIBRARIES = {
         ),
     )
 }
+
+# The compiled modules that `patch_extensions` supplies, each with its file in `compat/extensions`.
+SUPPLIED = {
+    "MultiScaleDeformableAttention": "attention",
+    "groundingdino._C": "attention",
+    "detectron2._C": "detectron2",
+    "DCNv3": "dcnv3",
+    "DCNv4.ext": "dcnv4",
+    "_ext": "dcnv2",
+    "pointnet2_ops._ext": "pointnet2",
+    "sam2._C": "sam2",
+}
+# The imports that it looks at: the extension that each belongs to, and a word that the importing code must mention.
+CLAIMS: dict[str, tuple[str, str | None]] = {name: (name, None) for name in SUPPLIED} | {
+    "_ext": ("_ext", "dcn_v2_forward"),
+    "pkg_resources": ("DCNv3", "DCNv3"),
+    "detectron2.evaluation.fast_eval_api": ("detectron2._C", None),
+}
+EXTENSIONS = Library("extensions", tuple(SUPPLIED), ())

@@ -28,7 +28,7 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: 
     applies, sole, occasional = part.applies, part.sole, part.occasional
     refusals = (Refusal, TypeError, ValueError) if part.retries and not sole else ()
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
-    served, stepped_aside = _counting(tally.served, part.kind), _counting(tally.stepped_aside, part.kind)
+    served, stepped_aside = counting(tally.served, part.kind), counting(tally.stepped_aside, part.kind)
 
     def retried(reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stepped_aside()
@@ -80,7 +80,7 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: 
     return either
 
 
-def _counting(counter: Counter[str], kind: str | None) -> Function:
+def counting(counter: Counter[str], kind: str | None) -> Function:
     def count() -> None:
         if kind:
             counter[kind] += 1

@@ -6,19 +6,30 @@ from typing import Any
 from tritonops.patches._engine.installation import Installation
 from tritonops.patches._engine.patch import changing, installed
 from tritonops.patches._engine.survey import notes_of, survey
-from tritonops.patches._libraries import LIBRARIES, Selection
+from tritonops.patches._libraries import EXTENSIONS, LIBRARIES, Library, Selection
+from tritonops.patches.extensions._supply import Supply
 
 _followed: dict[str, Installation] = {}
+
+
+def _installation(library: Library, kind: type[Installation], only: list[str] | None, skip: list[str]) -> Installation:
+    with changing:
+        if library.name not in _followed:
+            selection = Selection(None if only is None else tuple(only), tuple(skip))
+            _followed[library.name] = installed.setdefault(library.name, kind(library, selection))
+            _followed[library.name].update(_followed[library.name].selection, {})
+        return _followed[library.name]
+
+
+def extensions(only: list[str] | None, skip: list[str]) -> Any:
+    """Their finder, which is on `sys.meta_path` from now on."""
+    return _installation(EXTENSIONS, Supply, only, skip)
 
 
 def follow(name: str, sections: Iterable[str], only: list[str] | None, skip: list[str]) -> None:
     """Once the script has undone the patch, or chosen other parts, that holds for later imports too."""
     library = LIBRARIES[name]
-    with changing:
-        if name not in _followed:
-            selection = Selection(None if only is None else tuple(only), tuple(skip))
-            _followed[name] = installed.setdefault(name, Installation(library, selection))
-    installation = _followed[name]
+    installation = _installation(library, Installation, only, skip)
     verdicts = survey(library, sections, installation.selection, installation.verdicts)
     with changing:
         if installed.get(name) is installation:

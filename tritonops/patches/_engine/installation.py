@@ -7,12 +7,12 @@ from tritonops.patches._engine import places
 from tritonops.patches._engine.aside import Portable, Tally, stand_in
 from tritonops.patches._engine.guard import Guard, unpatched
 from tritonops.patches._engine.recognition import Verdict
-from tritonops.patches._engine.survey import Verdicts, is_chosen
+from tritonops.patches._engine.survey import Verdicts, is_chosen, run_probes
 from tritonops.patches._libraries import Library, Selection
 
 
 class Installation:
-    """A library's patch, from its first part until it is undone. Its methods import nothing."""
+    """A library's patch, from its first part until it is undone. Only `catch_up` may import."""
 
     def __init__(self, library: Library, selection: Selection) -> None:
         self.library, self.selection = library, selection
@@ -40,6 +40,10 @@ class Installation:
                     verdict.trial, verdict.refusal = None, f"it can't be replaced ({type(error).__name__}: {error})"
         for guard in self._guards.values():
             guard.accept_stand_ins()
+
+    def catch_up(self) -> None:
+        """After an update, outside the engine's lock. Under `run`, probes have waited for a first call."""
+        run_probes(self.chosen.values())
 
     def remove(self) -> None:
         for name in reversed([*self._undo]):

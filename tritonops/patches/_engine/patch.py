@@ -67,7 +67,7 @@ class Patch:
         if self._before is None:
             self.undo()
         elif is_patched(self._library.name):
-            _installation(self._library, self._before)
+            installation_of(self._library, self._before)
 
     def __repr__(self) -> str:
         tried = self.by_behaviour
@@ -94,21 +94,23 @@ def patch_library(name: str, only: Names = None, skip: Names = None) -> Patch:
         nothing.update(selection, all_left_alone(name, error))
         warnings.warn(f"tritonops left all of {name} alone: {nothing.verdicts[f'{name}.*'].objection}", stacklevel=3)
         return Patch(nothing, None)
-    installation, before, new = _installation(library, selection)
+    installation, before, new = installation_of(library, selection)
     if surprises := [f"{part} ({verdict.objection})" for part, verdict in new.items() if verdict.is_surprise]:
         warnings.warn(f"tritonops left these parts of {name} {version} alone: {'; '.join(surprises)}", stacklevel=3)
     return Patch(installation, before, notes_of(library))
 
 
-def _installation(library: Library, selection: Selection) -> tuple[Installation, Selection | None, Verdicts]:
+def installation_of(
+    library: Library, selection: Selection, kind: type[Installation] = Installation
+) -> tuple[Installation, Selection | None, Verdicts]:
     """Also what was chosen before, if it was patched already, and the verdicts that are new."""
     judged = getattr(installed.get(library.name), "verdicts", {})
     new = survey_all(library, selection, judged)
     run_probes(new.values())
     with changing:
         before = installed[library.name].selection if library.name in installed else None
-        installation = installed.setdefault(library.name, Installation(library, selection))
+        installation = installed.setdefault(library.name, kind(library, selection))
         news = {name: verdict for name, verdict in new.items() if name not in installation.verdicts}
         installation.update(selection, judged | new)  # another thread may have undone it since
-    run_probes(installation.chosen.values())  # under `run` they wait for the first call
+    installation.catch_up()
     return installation, before, news

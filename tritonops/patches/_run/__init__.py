@@ -17,9 +17,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tritonops.patches._libraries import LIBRARIES, Selection
+from tritonops.patches._libraries import CLAIMS, EXTENSIONS, LIBRARIES, Selection
 
 STARTUP = Path(__file__).with_name("startup")
+PATCHES = LIBRARIES | {EXTENSIONS.name: EXTENSIONS}
 HELP = "run a script, patching each library when it is imported"
 
 
@@ -36,7 +37,7 @@ def start(arguments: Sequence[str]) -> NoReturn:
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("the patches reach the script through PYTHONPATH and site, which Python's -E, -I and -S turn off")
     for name in options.patch or ():
-        if importlib.util.find_spec(name) is None:
+        if name in LIBRARIES and importlib.util.find_spec(name) is None:
             parser.error(f"--patch {name} needs {name} to be installed")
     try:
         settings = _settings(options)
@@ -59,8 +60,8 @@ def start(arguments: Sequence[str]) -> NoReturn:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tritonops run", description=HELP)
     parser.add_argument(
-        "--patch", action="append", choices=LIBRARIES, metavar="NAME",
-        help=f"one of {', '.join(LIBRARIES)}; may be repeated; default: all",
+        "--patch", action="append", choices=PATCHES, metavar="NAME",
+        help=f"one of {', '.join(PATCHES)}; may be repeated; default: all",
     )  # fmt: skip
     for name, verb in ("only", "replace only"), ("skip", "don't replace"):
         parser.add_argument(
@@ -78,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _settings(options: argparse.Namespace) -> dict[str, Any]:
     """What `startup/` reads."""
-    libraries = [LIBRARIES[name] for name in options.patch or LIBRARIES]
+    libraries = [PATCHES[name] for name in options.patch or PATCHES]
     kinds = [kind for library in libraries for kind in library.kinds]
     selection = Selection.checked(kinds, options.only, options.skip, "--")
     return {
@@ -86,6 +87,12 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
         "patches": {
             library.name: {"sections": library.sections, "guided": library.guided, "package": library.package}
             for library in libraries
+            if library is not EXTENSIONS
+        },
+        "claims": {
+            name: word
+            for name, (extension, word) in CLAIMS.items()
+            if EXTENSIONS in libraries and selection.has(extension)
         },
         "selection": selection._asdict(),
         "quiet": options.quiet,

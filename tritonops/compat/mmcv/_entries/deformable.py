@@ -27,13 +27,19 @@ def ms_deform_attn_backward(
     sampling_locations: Tensor, attention_weights: Tensor, grad_output: Tensor,
     grad_value: Tensor, grad_sampling_loc: Tensor, grad_attn_weight: Tensor, im2col_step: int,
 ) -> None:  # fmt: skip
-    levels = value_spatial_shapes, value_level_start_index
-    arguments = checked_attention(value, *levels, sampling_locations, attention_weights)
-    check_upstream("grad_output", grad_output, value, *attention_weights.shape[:2], value.shape[2] * value.shape[3])
-    of_value, of_locations, of_weights = strict_ms_deform_attn_backward(grad_output, *arguments, [True] * 3)
+    inputs = value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights
+    of_value, of_locations, of_weights = attention_gradients(*inputs, grad_output)
     add_to("grad_value", grad_value, of_value)
     fill("grad_sampling_loc", grad_sampling_loc, of_locations)
     fill("grad_attn_weight", grad_attn_weight, of_weights)
+
+
+def attention_gradients(
+    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, grad_output: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    arguments = checked_attention(value, shapes, starts, locations, weights)
+    check_upstream("grad_output", grad_output, value, *weights.shape[:2], value.shape[2] * value.shape[3])
+    return strict_ms_deform_attn_backward(grad_output, *arguments, [True] * 3)
 
 
 @entry
@@ -55,7 +61,7 @@ def deform_conv_backward_input(
 ) -> None:  # fmt: skip
     steps = (dH, dW), (padH, padW), (dilationH, dilationW)
     arguments = checked_arguments(input, offset, weight, None, None, steps, group, deformable_group)
-    gradients = _gradients("gradOutput", gradOutput, arguments, [True, True, False, False, False])
+    gradients = convolution_gradients("gradOutput", gradOutput, arguments, [True, True, False, False, False])
     add_to("gradInput", gradInput, gradients[0])
     fill("gradOffset", gradOffset, gradients[1])
 
@@ -69,7 +75,7 @@ def deform_conv_backward_parameters(
     steps = (dH, dW), (padH, padW), (dilationH, dilationW)
     # The weight's gradient depends only on its shape.
     arguments = checked_arguments(input, offset, gradWeight, None, None, steps, group, deformable_group)
-    gradient = _gradients("gradOutput", gradOutput, arguments, [False, False, True, False, False])[2]
+    gradient = convolution_gradients("gradOutput", gradOutput, arguments, [False, False, True, False, False])[2]
     gradWeight.add_(gradient, alpha=checked_float("scale", scale))
 
 
@@ -93,7 +99,7 @@ def modulated_deform_conv_backward(
 ) -> None:  # fmt: skip
     steps, extras = ((stride_h, stride_w), (pad_h, pad_w), (dilation_h, dilation_w)), _extras(bias, with_bias, mask)
     arguments = checked_arguments(input, offset, weight, *extras, steps, group, deformable_group)
-    gradients = _gradients("grad_output", grad_output, arguments, [True, True, True, bool(with_bias), True])
+    gradients = convolution_gradients("grad_output", grad_output, arguments, [True, True, True, bool(with_bias), True])
     add_to("grad_input", grad_input, gradients[0])
     fill("grad_offset", grad_offset, gradients[1])
     add_to("grad_weight", grad_weight, gradients[2])
@@ -107,7 +113,9 @@ def _extras(bias: Tensor, with_bias: bool, mask: Tensor) -> tuple[Tensor | None,
     return bias if checked_flag("with_bias", with_bias) else None, mask
 
 
-def _gradients(name: str, grad: Tensor, arguments: Convolution, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
+def convolution_gradients(
+    name: str, grad: Tensor, arguments: Convolution, wanted: Sequence[bool]
+) -> tuple[Tensor, ...]:
     input, offset, weight = arguments[:3]
     check_upstream(name, grad, input, input.shape[0], weight.shape[0], *offset.shape[2:])
     return strict_deform_conv2d_backward(grad, *arguments, wanted)

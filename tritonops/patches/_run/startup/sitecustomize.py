@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+import _tritonops_importer
 import _tritonops_summary
 
 
@@ -48,6 +49,19 @@ class PatchOnImport:
             following.follow(name, due, **self.selection)
 
 
+class SupplyOnImport:
+    """Waits for the first import that concerns `patch_extensions`, whose own finder then takes over."""
+
+    def __init__(self, claims: dict[str, str | None], selection: dict[str, Any]) -> None:
+        self.claims, self.selection = claims, selection
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self.claims or not _tritonops_importer.importer_mentions(self.claims[name]):
+            return None
+        following, self.claims = ours(_tritonops_summary.FOLLOWING), {}
+        return following.extensions(**self.selection).find_spec(name, path, target) if following else None
+
+
 class Watched:
     """A module's own loader, which it gets back before its code runs."""
 
@@ -80,5 +94,6 @@ def run_the_one_that_this_hides() -> None:
 settings = json.loads(os.environ.get("TRITONOPS_RUN", "{}"))
 if settings.get("prefix") == sys.prefix:  # a child in another environment may not have tritonops
     sys.meta_path.insert(0, PatchOnImport(settings["patches"], settings["selection"]))
+    sys.meta_path.insert(0, SupplyOnImport(settings["claims"], settings["selection"]))
     _tritonops_summary.tell_at_exit(settings)
 run_the_one_that_this_hides()

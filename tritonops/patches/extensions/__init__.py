@@ -1,0 +1,26 @@
+"""Standing in for the compiled modules of research code. Nothing of theirs is imported."""
+
+from tritonops.patches._engine import Patch
+from tritonops.patches._engine.patch import installation_of
+from tritonops.patches._libraries import EXTENSIONS, Names, Selection
+
+
+def patch_extensions(*, only: Names = None, skip: Names = None) -> Patch:
+    """Supplies the compiled modules of Deformable DETR, detectron2, DCN, PointNet++ and SAM 2.
+
+    Call it before importing those. Each is made when it is first imported, with the entry points of the real one on our
+    operators, on any device. A real one that loads is left alone, unless it is named in `only`. An entry point that we
+    lack raises when called.
+
+    After `undo()` the names no longer import, and entry points that have been kept raise.
+
+    Args:
+        only: the modules to supply, by their import names: `"MultiScaleDeformableAttention"`, `"groundingdino._C"`,
+            `"detectron2._C"`, `"DCNv3"`, `"DCNv4.ext"`, `"_ext"` (for DCNv2 alone), `"pointnet2_ops._ext"`,
+            `"sam2._C"`.
+        skip: those not to supply.
+    """
+    from tritonops.patches.extensions._supply import Supply
+
+    supply, before, _ = installation_of(EXTENSIONS, Selection.checked(EXTENSIONS.kinds, only, skip), Supply)
+    return Patch(supply, before)
