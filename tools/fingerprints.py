@@ -8,8 +8,8 @@ import json
 from pathlib import Path
 
 import tritonops
-from tritonops.patches._engine.fingerprint import FILE, fingerprint, known_in
-from tritonops.patches._engine.recognition import functions_of
+from tritonops.patches._engine.fingerprint import FILE, known_in
+from tritonops.patches._engine.recognition import digest, functions_of
 from tritonops.patches._engine.survey import installed_version, survey_all
 from tritonops.patches._libraries import LIBRARIES, Selection
 
@@ -28,7 +28,7 @@ def main() -> None:
         package = name.partition(".")[0]
         _add(known["releases"], package, installed_version(package).partition("+")[0])
         for place, function in functions_of(verdict).items():
-            if _add(known["functions"], place.full_name, fingerprint(function)):
+            if _add(known["functions"], place.full_name, digest(library, function)):
                 print(place.full_name)
     if options.write:
         tables = (

@@ -259,6 +259,7 @@ def test_parts_that_are_broken_or_something_else_are_skipped(toy, tmp_path):
     )
     with pytest.warns(UserWarning, match="left these parts"), patch(known("code.loss"), *odd) as made:
         assert (made.replaced, len(made.skipped), toy.loss(0)) == (("toy.code.loss",), 3, "ours")
+    assert made.skipped["toy.broken.loss"] == "it can't be imported (RuntimeError: built for another torch)"
 
 
 @pytest.mark.parametrize("source", ["import absent", "raise OSError('undefined symbol')", ""])

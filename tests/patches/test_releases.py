@@ -17,7 +17,7 @@ from tritonops.patches._engine.agreement import agree
 
 STEPS = 3  # the first two are checked, and return the library's own result
 SEAMS = {
-    "ultralytics": 6,
+    "ultralytics": 8,
     "torchvision": 12,
     "transformers": 12,
     "mmcv": 4,
@@ -131,6 +131,36 @@ def test_ultralytics_assigner_survives_anchors_that_only_fill_up(dtype):
         if any(differences):
             break
     assert any(differences)
+
+
+def test_ultralytics_nms_at_the_ends_of_its_range():
+    """Boxes larger than `max_wh` reach other classes in Ultralytics, and a threshold of 0 has had two meanings."""
+    huge = torch.tensor([[[0.0, 0], [0, 0], [9e4, 9e4], [9e4, 9e4], [0.9, 0], [0, 0.8]]])
+    apart = (
+        torch.rand(1, 7, 50, generator=torch.Generator().manual_seed(0))
+        * torch.tensor([5e3, 5e3, 9, 9, 1, 1, 1])[:, None]
+    )
+    nms = ultralytics.utils.nms
+    expected = nms.non_max_suppression(apart.clone(), 0.25, 0.0, nc=2, rotated=True)
+    with patched_unread("ultralytics", only="nms") as patch:
+        assert [len(nms.non_max_suppression(huge.clone())[0]) for _ in range(STEPS)] == [1, 1, 2]
+        for _ in range(STEPS):
+            torch.testing.assert_close(nms.non_max_suppression(apart.clone(), 0.25, 0.0, nc=2, rotated=True), expected)
+    assert patch.served == {"nms": STEPS}
+
+
+@pytest.mark.parametrize("diverged", [False, True])
+def test_ultralytics_matcher(diverged):
+    from ultralytics.models.utils.ops import HungarianMatcher
+
+    draw = functools.partial(torch.rand, generator=torch.Generator().manual_seed(0))
+    arguments = draw(3, 9, 4), draw(3, 9, 5), draw(15, 4), torch.arange(15) % 5, [4, 0, 11]
+    arguments[0][0, 3, 0] += torch.nan if diverged else 0
+    expected = HungarianMatcher()(*arguments)
+    with patched_unread("ultralytics", only="assigner") as patch:
+        for _ in range(STEPS):
+            torch.testing.assert_close(HungarianMatcher()(*arguments), expected)
+    assert (patch.stepped_aside if diverged else patch.served) == {"assigner": STEPS}
 
 
 def test_ultralytics_attention():

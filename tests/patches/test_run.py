@@ -67,7 +67,13 @@ def test_the_command_line():
     assert started("run", "a.py", "--", "x")[0] == ["a.py", "--", "x"]
     assert started("run", "--patch", "mmcv", "--patch=torchvision", "-m", "a") == (["-m", "a"], {"mmcv", "torchvision"})
     assert started("--local-rank=1", "run", "a.py", "x")[0] == ["a.py", "--local-rank=1", "x"]
-    for python in ("-u", "-m", "tritonops"), ("-um", "tritonops"), ("-u", "-mtritonops"):
+    for python in (
+        ("-u", "-m", "tritonops"),
+        ("-um", "tritonops"),
+        ("-u", "-mtritonops"),
+        ("-umtritonops",),
+        ("-um", "tritonops.__main__"),
+    ):
         assert started("run", "a.py", python=python)[0] == ["-u", "a.py"]
 
 
@@ -96,6 +102,13 @@ torchvision.ops.nms(boxes, torch.ones(1), 0.5)
 torchvision.ops.box_iou(boxes, boxes)
 torchvision.ops.complete_box_iou_loss(boxes, boxes, eps=0.1)
 if len(sys.argv) > 1:
+    import tritonops
+    from tritonops.patches._engine.patch import installed
+
+    assert installed["torchvision"].selection.skip == ("iou",)  # which Ultralytics' patch passes on to its workers
+    tritonops.patch_torchvision().undo()
+    with tritonops.patch_torchvision():
+        torchvision.ops.nms(boxes, torch.ones(1), 0.5)
     subprocess.run([sys.executable, __file__], check=True)
 """
 
@@ -103,14 +116,16 @@ if len(sys.argv) > 1:
 @pytest.mark.slow
 def test_the_last_line_counts_the_children_too(tmp_path):
     (tmp_path / "script.py").write_text(COUNTED)
-    done = run_python("-m", "tritonops", "run", "--skip", "iou", tmp_path / "script.py", "parent", TMPDIR=str(tmp_path))
-    assert done.stderr == "tritonops: served torchvision (nms 2); stepped aside for torchvision (box_loss 2)\n"
+    done = run_python(
+        "-m", "tritonops", "run", "--skip", "iou,anchors", tmp_path / "script.py", "parent", TMPDIR=str(tmp_path)
+    )
+    assert done.stderr == "tritonops: served torchvision (nms 3); stepped aside for torchvision (box_loss 2)\n"
     assert not [*tmp_path.glob("tritonops-*")]
 
 
 @pytest.mark.parametrize(
     ("options", "said"),
-    [([], "tritonops: served nothing, since the script imported no module that it patches\n"), (["--quiet"], "")],
+    [([], "tritonops: served nothing\n"), (["--quiet"], "")],
 )
 def test_a_script_that_needs_no_patch_never_loads_torch(tmp_path, options, said):
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")

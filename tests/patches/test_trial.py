@@ -1,11 +1,12 @@
 """How a seam earns and keeps its place on code that we haven't read, on a library made up for it."""
 
+import contextlib
 import functools
 import importlib
-import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.toy_library import patch, read, toy  # noqa: F401
@@ -176,26 +177,61 @@ CLASS = """
 class Loss(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.calls = 0
+        self.calls, self.history = 0, []
+        self.register_buffer('total', torch.zeros(()))
 
     def forward(self, x):
-        self.calls, self.size = self.calls + {step}, len(x)
+        self.size = len(x)
+        {more}
         return self.new_step(x)
 
     def new_step(self, x):
         return x**2
 """
-METHOD = seam(lambda self, x: x * x, cases=lambda kind: iter([{"self": kind(), "x": X}]), name="seam.Loss.forward")
+SIZED = Seam(lambda kind: iter([{"self": kind(), "x": X}]), scratch=("size",))
+METHOD = Part("loss", "seam.Loss.forward", lambda self, x: x * x, seam=SIZED)
 
 
-def test_an_object_that_counts_its_calls_is_left_alone(release):
-    loss = release(rest=CLASS.format(step=1)).Loss()
-    with pytest.warns(UserWarning, match="each call changes its object"), patch(METHOD):
-        assert [loss(X)[0] * loss.calls for _ in range(3)] == [1, 2, 3]
+@pytest.mark.parametrize(
+    "more", ["self.calls += 1", "self.last = x.sum()", "self.total += 1", "self.history.append(1)"]
+)
+def test_a_call_that_leaves_something_on_its_object_is_left_alone(release, more):
+    release(rest=CLASS.format(more=more))
+    with pytest.warns(UserWarning, match="a call changes its object's"), patch(METHOD) as made:
+        assert not made.replaced
+
+
+def test_objects_that_take_turns_are_each_checked(release):
+    module = release(rest=CLASS.format(more="x = x * (1 + (len(x) == 5))"))
+    first, second = module.Loss(), module.Loss()
+    with patch(METHOD):
+        first(X), second(X)
+        with pytest.warns(UserWarning, match="gave another result"):
+            results = [(first(torch.ones(5))[0], second(X)) for _ in range(20)]
+    assert [result for result, _ in results[14:]] == [4] * 6
+
+
+def test_a_decorator_of_the_librarys_own_is_part_of_its_code(release):
+    module = release()
+    read("seam.f")
+    source = "import functools\ndef twice(f):\n    @functools.wraps(f)\n    def doubled(*args, **kwargs):\n"
+    release(rest=f"{source}        return 2 * f(*args, **kwargs)\n    return doubled\n@twice")
+    importlib.reload(module)
+    with pytest.warns(UserWarning, match="f differs"), patch(seam()):
+        assert module.f(X).tolist() == [2, 8, 18]
+
+
+def test_tensors_without_values_get_the_original(release):
+    module = release()
+    with patch(seam()) as made:
+        module.f(X.to("meta"))
+        with FakeTensorMode():
+            module.f(torch.ones(3))
+    assert (made.stepped_aside, made.replaced) == ({"loss": 2}, ("toy.seam.f",))
 
 
 def test_a_subclass_may_override_a_method_that_we_never_heard_of(release):
-    module = release(rest=CLASS.format(step=0))
+    module = release(rest=CLASS.format(more=""))
     cubed = type("Cubed", (module.Loss,), {"new_step": lambda self, x: x**3})()
     with patch(METHOD) as made:
         assert [(cubed(X)[1], module.Loss()(X)[1]) for _ in range(3)] == [(8, 4)] * 3
@@ -212,9 +248,12 @@ def test_checkpoints_and_compiled_code_get_the_original(release):
 
 
 def test_probes_ignore_the_users_modes(release):
-    release()
-    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), warnings.catch_warnings():
+    release("return gain * x**2 + torch.zeros(1)")
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), contextlib.ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.float32)
+        torch.set_default_dtype(torch.float64)
         made = patch(seam())
+        assert torch.get_default_dtype() == torch.float64
     made.undo()
     assert made.by_behaviour == ("toy.seam.f",)
 

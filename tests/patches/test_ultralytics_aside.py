@@ -147,8 +147,7 @@ def test_a_matcher_with_a_hook_is_called():
     criterion.matcher.register_forward_hook(lambda *_: calls.append(1))
     with patched() as ran:
         criterion((torch.rand(2, 3, 5, 4), torch.randn(2, 3, 5, CLASSES)), targets)
-    assert len(calls) == 2
-    assert not ran
+    assert len(calls) == ran["hungarian_match"] == 2
 
 
 @pytest.mark.slow

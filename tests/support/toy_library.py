@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from tritonops.patches._engine import fingerprint, patch_library
+from tritonops.patches._engine import fingerprint, patch_library, recognition
 from tritonops.patches._engine.places import locate
 from tritonops.patches._libraries import LIBRARIES, Library
 
@@ -71,7 +71,7 @@ def toy(tmp_path, monkeypatch):
 
 def read(*names):
     for place in (locate(f"toy.{name}") for name in names):
-        digests = ["another version", fingerprint.fingerprint(place.get())]
+        digests = ["another version", recognition.digest(LIBRARIES["toy"], place.get())]
         fingerprint.known_in("toy")["functions"][place.full_name] = digests
 
 

@@ -113,7 +113,7 @@ LIBRARIES = {
             ("anchors", "assigner", "attention", "box_loss", "criterion", "mask_iou", "mask_loss", "masks", "nms"),
             (
                 *_under("ultralytics.utils", "metrics ops tal loss nms dist"),
-                *_under("ultralytics", "nn.modules.utils models.utils.loss"),
+                *_under("ultralytics", "nn.modules.utils models.utils.ops models.utils.loss"),
             ),
             importers=("ultralytics",),
             unsupported={

@@ -29,9 +29,9 @@ def known_releases(library: Library) -> str:
 def fingerprint(function: Any) -> str:
     """A digest of its logic, the same under any formatting, comments, docstrings, annotations and Python version.
 
-    Its decorators don't count either.
+    Nor do its decorators count, whose wrappers have code of their own.
     """
-    return hashlib.sha256(" ".join(_words(_parsed(inspect.getsource(function)), [])).encode()).hexdigest()[:12]
+    return hashlib.sha256(" ".join(_words(_parsed(inspect.getsource(function.__code__)), [])).encode()).hexdigest()[:12]
 
 
 def _parsed(source: str) -> ast.AST:

@@ -41,6 +41,7 @@ class Seam:
         changing: gives the arguments after a change to each tensor of measured values, as opposed to labels.
         untied: gives arguments without the ties that remain when those values move a little.
         strays: the share of a mask's pixels that may differ in a user's call, if the original can't run in float64.
+        scratch: the attributes that the original may set on its object, since nothing reads them after the call.
     """
 
     probes: Callable[[Any], Iterator[Arguments]]
@@ -50,6 +51,7 @@ class Seam:
     changing: Callable[[Arguments, Change], Arguments] = changing_all
     untied: Callable[[Arguments], Arguments] = lambda arguments: arguments
     strays: float = 0.0
+    scratch: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import threading
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from types import TracebackType
 
+from tritonops.patches._engine.aside import Tally
 from tritonops.patches._engine.installation import Installation
 from tritonops.patches._engine.survey import (
     Verdicts,
@@ -18,6 +19,7 @@ from tritonops.patches._engine.survey import (
 from tritonops.patches._libraries import LIBRARIES, Library, Names, Selection
 
 installed: dict[str, Installation] = {}
+undone: defaultdict[str, Tally] = defaultdict(lambda: Tally(Counter(), Counter()))  # for the last line of `run`
 # Nothing is imported under it: under `python -m tritonops run`, a thread asks for it while holding an import's lock.
 changing = threading.RLock()
 
@@ -58,7 +60,10 @@ class Patch:
         """Restores the library, however often it was patched."""
         with changing:
             if self._library.name in installed:
-                installed.pop(self._library.name).remove()
+                installation = installed.pop(self._library.name)
+                installation.remove()
+                for total, calls in zip(undone[self._library.name], installation.tally, strict=True):
+                    total.update(calls)
 
     def __enter__(self) -> "Patch":
         return self

@@ -1,6 +1,5 @@
 """Finding what a dotted name stands for, and putting something else there."""
 
-import contextlib
 import functools
 import importlib
 import inspect
@@ -48,16 +47,18 @@ def locate(name: str) -> Place:
     return Place(owner, key)
 
 
-def places_of(library: Library, part: Part) -> dict[str, Place]:
-    """Where each of the part's names leads, if it exists."""
-    found = {}
+def places_of(library: Library, part: Part) -> tuple[dict[str, Place], dict[str, Exception]]:
+    """Where each of the part's names leads, or else what looking for it has raised."""
+    found, errors = {}, {}
     for name in part.name, *part.covers, *part.held_as:
-        with contextlib.suppress(Exception):  # a module of another version may raise anything on import
+        try:
             place = locate(library.full(name))
             if name not in part.held_as:  # those are attributes of objects, which their class lacks
                 place.get()
             found[name] = place
-    return found
+        except Exception as error:  # a module of another version may raise anything on import
+            errors[name] = error
+    return found, errors
 
 
 def autograd_function_of(function: Any) -> Any:

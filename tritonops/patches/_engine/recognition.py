@@ -40,7 +40,12 @@ class Verdict:
 
 
 def judge(library: Library, part: Part) -> Verdict:
-    verdict = Verdict(part, places_of(library, part))
+    places, errors = places_of(library, part)
+    verdict = Verdict(part, places)
+    if error := errors.get(part.name):
+        is_missing = f".{getattr(error, 'name', None)}." in f".{library.full(part.name)}."
+        verdict.refusal = LACKING if is_missing else f"it can't be imported ({type(error).__name__}: {error})"
+        return verdict
     try:
         verdict.refusal = _refusal(library, verdict)
     except Exception:  # in another version, the name may stand for anything
@@ -50,7 +55,7 @@ def judge(library: Library, part: Part) -> Verdict:
 
 def _refusal(library: Library, verdict: Verdict) -> str | None:
     part, places = verdict.part, verdict.places
-    if any(name not in places for name in (part.name, *part.held_as)):
+    if any(name not in places for name in part.held_as):
         return LACKING
     place = places[part.name]
     if part.wraps:
@@ -66,11 +71,11 @@ def _refusal(library: Library, verdict: Verdict) -> str | None:
     if any(_is_anothers(library, wrapper) for function in functions.values() for wrapper in _chain(function)[:-1]):
         return "other code has wrapped it"
     known = known_in(library.package)["functions"]
-    changed = [at for at, function in functions.items() if fingerprint(function) not in known.get(at.full_name, ())]
+    changed = [at for at, code in functions.items() if digest(library, code) not in known.get(at.full_name, ())]
     names = [*(at.short_name for at in changed), *(_short(name) for name in part.covers if name not in places)]
     if not names:
         return None
-    if foreign := [at.short_name for at in changed if _is_anothers(library, inspect.unwrap(functions[at]))]:
+    if foreign := [at.short_name for at in changed if _is_put_in(library, inspect.unwrap(functions[at]))]:
         return f"other code has replaced {foreign[0]}"
     changes = f"{_listed(names)} from {known_releases(library)}"
     if not part.seam:
@@ -83,6 +88,13 @@ def _refusal(library: Library, verdict: Verdict) -> str | None:
 def functions_of(verdict: Verdict) -> dict[Place, Any]:
     """Those that need a fingerprint."""
     return {place: unpatched(place.get()) for place in (verdict.places[verdict.part.name], *verdict.covered)}
+
+
+def digest(library: Library, function: Any) -> str:
+    """Of the function, and of the wrappers that the library has put around it."""
+    *wrappers, inner = _chain(getattr(function, "__func__", function))
+    own = [wrapper for wrapper in wrappers if _home_of(wrapper) in _packages(library)]
+    return "+".join(fingerprint(code) if inspect.isfunction(code) else "compiled" for code in (*own, inner))
 
 
 def _short(name: str) -> str:
@@ -142,8 +154,15 @@ def _chain(function: Any) -> list[Any]:
 
 def _is_anothers(library: Library, function: Any) -> bool:
     """A wrapper made with `functools.wraps` shows the source of what it wraps, but keeps its own globals."""
-    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else "torch"
-    return home.partition(".")[0] not in {"torch", *_packages(library)}
+    return _home_of(function) not in {"torch", *_packages(library)}
+
+
+def _is_put_in(library: Library, function: Any) -> bool:
+    return not inspect.isroutine(function) or _is_anothers(library, function)
+
+
+def _home_of(function: Any) -> str:
+    return function.__globals__.get("__name__", "").partition(".")[0] if inspect.isfunction(function) else "torch"
 
 
 def _package_of(thing: Any) -> str:

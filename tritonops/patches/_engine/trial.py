@@ -1,22 +1,25 @@
 """A seam on code that we haven't read. It must pass its probes, and then keep agreeing on the user's own calls."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from tritonops._core.routing import backend
-from tritonops._core.tensors import tensors_in
+from tritonops._core.tensors import map_tensors, tensors_in
 from tritonops.patches._engine.agreement import TOLERANCE, agree, shaken, tolerance_for
 from tritonops.patches._engine.parts import Arguments, Function, Part, Refusal, Rule, Seam
 
 PERIOD = 128  # calls 1, 2, 4 and so on are checked, up to this, and then its multiples
+LONG_LIVED = 16  # an object with this many calls is also checked on a count of its own
 SHAKES = 2  # so that a new near-tie in a shaken copy is no verdict
 
 _turned_off: dict[tuple[Any, Function], str] = {}  # for the process, whatever is patched again
@@ -41,6 +44,7 @@ class Trial:
         self._failure: str | None = None
         self._understood: set[str] = set()
         self._calls, self._unchecked = itertools.count(1), 0
+        self._calls_of: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
         self._has_named_arguments = False
 
     @property
@@ -89,8 +93,7 @@ class Trial:
             if ignored:
                 has_warned, self._has_named_arguments = self._has_named_arguments, True
                 raise Refusal("" if has_warned else f"it uses {' and '.join(ignored)}, which we would ignore")
-            number = next(self._calls)
-            if number % PERIOD and (number > PERIOD or number & (number - 1)):
+            if not self._is_due(arguments.get("self")):
                 result = self._ours(self.rule, **arguments)
                 self._unchecked += 1
                 return result, True
@@ -102,6 +105,11 @@ class Trial:
         except Exception as error:  # such as an attribute that this release has renamed
             raise Refusal(str(error)) from None
         return self._checked(self.rule, ours, untouched, functools.partial(self.original, *args, **kwargs))
+
+    def _is_due(self, thing: Any) -> bool:
+        """Two heads that take turns would otherwise leave every check to the second."""
+        own = 0 if thing is None else next(self._calls_of.setdefault(thing, itertools.count(1)))
+        return _is_checked(next(self._calls)) or (own >= LONG_LIVED and _is_checked(own))
 
     def _checked(self, rule: Rule, ours: Any, arguments: Arguments, original: Function) -> tuple[Any, bool]:
         try:
@@ -172,16 +180,26 @@ class Trial:
         return result, [tensor.dtype for tensor in tensors_in(result)], slopes
 
     def _refuse_memory(self) -> None:
-        """An object that counts its calls, or learns from them, would miss those that we serve."""
-        thing, states = next(self._cases()).get("self"), []
-        for _ in range(2 if thing is not None else 0):
-            self._original_by_name(**next(self._cases()) | {"self": thing})
-            held = [*vars(thing).values(), *(thing.buffers() if isinstance(thing, torch.nn.Module) else ())]
-            states.append(
-                [torch.as_tensor(value).clone() for value in held if isinstance(value, int | float | torch.Tensor)]
-            )
-        if states and not agree(states[0], states[1], 0):
-            raise RuntimeError("each call changes its object")
+        """What a call leaves on its object, for itself or for others, would be missing after those that we serve."""
+        case = next(self._cases())
+        if "self" in case:
+            before = _state(case["self"])
+            self._original_by_name(**case)
+            changed = {name for name, value in _state(case["self"]).items() if before.get(name, ...) != value}
+            if changed := changed - {*self.seam.scratch}:
+                raise RuntimeError(f"a call changes its object's {' and '.join(sorted(changed))}")
+
+
+def _is_checked(number: int) -> bool:
+    return number % PERIOD == 0 or (number < PERIOD and number & (number - 1) == 0)
+
+
+def _state(thing: Any) -> dict[str, Any]:
+    """Its attributes, as values that later changes don't reach."""
+    held = {
+        name: copy.copy(value) if isinstance(value, list | dict | set) else value for name, value in vars(thing).items()
+    }
+    return map_tensors(torch.Tensor.tolist, held)
 
 
 def _applies(rule: Rule, arguments: Arguments) -> bool:
@@ -196,6 +214,8 @@ def _is_default(value: Any, default: Any) -> bool:
 
 def _cannot_be_checked(arguments: Arguments) -> bool:
     """A CUDA graph replays without us. A checkpoint's second run must save what its first did, checked or not."""
+    if any(tensor.untyped_storage().device.type == "meta" for tensor in tensors_in(arguments)):  # fake ones too
+        return True
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return True
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(arguments))):
@@ -227,5 +247,8 @@ def _on_our_own() -> Iterator[None]:
         torch.device("cpu"),
         torch.random.fork_rng(devices=[]),
         backend("reference"),
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         yield

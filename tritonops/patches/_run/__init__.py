@@ -103,8 +103,6 @@ def _settings(options: argparse.Namespace) -> dict[str, Any]:
 
 def _python_options() -> list[str]:
     """What stood before `-m tritonops`, such as torchrun's `-u`."""
-    options = sys.orig_argv[1 : -len(sys.argv)]
-    if sys.orig_argv[-len(sys.argv)] == "tritonops":
-        last = options.pop().removesuffix("m")
-        options += [last] * (last != "-")
-    return options
+    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    joined = (module if module.startswith("-") else options.pop()).partition("m")[0]  # as in `-um`
+    return options + [joined] * (joined != "-")

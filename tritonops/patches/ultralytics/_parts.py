@@ -33,6 +33,7 @@ def _assigner_part(kind: str, numbers: int) -> Part:
     seam = Seam(
         partial(_probes.assigner, numbers), tuple(Rule(rule, applies) for rule in rules),
         determined=_probes.of_assignment, changing=_probes.changing_assigned, untied=_probes.with_spare_anchors,
+        scratch=("bs", "n_max_boxes"),
     )  # fmt: skip
     covers = within(f"{_TAL}.{kind}", steps)
     return Part("assigner", f"{_TAL}.{kind}.forward", _assigner.forward, covers=covers, seam=seam, applies=applies)
@@ -104,9 +105,16 @@ PARTS = (
             (Rule(_nms.in_the_heads_type, _nms.applies), Rule(_nms.in_the_heads_type, _nms.has_only_a_threshold)),
             determined=_probes.of_detections,
             changing=_probes.changing_prediction,
-            untied=_probes.without_time_limit,
+            untied=_probes.without_limits,
         ),
         applies=_nms.applies,
+    ),
+    Part(
+        "assigner",
+        "models.utils.ops.HungarianMatcher.forward",
+        _rt_detr.on_the_host,
+        seam=Seam(_probes.matcher),
+        applies=_rt_detr.has_objects,
     ),
     Part(
         "criterion",

@@ -142,9 +142,9 @@ def changing_prediction(arguments: Arguments, change: Change) -> Arguments:
     return arguments | {"prediction": change(first)}
 
 
-def without_time_limit(arguments: Arguments) -> Arguments:
-    """A slow batch loses images."""
-    return arguments | {"max_time_img": 1e6}
+def without_limits(arguments: Arguments) -> Arguments:
+    """A slow batch loses images, and boxes that are larger than `max_wh` reach other classes."""
+    return arguments | {"max_time_img": 1e6, "max_wh": 1e8}
 
 
 def prototypes(_module: Any) -> Iterator[Arguments]:
@@ -166,6 +166,21 @@ def mask_iou(_module: Any) -> Iterator[Arguments]:
     for pixels in 64, 35:
         first, second = ((draw(count, pixels) < torch.linspace(0, 1, count)[:, None]).float() for count in (4, 5))
         yield {"mask1": first, "mask2": second, "eps": 1e-7}
+
+
+def matcher(kind: type) -> Iterator[Arguments]:
+    """Many objects compete for few queries, so that any term of the cost changes the matching."""
+    draw, groups = Draw(), [24, 0, 7, 30]
+    for weights, focal in ((1, 5, 2), True), ((4, 1, 1), True), ((4, 1, 4), False):
+        gains = dict(zip(("class", "bbox", "giou"), weights, strict=True))
+        yield {
+            "self": kind(cost_gain=gains, use_fl=focal, alpha=0.4, gamma=1.5),
+            "pred_bboxes": draw.centred(4, 24, side=1),
+            "pred_scores": draw(4, 24, 9, low=-3, high=3),
+            "gt_bboxes": draw.centred(sum(groups), side=1),
+            "gt_cls": draw.labels(sum(groups), classes=9),
+            "gt_groups": groups,
+        }
 
 
 def attention(module: Any) -> Iterator[Arguments]:

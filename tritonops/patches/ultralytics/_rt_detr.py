@@ -13,8 +13,9 @@ from tritonops._core.torch_private import has_hooks, hidden_from_dynamo
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.patches._attention import by_level
-from tritonops.patches._engine import is_stock
+from tritonops.patches._engine import Refusal, is_stock
 from tritonops.patches._upload import upload
+from tritonops.patches.ultralytics._assigner import ordinary
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 
@@ -71,6 +72,27 @@ def applies(
         and isinstance(pred_scores, Tensor)
         and any(batch["gt_groups"])
     )
+
+
+@hidden_from_dynamo
+def on_the_host(
+    self: Any, pred_bboxes: Tensor, pred_scores: Tensor, gt_bboxes: Tensor, gt_cls: Tensor, gt_groups: Sequence[int]
+) -> Pairs:
+    """The matcher's own result, for a criterion that we leave to Ultralytics. Only the pairs cross to the host."""
+    batch = {"cls": gt_cls, "bboxes": gt_bboxes, "gt_groups": gt_groups}
+    _, queries, objects = _matched(self, pred_bboxes[None], pred_scores[None], batch)
+    is_sound = ordinary(gt_cls, gt_cls >= 0, pred_scores.shape[2], pred_bboxes, pred_scores, gt_bboxes)
+    queries, objects, sound = torch.cat([queries, objects, is_sound.long().expand_as(queries)]).cpu()
+    if not sound.all():  # to Ultralytics such a cost is 0
+        raise Refusal
+    counts = [min(size, pred_scores.shape[1]) for size in gt_groups]
+    return [*zip(queries.split(counts), objects.split(counts), strict=True)]
+
+
+def has_objects(
+    self: Any, pred_bboxes: Tensor, pred_scores: Any, gt_bboxes: Tensor, gt_cls: Tensor, gt_groups: Sequence[int]
+) -> bool:
+    return any(gt_groups) and not getattr(self, "with_mask", False)
 
 
 def _matched(matcher: Any, boxes: Tensor, logits: Tensor, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:

@@ -34,8 +34,6 @@ def _tell(settings: dict[str, Any], process: int) -> None:
 
 
 def summary(outcomes: list[dict[str, Any]], verbose: bool) -> str:
-    if not outcomes:
-        return "tritonops: served nothing, since the script imported no module that it patches"
     lists = {key: _listed([outcome[key] for outcome in outcomes]) for key in _HEADINGS}
     hint = " (--verbose says why)" if lists["left_alone"] and not verbose else ""
     lists["served"] = lists["served"] or "nothing"

@@ -78,6 +78,7 @@ class Watched:
 
 def ours(module: str) -> ModuleType | None:
     try:
+        importlib.import_module("tritonops")  # threads that began inside it would wait for each other
         return importlib.import_module(module)
     except Exception as error:  # such as a torch that is too old for us
         warnings.warn(f"tritonops can't be imported, and patches nothing: {error!r}", stacklevel=1)
