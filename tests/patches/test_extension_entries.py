@@ -13,6 +13,7 @@ import tritonops
 from tests.support.extensions import clone, supplied  # noqa: F401
 from tests.support.routes import operators_run
 from tritonops._cases.inputs import generator
+from tritonops._core.tensors import moved
 
 pytestmark = pytest.mark.usefixtures("clone")
 SHAPES, STARTS = torch.tensor([(3, 4), (2, 2)]), torch.tensor([0, 12])
@@ -162,6 +163,19 @@ def test_detectron2s_first_convolution_takes_widths_first_and_writes_in_place(ro
         assert_close(in_place(route, module.deform_conv_backward_input, [3, 4], *backward), gradients[:2])
         backward = input, offset, upstream, zeros[2] + 1, none, none, *sizes, 0.5, 2
         assert_close(in_place(route, module.deform_conv_backward_filter, [3], *backward), [1 + gradients[2] / 2])
+
+
+def test_its_three_calls_launch_no_more_than_our_own_function(kernel):
+    tensors, output, upstream, _ = convolution(modulated=False)
+    input, offset, weight, output, upstream, none = moved([*tensors, output, upstream, torch.empty(0)], kernel.device)
+    sizes = 2, 3, 1, 2, 0, 1, 2, 1, 2, 2
+    with supplied("detectron2._C") as module, kernel.active() as supplied_launches:
+        module.deform_conv_forward(input, weight, offset, output, none, none, *sizes, 2)
+        module.deform_conv_backward_input(input, offset, upstream, 0 * input, 0 * offset, weight, none, *sizes, 2)
+        module.deform_conv_backward_filter(input, offset, upstream, 0 * weight, none, none, *sizes, 1, 2)
+    with kernel.active() as own_launches:
+        tritonops.deform_conv2d(*(t.requires_grad_() for t in (input, offset, weight)), **STEPS).backward(upstream)
+    assert len(supplied_launches) <= len(own_launches)
 
 
 def test_detectron2s_modulated_convolution(route):
@@ -325,5 +339,6 @@ def test_verify_sees_the_calls(kernel):
     ],
 )
 def test_bad_arguments_are_named(name, entry, arguments, message):
-    with supplied(name) as module, pytest.raises(ValueError, match=message):
+    with supplied(name) as module, pytest.raises(ValueError, match=message) as caught:
         getattr(module, entry)(*arguments)
+    assert isinstance(caught.value, RuntimeError)

@@ -94,6 +94,14 @@ def test_detectron2_keeps_its_fallback_for_coco_evaluation(clone):
         assert importlib.import_module("detectron2.evaluation.fast_eval_api")._C.built
 
 
+def test_deformable_detrs_misreading_of_torchvisions_version(clone):
+    clone({"util/misc.py": "from torchvision.ops.misc import _NewEmptyTensorOp", "main.py": "import torch, util.misc"})
+    with tritonops.patch_extensions():
+        operator = importlib.import_module("main").util.misc._NewEmptyTensorOp
+    assert operator.apply(torch.ones(0, 3, 2, 2, requires_grad=True), [0, 3, 5, 7]).shape == (0, 3, 5, 7)
+    assert not hasattr(sys.modules["torchvision.ops.misc"], "_NewEmptyTensorOp")
+
+
 ASKS = "import DCNv3\nimport pkg_resources\nversion = float(pkg_resources.get_distribution('DCNv3').version)"
 PKG_RESOURCES = """
 import types

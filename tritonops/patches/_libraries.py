@@ -139,6 +139,7 @@ SUPPLIED = {
 CLAIMS: dict[str, tuple[str, str | None]] = {name: (name, None) for name in SUPPLIED} | {
     "_ext": ("_ext", "dcn_v2_forward"),
     "pkg_resources": ("DCNv3", "DCNv3"),
+    "util.misc": ("MultiScaleDeformableAttention", "torch"),
     "detectron2.evaluation.fast_eval_api": ("detectron2._C", None),
 }
 EXTENSIONS = Library("extensions", tuple(SUPPLIED), ())

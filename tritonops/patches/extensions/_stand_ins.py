@@ -15,6 +15,10 @@ from tritonops.patches._libraries import EXTENSIONS, SUPPLIED
 _operators: list[torch.library.Library] = []  # torch forgets what a library has defined once it is collected
 
 
+class ArgumentError(ValueError, RuntimeError):
+    """Compiled code raises the second, and its callers catch that."""
+
+
 class StandIn(types.ModuleType):
     def __repr__(self) -> str:
         return f"<module {self.__name__!r}, supplied by tritonops>"
@@ -38,8 +42,11 @@ def _served(module: str, entry: str, adapter: Callable[..., Any]) -> Callable[..
         supply = installed.get(EXTENSIONS.name)
         if supply is None or not supply.selection.has(module):
             raise NotImplementedError(f"{module}.{entry} can't run: no tritonops.patch_extensions() supplies it now")
-        with torch.no_grad():  # autograd doesn't see compiled code
-            result = adapter(*args, **kwargs)
+        try:
+            with torch.no_grad():  # autograd doesn't see compiled code
+                result = adapter(*args, **kwargs)
+        except ValueError as error:
+            raise ArgumentError(f"{entry}: {error}") from None
         if args:  # the others only describe the build
             counting(supply.tally.served, module)()
         return result

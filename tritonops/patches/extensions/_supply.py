@@ -16,7 +16,7 @@ from tritonops.patches._engine.recognition import Verdict
 from tritonops.patches._engine.survey import Verdicts
 from tritonops.patches._libraries import CLAIMS, SUPPLIED, Library, Selection
 from tritonops.patches._run.startup._tritonops_importer import importer_mentions
-from tritonops.patches.extensions import _dcnv3_version
+from tritonops.patches.extensions import _dcnv3_version, _old_torchvision
 from tritonops.patches.extensions._stand_ins import StandIn, stand_in_for
 
 LOADS = "the compiled one loads"
@@ -74,6 +74,9 @@ class Supply(Installation):
             return _spec(name, real, functools.partial(self._provide, None if self._is_named(name) else real))
         if name == "pkg_resources":
             return None if real else _spec(name, None, _dcnv3_version.in_place_of_pkg_resources)
+        if name == "util.misc":
+            is_mistaken = real and _old_torchvision.is_expected_by(real)
+            return _spec(name, real, lambda _: _load_as_of_old(real)) if is_mistaken else None
         return real and _spec(name, real, functools.partial(_load_unless_it_needs_more, extension, real))
 
     def _provide(self, real: ModuleSpec | None, placeholder: types.ModuleType) -> None:
@@ -136,6 +139,11 @@ def _load_unless_it_needs_more(extension: str, real: ModuleSpec, _placeholder: t
     if isinstance(importlib.import_module(extension), StandIn):
         raise ImportError(f"{real.name} needs the compiled {extension}, for which tritonops stands in", name=real.name)
     _load(real)
+
+
+def _load_as_of_old(real: Any) -> None:
+    with _old_torchvision.its_name_back():
+        _load(real)
 
 
 def _swap(name: str, before: types.ModuleType, after: types.ModuleType) -> None:
