@@ -169,7 +169,9 @@ def _check_offset_groups(offset_channels: int, taps: int, channels: int) -> None
 def output_side(side: int, taps: int, stride: int, padding: int, dilation: int, limit: int = MAX_SIDE) -> int:
     padded, span = side + 2 * padding, dilation * (taps - 1) + 1
     if unusual(padded < span, "an input that is smaller than the kernel"):
-        raise ValueError(f"input with its padding must cover the {span} cells that the taps span, got {padded}")
+        raise ValueError(
+            f"input with its padding must cover the {span} cells of a kernel at its dilation, got {padded}"
+        )
     if unusual(padded > limit, "an input that is too high or wide"):
         raise ValueError(f"input with its padding must be at most {limit} cells high and wide, got {padded}")
     return (padded - span) // stride + 1

@@ -47,7 +47,7 @@ class Strided(NamedTuple):
 
 
 class References(NamedTuple):
-    """[images, queries, levels, 2 or 4]."""
+    """[images, queries, levels, 2 or 4]. Likewise."""
 
     data: Any
     image_stride: Any
@@ -246,9 +246,12 @@ def locate(
         y_tap = _tap(y_centre, tap % geometry.kernel_height * geometry.y_gap - geometry.y_reach, unit)
         across, down = _moved(x_tap, multiple(unit, x)), _moved(y_tap, multiple(unit, y))
     else:
-        source = references.data + (image * references.image_stride + level.to(tl.int64) * references.level_stride)
-        source += query.to(tl.int64) * references.query_stride
-        step, real = references.axis_stride.to(tl.int64), query < geometry.queries
+        if isinstance(references, tl.tensor):
+            source, step = references + ((image * geometry.queries + query) * geometry.levels + level) * FORM, 1
+        else:
+            source = references.data + (image * references.image_stride + level.to(tl.int64) * references.level_stride)
+            source, step = source + query.to(tl.int64) * references.query_stride, references.axis_stride.to(tl.int64)
+        real = query < geometry.queries
         x_from = tl.load(source, real, 0).to(x.dtype)[:, None]
         y_from = tl.load(source + step, real, 0).to(x.dtype)[:, None]
         finite &= all_finite((x_from, y_from))

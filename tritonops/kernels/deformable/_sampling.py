@@ -119,7 +119,7 @@ def _locating(sampling: Sampling) -> tuple[tuple[int], int, torch.dtype, tuple[A
         geometry,
         places if places.is_contiguous() else _strided(places, sampling, 2),
         weights if weights.is_contiguous() else _strided(weights, sampling),
-        None if references is None else References(references, *references.stride()),
+        references if references is None or references.is_contiguous() else References(references, *references.stride()),
         scale, form, logits_at_once, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
     )  # fmt: skip
 
