@@ -130,7 +130,8 @@ def sample_slopes_kernel(
                 # Loaded last, it gives what follows its layout. In the cells' layout several threads would repeat that.
                 weight = load_weights(weights, softmax, owner, level, point, live, geometry, DTYPE)
                 slope, valid = tl.where(touches, slopes[0], 0), finite & fits & live
-                x_pull, y_pull = weight * tl.where(touches, slopes[1], 0), weight * tl.where(touches, slopes[2], 0)
+                x_pull = tl.where(touches, weight * slopes[1], weight * 0)
+                y_pull = tl.where(touches, weight * slopes[2], weight * 0)
                 sample = flat_index(owner, level, point, geometry)
                 if weight_grad is not None:
                     if SOFTMAX:

@@ -110,16 +110,19 @@ def _locating(sampling: Sampling) -> tuple[tuple[int], int, torch.dtype, tuple[A
     geometry, images, _, value, places, weights, softmax, references, scale = sampling
     threads, point_block = tuning().ms_deform_attn_threads, _block(geometry.points, MAX_POINTS)
     query_block = threads // point_block
+    anchors: Tensor | References | None = references
     if references is None:
         form, dtype = _TAPS if type(geometry) is Window else _LOCATIONS, compute_dtype(value, places, weights)
     else:
         form, dtype = references.shape[3], compute_dtype(value, places, weights, references)
+        if not references.is_contiguous():
+            anchors = References(references, *references.stride())
     logits_at_once = (1 if geometry.levels * geometry.points % 4 else 4) if softmax else 0
     return (images * geometry.heads * cdiv(geometry.queries, query_block),), threads, dtype, (
         geometry,
         places if places.is_contiguous() else _strided(places, sampling, 2),
         weights if weights.is_contiguous() else _strided(weights, sampling),
-        references if references is None or references.is_contiguous() else References(references, *references.stride()),
+        anchors,
         scale, form, logits_at_once, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
     )  # fmt: skip
 
