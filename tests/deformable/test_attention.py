@@ -82,6 +82,7 @@ def test_a_row_does_not_run_into_the_next(route):
 
 SIZES = [
     ([(2, 3), (2, 2), (1, 1)], {"points": 4}),
+    ([(32, 64), (2, 2)], {"heads": 1}),  # more cells than are counted at once
     *(([(2, 2)], {"queries": queries, "points": 4, "heads": 1}) for queries in (1, 32, 33)),
     *(([(1, cells)], {"queries": 33, "points": 1, "heads": 1}) for cells in (1, 5)),
     *(([shape], {"queries": 8, "points": 4, "heads": 1}) for shape in ((4, 8), (9, 5))),  # whole bands, and a rest

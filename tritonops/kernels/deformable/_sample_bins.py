@@ -95,7 +95,7 @@ def place_samples_kernel(
     """A record is the bits of `query << level_bits | level`, the weight, and the fractions down and across.
 
     A fraction is negated if its first cell is off the map, so that the bin's cell is its second. A product does that,
-    since Triton's minus would lose the sign of 0.
+    since Triton 3.6's minus would lose the sign of 0.
 
     With `keys`, the records stay in the samples' order, and each gets its bin as a key to be sorted by.
     """
