@@ -35,9 +35,8 @@ def sorted_runs(keys: Tensor, key_count: int, factors: Tensor, channels: int, cr
     every_key = torch.arange(key_count + 1, dtype=keys.dtype, device=keys.device)
     bounds = torch.searchsorted(keys, every_key, out_int32=samples < 2**30)
     slots = cdiv(samples, crowd)
-    return Runs(
-        keys, order, bounds, factors, factors.new_empty(slots, corners, channels)
-    ), slots if samples >= crowd else 0
+    runs = Runs(keys, order, bounds, factors, factors.new_empty(slots, corners, channels))
+    return runs, slots if samples >= crowd else 0
 
 
 @triton.jit
