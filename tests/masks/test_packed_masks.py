@@ -126,3 +126,15 @@ def test_it_moves_iterates_pickles_and_prints():
 def test_an_exported_program_returns_it():
     program = torch.export.export(Calling(pack_masks), ([MASKS],))
     assert torch.equal(unpack_masks(program.module()([~MASKS])), ~MASKS)
+
+
+@pytest.mark.parametrize("index", [[[0, 1], [2, 3]], [torch.tensor([0, 1]), torch.tensor([2, 3])], [[0, 1]]], ids=str)
+def test_a_nested_index_never_reaches_into_the_records(index):
+    with pytest.raises((IndexError, TypeError, ValueError)):
+        pack_masks(torch.ones(4, 64, 64))[index]
+
+
+def test_records_of_another_size_are_refused():
+    small = pack_masks(torch.ones(1, 4, 4))
+    with pytest.raises(ValueError, match="packed"):
+        unpack_masks(type(small)(small._words, 64, 64))

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import tritonops
 from tests.support.coco import coco, coco_encode
 from tests.support.routes import compiled_only, reference
 from tritonops import decode_rle, encode_rle, pack_masks, unpack_masks
@@ -165,3 +166,14 @@ def test_fuzzed_runs_with_empty_ones_among_them(counts, height):
     expected = torch.from_numpy(np.repeat(np.arange(len(counts)) % 2 == 1, counts)).view(size[::-1]).T
     rle = {"size": size, "counts": counts}
     assert torch.equal(unpack_masks(decode_rle([rle, coco.frPyObjects(rle, *size)])), expected.expand(2, -1, -1))
+
+
+@pytest.mark.parametrize("form", [torch.clone, tritonops.pack_masks])
+def test_an_image_without_objects_has_no_overlaps(form):
+    masks, none = form(torch.ones(3, 5, 4)), decode_rle([])
+    assert (tritonops.mask_iou(masks, none).shape, tritonops.mask_iou(none, masks).shape) == ((3, 0), (0, 3))
+
+
+def test_decoding_in_compiled_code():
+    rles = encode_rle(torch.eye(3)[None])
+    assert torch.compile(lambda: decode_rle(rles).area(), backend="eager")().tolist() == [3]

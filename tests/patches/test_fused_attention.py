@@ -120,6 +120,14 @@ def test_mmcvs_module_never_reads_a_value_on_the_host():
         call(*tensors)
 
 
+def test_transformers_starts_may_hold_anything(kernel):
+    (patch, layer, _, (query, cells, _, references, _)), shapes = built("deformable_detr"), torch.tensor(SHAPES)
+    arguments = query, None, cells, None, None, references, shapes, SHAPES, torch.tensor([0, 0])
+    expected = layer(*arguments)
+    with patch():
+        torch.testing.assert_close(kernel(layer.to(kernel.device), *arguments), expected, rtol=1e-4, atol=1e-4)
+
+
 def test_a_hook_on_deformable_detrs_core_runs():
     (patch, layer, call, tensors), seen = built("deformable_detr"), []
     layer.attn.register_forward_hook(lambda _module, _args, output: seen.append(output.shape))

@@ -161,3 +161,8 @@ def test_runs_of_a_segmentation(segmentation):
     with tritonops.patch_transformers(only="masks") as patch:
         assert processing.convert_segmentation_to_rle(segmentation) == expected
     assert patch.served.total() == (not segmentation.isnan().any())
+
+
+def test_sizes_that_transformers_refuses_are_still_refused():
+    with tritonops.patch_transformers(only="masks"), pytest.raises(TypeError):
+        post_process(logits(), target_sizes=[(20.7, 30)] * 2)

@@ -7,6 +7,7 @@ import tritonops
 from tests.support.routes import operators_run
 
 pytest.importorskip("rfdetr")
+from rfdetr.models.ops import functions
 from rfdetr.models.ops.modules import MSDeformAttn
 
 SHAPES = [(4, 5), (2, 3)]
@@ -54,6 +55,12 @@ def test_a_sampler_of_the_users_runs():
     with tritonops.patch_rfdetr() as patch:
         assert torch.equal(layer(*tensors), expected)
     assert patch.stepped_aside == {"attention": 1}
+
+
+def test_cells_that_the_shapes_leave_over_are_refused():
+    samples = torch.rand(1, 5, 2, 2, 3, 2), torch.rand(1, 5, 2, 6)
+    with tritonops.patch_rfdetr(), pytest.raises(RuntimeError, match="as many cells"):
+        functions.ms_deform_attn_core_pytorch(torch.rand(1, 2, 4, 27), torch.tensor(SHAPES), *samples)
 
 
 @pytest.mark.slow

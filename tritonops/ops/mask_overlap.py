@@ -18,7 +18,7 @@ def mask_iou(masks1: Tensor | PackedMasks, masks2: Tensor | PackedMasks, *, crow
 
     Args:
         masks1: `[N, H, W]`, dense or packed.
-        masks2: `[M, H, W]`, likewise.
+        masks2: `[M, H, W]`, likewise. Either may also be `decode_rle([])`.
         crowd: `[M]` bool or integers. Where it is set the divisor is the first mask's area, as with COCO's `iscrowd`.
 
     Returns:
@@ -28,13 +28,22 @@ def mask_iou(masks1: Tensor | PackedMasks, masks2: Tensor | PackedMasks, *, crow
     count2, rows, columns = checked_shape("masks2", masks2)
     check_candidate_count("masks1", count1)
     check_candidate_count("masks2", count2)
-    if differ(rows, height) or differ(columns, width):
+    # `decode_rle` can't know the size of an image without objects.
+    if _has_no_size(masks1):
+        masks1, height, width = masks2[:0], rows, columns
+    elif _has_no_size(masks2):
+        masks2 = masks1[:0]
+    elif differ(rows, height) or differ(columns, width):
         raise ValueError(f"masks2 must have the size of masks1, {height} x {width}, got {rows} x {columns}")
     if crowd is not None:
         check_tensor("crowd", crowd, count2, dtypes=(torch.bool, *INTEGERS))
     words1 = words_of(masks1, height, width)
     words2 = words1 if masks2 is masks1 else words_of(masks2, height, width)
     return _mask_iou(words1, words2, height, width, crowd)
+
+
+def _has_no_size(masks: Tensor | PackedMasks) -> bool:
+    return isinstance(masks, PackedMasks) and (masks._height, masks._width) == (0, 0) and len(masks) == 0
 
 
 def mask_nms(masks: Tensor | PackedMasks, scores: Tensor, iou_threshold: float, labels: Tensor | None = None) -> Tensor:

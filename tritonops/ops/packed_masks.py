@@ -12,7 +12,7 @@ from tritonops._core.dtypes import NUMBERS
 from tritonops._core.sizes import unusual
 from tritonops._core.tensors import Record
 from tritonops._core.wrapper import operator
-from tritonops.kernels.masks.outputs import empty_words
+from tritonops.kernels.masks.outputs import empty_words, record_length
 from tritonops.ops.masks import MAX_SIDE, checked_size
 
 MAX_PIXELS = 2**30  # the kernels number a mask's pixels in 32 bits
@@ -59,7 +59,7 @@ class PackedMasks(Record):
             raise IndexError("PackedMasks takes one index, of at most one dimension, which chooses whole masks")
         if isinstance(index, Tensor) and not index.dim():
             index = index[None]  # torch would wait for its value
-        words = self._words[index]
+        words = self._words[index, :]  # so that torch can't take a list for one index of each dimension
         if words.dim() > 2:
             raise IndexError(f"an index of PackedMasks must choose masks, got {index!r:.80}")
         return PackedMasks(torch.atleast_2d(words), self._height, self._width)
@@ -128,7 +128,7 @@ def check_mask_size(name: str, height: int, width: int) -> None:
 def checked_shape(name: str, masks: Tensor | PackedMasks) -> tuple[int, int, int]:
     """Of an argument that takes dense or packed masks."""
     if isinstance(masks, PackedMasks):
-        check_tensor(name, masks._words, "N", "words", dtypes=(torch.int32,))
+        check_tensor(name, masks._words, "N", record_length(masks._height, masks._width), dtypes=(torch.int32,))
         return masks._words.shape[0], masks._height, masks._width
     if not isinstance(masks, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor or a PackedMasks, got {type(masks).__name__}")

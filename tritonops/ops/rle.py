@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tritonops._core.checks import checked_host_values
+from tritonops._core.torch_private import hidden_from_dynamo
 from tritonops._core.wrapper import operator, unknown_size
 from tritonops.kernels.masks.outputs import empty_words
 from tritonops.ops._rle_parser import parse_rle
@@ -48,6 +49,7 @@ def _most_characters(runs: int, pixels: int) -> int:
     return runs * ((2 * pixels // runs + 1).bit_length() + 6) // 5
 
 
+@hidden_from_dynamo  # it parses text
 def decode_rle(
     rles: Sequence[Mapping[str, Any]] | Mapping[str, Any], device: torch.device | str | int | None = None
 ) -> PackedMasks:

@@ -4,6 +4,10 @@ import torch
 from torch import Tensor
 
 
-def empty_words(like: Tensor, count: int, height: int, width: int) -> Tensor:
+def record_length(height: int, width: int) -> int:
     bands = (height + 31) // 32
-    return like.new_empty(count, 4 * ((3 * bands + 3) // 4 + bands * ((width + 3) // 4)), dtype=torch.int32)
+    return 4 * ((3 * bands + 3) // 4 + bands * ((width + 3) // 4))
+
+
+def empty_words(like: Tensor, count: int, height: int, width: int) -> Tensor:
+    return like.new_empty(count, record_length(height, width), dtype=torch.int32)

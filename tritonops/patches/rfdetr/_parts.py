@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from tritonops._core.checks import check_values
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.patches import _probes
 from tritonops.patches._attention import Shapes, by_level, nearest_shapes
@@ -21,6 +23,8 @@ def attention(
     value_spatial_shapes_hw: Shapes | None = None, grid_sample: Any = None,
 ) -> Tensor:  # fmt: skip
     shapes = nearest_shapes(value, value_spatial_shapes, value_spatial_shapes_hw)
+    listed = value_spatial_shapes if value_spatial_shapes_hw is None else torch.as_tensor(value_spatial_shapes_hw)
+    check_values(listed.prod(1).sum() == value.shape[3], RuntimeError, "value must have as many cells as its levels")
     rows = value.permute(0, 3, 1, 2).contiguous()  # it has cells last, and a kernel reads a cell's channels at once
     return ms_deform_attn(rows, shapes, None, *by_level(len(shapes), sampling_locations, attention_weights))
 

@@ -30,7 +30,6 @@ def of_deformable_detr(
     return _attended(
         self, core, hidden_states, position_embeddings, encoder_hidden_states,
         None if attention_mask is None else ~attention_mask, reference_points, spatial_shapes_list, shapes,
-        level_start_index if shapes is spatial_shapes else None,
     )  # fmt: skip
 
 
@@ -50,7 +49,7 @@ def of_mask2former(
 
     return _attended(
         self, core, hidden_states, position_embeddings, encoder_hidden_states, attention_mask, reference_points,
-        spatial_shapes_list, torch.as_tensor(spatial_shapes_list), None,
+        spatial_shapes_list, torch.as_tensor(spatial_shapes_list),
     )  # fmt: skip
 
 
@@ -60,13 +59,13 @@ def may_upload_shapes(self: Any, hidden_states: Tensor, *_args: Any, **_kwargs: 
 
 def _attended(
     self: Any, core: Function, states: Tensor, positions: Tensor | None, cells: Tensor, padding: Tensor | None,
-    references: Tensor, listed: Shapes, shapes: Tensor, starts: Tensor | None,
+    references: Tensor, listed: Shapes, shapes: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The weights are only for a caller that wants to see them."""
     if sum(height * width for height, width in listed) != cells.shape[1]:
         raise ValueError("spatial_shapes_list must have as many cells as encoder_hidden_states")
     query, sizes = states if positions is None else states + positions, (self.n_heads, self.n_levels, self.n_points)
-    output, logits = attend(self, core, sizes, query, cells, padding, references, shapes, starts)
+    output, logits = attend(self, core, sizes, query, cells, padding, references, shapes, None)
     return output, softmax_over_samples(logits)
 
 
@@ -75,8 +74,8 @@ def of_module(
     level_start_index: Tensor | None, sampling_locations: Tensor, attention_weights: Tensor, im2col_step: int,
 ) -> Tensor:  # fmt: skip
     shapes = nearest_shapes(value, value_spatial_shapes, value_spatial_shapes_list)
-    starts = level_start_index if shapes is value_spatial_shapes else None
-    return ms_deform_attn(value, shapes, starts, sampling_locations, attention_weights)
+    # Transformers never reads `level_start_index`, so it may hold anything.
+    return ms_deform_attn(value, shapes, None, sampling_locations, attention_weights)
 
 
 def with_equal_points(

@@ -27,7 +27,7 @@ def post_process(
     """Transformers reads neither `mask_threshold` nor `overlap_mask_area_threshold`."""
     results = []
     for image, classes in enumerate(outputs.class_queries_logits.detach()):
-        size = GRID if target_sizes is None else tuple(map(int, target_sizes[image]))
+        size = GRID if target_sizes is None else target_sizes[image]
         masks, segments = _instances(classes, outputs.masks_queries_logits[image].detach(), threshold, size)
         if return_binary_maps and segments:
             segmentation: Any = _resized(masks, size).float()
@@ -42,13 +42,15 @@ def post_process(
     return results
 
 
-def has_one_form(
+def is_usual(
     self: Any, outputs: Any, threshold: float = 0.5, mask_threshold: float = 0.5,
     overlap_mask_area_threshold: float = 0.8, target_sizes: Any = None, return_coco_annotation: Any = False,
     return_binary_maps: Any = False,
 ) -> bool:  # fmt: skip
-    """Transformers refuses a request for both."""
-    return not (return_coco_annotation and return_binary_maps)
+    """Transformers refuses a request for both, and most spellings of a size."""
+    sizes = () if target_sizes is None else target_sizes
+    are_plain = all(isinstance(size, list | tuple) and all(isinstance(side, int) for side in size) for size in sizes)
+    return are_plain and not (return_coco_annotation and return_binary_maps)
 
 
 def _instances(classes: Tensor, logits: Tensor, threshold: float, size: Sequence[int]) -> tuple[Tensor, list[Any]]:

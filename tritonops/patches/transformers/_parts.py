@@ -264,7 +264,7 @@ MASKS = tuple(
             f"{processor}.post_process_instance_segmentation",
             _instances.post_process,
             _INSTANCES,
-            _instances.has_one_form,
+            _instances.is_usual,
         ),
         ("convert_segmentation_to_rle", _instances.runs_by_value, _RUNS, _instances.has_pixels),
     )
