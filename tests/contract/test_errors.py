@@ -52,7 +52,7 @@ def test_tensor_on_another_device_is_named(entry):
 def test_every_public_function_has_an_entry():
     covered = {entry.function for entry in TABLE}
     switches = {tritonops.backend, tritonops.compare, tritonops.compare_cases, tritonops.verify}
-    switches |= {tritonops.benchmark, tritonops.patch_mmcv}
+    switches |= {tritonops.benchmark, tritonops.patch_extensions, tritonops.patch_mmcv, tritonops.patch_rfdetr}
     switches |= {tritonops.patch_torchvision, tritonops.patch_transformers, tritonops.patch_ultralytics}
     modules = [tritonops, *(getattr(tritonops.compat, name) for name in tritonops.compat.__all__)]
     public = [getattr(module, name) for module in modules for name in module.__all__]
