@@ -4,10 +4,10 @@ import importlib
 import importlib.util
 import re
 import sys
-import types
 
 import pytest
 import torch
+from pycocotools.cocoeval import COCOeval
 
 import tritonops
 from tests.support.extensions import clone  # noqa: F401
@@ -55,12 +55,40 @@ def test_a_broken_build_or_a_folder_counts_as_none(clone, files):
         assert is_ours(MSDA)
 
 
+def test_a_folder_of_that_name_keeps_its_modules(clone):
+    clone({"DCNv3/own.py": "value = 3"})
+    with tritonops.patch_extensions():
+        assert (importlib.import_module("DCNv3.own").value, is_ours("DCNv3")) == (3, True)
+
+
+def test_a_callers_autograd_function_can_be_changed_in_place_and_compiled(clone):
+    class Grouping(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, features, indices):
+            ctx.save_for_backward(indices)
+            return _ext.group_points(features, indices)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return _ext.group_points_grad(grad, *ctx.saved_tensors, 3), None
+
+    def loss(features):
+        return Grouping.apply(features, torch.tensor([[[0, 2], [2, 2]]], dtype=torch.int32)).sub_(1).sum()
+
+    features = torch.ones(1, 1, 3, requires_grad=True)
+    with tritonops.patch_extensions():
+        from pointnet2_ops import _ext
+
+        for function in loss, torch.compile(loss, backend="eager"):
+            assert torch.autograd.grad(function(features), features)[0].tolist() == [[[1, 0, 3]]]
+
+
 def test_ext_is_supplied_to_dcnv2_alone(clone):
     clone({"other.py": "import _ext"})
     with tritonops.patch_extensions():
+        assert importlib.import_module("dcn_v2").backend.dcn_v2_backward
         with pytest.raises(ModuleNotFoundError, match="_ext"):
             importlib.import_module("other")
-        assert importlib.import_module("dcn_v2").backend.dcn_v2_backward
 
 
 def test_a_package_that_has_caught_the_failed_import_is_mended(clone):
@@ -77,8 +105,7 @@ def test_a_package_that_has_caught_the_failed_import_is_mended(clone):
 def test_detectron2_keeps_its_fallback_for_coco_evaluation(clone):
     clone({"detectron2/evaluation/fast_eval_api.py": "from detectron2 import _C"})
     with tritonops.patch_extensions() as patch:
-        with pytest.raises(ImportError, match="fast_eval_api needs the compiled"):
-            importlib.import_module("detectron2.evaluation.fast_eval_api")
+        assert importlib.import_module("detectron2.evaluation.fast_eval_api").COCOeval_opt is COCOeval
         from detectron2 import _C
 
         with pytest.raises(NotImplementedError, match=r"detectron2\._C\.COCOevalAccumulate"):
@@ -89,20 +116,21 @@ def test_detectron2_keeps_its_fallback_for_coco_evaluation(clone):
             False,
         )
     assert not patch.served
+    del sys.modules["detectron2.evaluation.fast_eval_api"]
     clone({"detectron2/_C.py": "built = True"})
     with tritonops.patch_extensions():
         assert importlib.import_module("detectron2.evaluation.fast_eval_api")._C.built
 
 
 def test_deformable_detrs_misreading_of_torchvisions_version(clone):
-    clone({"util/misc.py": "from torchvision.ops.misc import _NewEmptyTensorOp", "main.py": "import torch, util.misc"})
+    clone({"util/misc.py": "from torchvision.ops.misc import _NewEmptyTensorOp", "main.py": "import util.misc"})
     with tritonops.patch_extensions():
         operator = importlib.import_module("main").util.misc._NewEmptyTensorOp
     assert operator.apply(torch.ones(0, 3, 2, 2, requires_grad=True), [0, 3, 5, 7]).shape == (0, 3, 5, 7)
     assert not hasattr(sys.modules["torchvision.ops.misc"], "_NewEmptyTensorOp")
 
 
-ASKS = "import DCNv3\nimport pkg_resources\nversion = float(pkg_resources.get_distribution('DCNv3').version)"
+ASKS = "import DCNv3\nimport pkg_resources\nversion = lambda: float(pkg_resources.get_distribution('DCNv3').version)"
 PKG_RESOURCES = """
 import types
 class Distribution(types.SimpleNamespace):
@@ -119,15 +147,18 @@ def test_dcnv3_has_a_version(clone, monkeypatch, has_pkg_resources):
     clone({"asks.py": ASKS} | ({"pkg_resources.py": PKG_RESOURCES} if has_pkg_resources else {}))
     is_there = importlib.util.find_spec("pkg_resources") is not None
     with tritonops.patch_extensions():
-        assert importlib.import_module("asks").version == 1.1
-        assert isinstance(sys.modules.get("pkg_resources"), types.ModuleType) == is_there
+        asks = importlib.import_module("asks")
+        assert ("pkg_resources" in sys.modules, asks.version()) == (is_there, 1.1)
 
 
 SCRIPT = """
 import sys, sam2
 assert "torch" not in sys.modules
-import dcn_v2, torch
-from sam2 import _C
+import dcn_v2, torch, tritonops
+assert "_ext" not in sys.modules
+with tritonops.patch_extensions() as patch:
+    from sam2 import _C
+assert not patch.skipped
 _C.get_connected_componnets(torch.ones(1, 1, 2, 2))
 """
 

@@ -135,11 +135,11 @@ SUPPLIED = {
     "pointnet2_ops._ext": "pointnet2",
     "sam2._C": "sam2",
 }
-# The imports that it looks at: the extension that each belongs to, and a word that the importing code must mention.
+# The imports that it looks at: the extension that each belongs to, and what it or its importer must mention.
 CLAIMS: dict[str, tuple[str, str | None]] = {name: (name, None) for name in SUPPLIED} | {
     "_ext": ("_ext", "dcn_v2_forward"),
     "pkg_resources": ("DCNv3", "DCNv3"),
-    "util.misc": ("MultiScaleDeformableAttention", "torch"),
+    "util.misc": ("MultiScaleDeformableAttention", "import _NewEmptyTensorOp"),
     "detectron2.evaluation.fast_eval_api": ("detectron2._C", None),
 }
 EXTENSIONS = Library("extensions", tuple(SUPPLIED), ())

@@ -27,9 +27,8 @@ def _own(library: Library, kinds: list[str]) -> tuple[str, ...]:
     return tuple(kind for kind in kinds if kind in library.kinds)
 
 
-def extensions(only: list[str] | None, skip: list[str]) -> Any:
-    """Their finder, which is on `sys.meta_path` from now on."""
-    return _installation(EXTENSIONS, Supply, only, skip)
+def supply_extensions(only: list[str] | None, skip: list[str]) -> None:
+    _installation(EXTENSIONS, Supply, only, skip)
 
 
 def follow(name: str, sections: Iterable[str], only: list[str] | None, skip: list[str]) -> None:

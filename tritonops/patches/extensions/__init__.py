@@ -1,5 +1,7 @@
 """Standing in for the compiled modules of research code. Nothing of theirs is imported."""
 
+import sys
+
 from tritonops.patches._engine import Patch
 from tritonops.patches._engine.patch import installation_of
 from tritonops.patches._libraries import EXTENSIONS, Names, Selection
@@ -22,5 +24,7 @@ def patch_extensions(*, only: Names = None, skip: Names = None) -> Patch:
     """
     from tritonops.patches.extensions._supply import Supply
 
+    for finder in list(sys.meta_path):  # under `run`, its choice comes first
+        getattr(finder, "hand_over_to_tritonops", bool)()
     supply, before, _ = installation_of(EXTENSIONS, Selection.checked(EXTENSIONS.kinds, only, skip), Supply)
     return Patch(supply, before)

@@ -3,10 +3,10 @@
 import importlib
 import importlib.metadata
 import importlib.util
-import sys
 import types
 import warnings
 from pathlib import Path
+from typing import Any
 
 NAME, VERSION = "DCNv3", "1.1"
 
@@ -22,12 +22,9 @@ def announce() -> None:
         real.working_set.add(real.Distribution(str(Path(__file__).parent), project_name=NAME, version=VERSION))
 
 
-def in_place_of_pkg_resources(module: types.ModuleType) -> None:
-    """For setuptools 82 and later. It leaves once it has answered, since other code would take it for the real one."""
-
-    def get_distribution(name: str) -> types.SimpleNamespace:
-        if sys.modules.get(module.__name__) is module:
-            del sys.modules[module.__name__]
-        return types.SimpleNamespace(version=VERSION if name == NAME else importlib.metadata.version(name))
-
-    vars(module)["get_distribution"] = get_distribution
+def in_place_of_pkg_resources(module: Any) -> None:
+    """For setuptools 82 and later. It is private, since other code would take it for the real one."""
+    module.__spec__.is_private = True
+    module.get_distribution = lambda name: (
+        types.SimpleNamespace(version=VERSION) if name == NAME else importlib.metadata.distribution(name)
+    )

@@ -4,7 +4,6 @@ No torchvision that runs on a supported torch has it, so no pin would help.
 """
 
 import contextlib
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,10 +17,6 @@ class _Empty:
     def apply(tensor: Tensor, shape: list[int]) -> Tensor:
         """Resizes a batch of no maps."""
         return tensor.reshape(shape)
-
-
-def is_expected_by(spec: Any) -> bool:
-    return spec.has_location and f"import {NAME}".encode() in Path(spec.origin).read_bytes()
 
 
 def its_name_back() -> contextlib.AbstractContextManager[Any]:

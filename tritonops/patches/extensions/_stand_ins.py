@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tritonops.patches._engine.aside import counting
+from tritonops._core.tensors import map_tensors
 from tritonops.patches._engine.patch import installed
 from tritonops.patches._libraries import EXTENSIONS, SUPPLIED
 
@@ -39,7 +39,7 @@ def stand_in_for(name: str) -> StandIn:
 def _served(module: str, entry: str, adapter: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(adapter)
     def entry_point(*args: Any, **kwargs: Any) -> Any:
-        supply = installed.get(EXTENSIONS.name)
+        supply: Any = installed.get(EXTENSIONS.name)
         if supply is None or not supply.selection.has(module):
             raise NotImplementedError(f"{module}.{entry} can't run: no tritonops.patch_extensions() supplies it now")
         try:
@@ -48,8 +48,8 @@ def _served(module: str, entry: str, adapter: Callable[..., Any]) -> Callable[..
         except ValueError as error:
             raise ArgumentError(f"{entry}: {error}") from None
         if args:  # the others only describe the build
-            counting(supply.tally.served, module)()
-        return result
+            supply.count[module]()
+        return map_tensors(torch.Tensor.detach, result)  # a caller's autograd function may not change a view in place
 
     return entry_point
 

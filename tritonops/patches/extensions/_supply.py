@@ -10,12 +10,13 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from tritonops.patches._engine.aside import counting
 from tritonops.patches._engine.installation import Installation
 from tritonops.patches._engine.parts import Part
 from tritonops.patches._engine.recognition import Verdict
 from tritonops.patches._engine.survey import Verdicts
 from tritonops.patches._libraries import CLAIMS, SUPPLIED, Library, Selection
-from tritonops.patches._run.startup._tritonops_importer import importer_mentions
+from tritonops.patches._run.startup._tritonops_claims import Spec, is_claimed
 from tritonops.patches.extensions import _dcnv3_version, _old_torchvision
 from tritonops.patches.extensions._stand_ins import StandIn, stand_in_for
 
@@ -33,6 +34,7 @@ class Supply(Installation):
     def __init__(self, library: Library, selection: Selection) -> None:
         super().__init__(library, selection)
         self.verdicts = {name: Verdict(Part(name, name, stand_in_for), {}) for name in SUPPLIED}
+        self.count = {name: counting(self.tally.served, name) for name in SUPPLIED}
         self._displaced: dict[str, types.ModuleType] = {}
 
     def update(self, selection: Selection, verdicts: Verdicts) -> None:
@@ -65,26 +67,25 @@ class Supply(Installation):
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         extension, word = CLAIMS.get(name, (None, None))
-        if not (extension and self.selection.has(extension) and importer_mentions(word)):
+        if not (extension and self.selection.has(extension) and is_claimed(name, path, word)):
             return None
         others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-        real = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        real = real if real and real.loader else None  # a folder that merely has the name has none
+        found = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        real = found if found and found.loader else None  # a folder that merely has the name has none
         if name == extension:
-            return _spec(name, real, functools.partial(self._provide, None if self._is_named(name) else real))
+            return _spec(name, real, functools.partial(self._provide, found))
         if name == "pkg_resources":
             return None if real else _spec(name, None, _dcnv3_version.in_place_of_pkg_resources)
         if name == "util.misc":
-            is_mistaken = real and _old_torchvision.is_expected_by(real)
-            return _spec(name, real, lambda _: _load_as_of_old(real)) if is_mistaken else None
-        return real and _spec(name, real, functools.partial(_load_unless_it_needs_more, extension, real))
+            return real and _spec(name, real, lambda _: _load_as_of_old(real))
+        return real and _spec(name, real, functools.partial(_load_evaluation, extension, real))
 
-    def _provide(self, real: ModuleSpec | None, placeholder: types.ModuleType) -> None:
+    def _provide(self, found: ModuleSpec | None, placeholder: Any) -> None:
         """`import` returns what is then in `sys.modules`."""
         name = placeholder.__name__
-        if real:
+        if found and found.loader and not self._is_named(name):
             try:
-                _load(real)
+                _load(found)
             except Exception:  # a build for another torch raises almost anything
                 pass
             else:
@@ -92,6 +93,9 @@ class Supply(Installation):
                 return
         sys.modules[name] = module = stand_in_for(name)
         module.__spec__ = placeholder.__spec__
+        placeholder.__spec__.is_private = CLAIMS[name][1] is not None
+        if found and not found.loader:  # that folder's modules stay importable
+            module.__path__ = list(found.submodule_search_locations or ())
         if name == _dcnv3_version.NAME:
             _dcnv3_version.announce()
 
@@ -126,7 +130,7 @@ class _Running(Loader):
 
 
 def _spec(name: str, real: ModuleSpec | None, run: Callable[[types.ModuleType], None]) -> ModuleSpec:
-    return ModuleSpec(name, _Running(run), origin=real.origin if real else "tritonops")
+    return Spec(name, _Running(run), origin=real.origin if real else "tritonops")
 
 
 def _load(spec: Any) -> None:
@@ -134,11 +138,12 @@ def _load(spec: Any) -> None:
     spec.loader.exec_module(module)
 
 
-def _load_unless_it_needs_more(extension: str, real: ModuleSpec, _placeholder: types.ModuleType) -> None:
-    """The package takes this module's `ImportError` as its cue to do without what we lack."""
+def _load_evaluation(extension: str, real: ModuleSpec, placeholder: types.ModuleType) -> None:
+    """detectron2 takes pycocotools' own class as its cue to do without compiled code. Its projects import it by name."""
     if isinstance(importlib.import_module(extension), StandIn):
-        raise ImportError(f"{real.name} needs the compiled {extension}, for which tritonops stands in", name=real.name)
-    _load(real)
+        vars(placeholder)["COCOeval_opt"] = importlib.import_module("pycocotools.cocoeval").COCOeval
+    else:
+        _load(real)
 
 
 def _load_as_of_old(real: Any) -> None:

@@ -10,11 +10,12 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-import _tritonops_importer
+import _tritonops_claims
 import _tritonops_summary
 
 
@@ -49,17 +50,30 @@ class PatchOnImport:
             following.follow(name, due, **self.selection)
 
 
-class SupplyOnImport:
+class SupplyOnImport(Loader):
     """Waits for the first import that concerns `patch_extensions`, whose own finder then takes over."""
 
     def __init__(self, claims: dict[str, str | None], selection: dict[str, Any]) -> None:
         self.claims, self.selection = claims, selection
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self.claims or not _tritonops_importer.importer_mentions(self.claims[name]):
-            return None
-        following, self.claims = ours(_tritonops_summary.FOLLOWING), {}
-        return following.extensions(**self.selection).find_spec(name, path, target) if following else None
+        """It imports nothing, since all other imports wait for it."""
+        is_claimed = name in self.claims and _tritonops_claims.is_claimed(name, path, self.claims[name])
+        return _tritonops_claims.Spec(name, self) if is_claimed else None
+
+    def exec_module(self, module: Any) -> None:
+        """`import` returns what is then in `sys.modules`."""
+        name = module.__name__
+        del sys.modules[name]
+        self.hand_over_to_tritonops()
+        imported = importlib.import_module(name)
+        module.__spec__.is_private = name not in sys.modules
+        sys.modules[name] = imported
+
+    def hand_over_to_tritonops(self) -> None:
+        if self.claims and (following := ours(_tritonops_summary.FOLLOWING)):
+            following.supply_extensions(**self.selection)
+        self.claims = {}
 
 
 class Watched:
