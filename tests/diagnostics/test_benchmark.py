@@ -194,7 +194,7 @@ def test_verify_is_not_timed_with_the_kernel(kernel):
 def test_bad_arguments_are_named():
     result = tritonops.benchmark(tritonops.nms, *chain(3), 0.5)
     for error, message, call in [
-        (ValueError, "op must be or call", lambda: tritonops.benchmark(torch.sin, torch.ones(1))),
+        (TypeError, "op must be a function", lambda: tritonops.benchmark("sin", torch.ones(1))),
         (ValueError, "name must differ", lambda: result.against(tritonops.nms, "torchvision")),
         (ValueError, "name must be one of", lambda: result.ratio("mine")),
         (ValueError, "direction must be", lambda: result.ratio("torchvision", "both")),

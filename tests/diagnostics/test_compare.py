@@ -271,8 +271,6 @@ def test_rotated_nms_differences(no_kernel):
 def test_bad_arguments_are_named(no_kernel):
     with pytest.raises(TypeError, match="op must be"):
         tritonops.compare("nms", *chain(3), 0.5)
-    with pytest.raises(ValueError, match="op must be or call an operator of tritonops"):
-        tritonops.compare(torchvision.ops.nms, *chain(3), 0.5)
     with pytest.raises(ValueError, match="iou_threshold"):
         tritonops.compare(tritonops.nms, *chain(3), 2)
     result = tritonops.compare(tritonops.nms, *chain(3), 0.5)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -107,9 +108,9 @@ def test_edge_cases_find_what_an_ordinary_call_hides():
     assert result.differences["no_images"][0].startswith("raises RuntimeError")
     assert result.skipped["xywh"] == "plain_iou takes no fmt"
     assert re.search(r"plain_iou DIFFERS from the reference in \d of", repr(result))
-    assert re.search("ordinary +agrees +no gradient", repr(result))
+    assert re.search(r"ordinary .*\] +agrees +no gradient", repr(result))
     assert "DIFFERS</b>" in result._repr_html_()
-    with pytest.raises(AssertionError, match=r"degenerate +DIFFERS"):
+    with pytest.raises(AssertionError, match=r"degenerate .*\] +DIFFERS"):
         result.assert_agrees()
 
 
@@ -118,6 +119,7 @@ def test_a_plot_shows_nan_as_the_only_error_and_no_absent_gradients():
     figure = result.plot()
     assert titles(figure) == ["reference\noutput", "plain_iou DIFFERS\nabsolute error"]
     assert figure.axes[1].images[0].get_clim() == (0, 1)
+    assert (figure.axes[0].get_legend(), figure.axes[1].get_legend().texts[0].get_text()) == (None, "not finite")
 
 
 def test_a_right_function_passes_every_case():
@@ -160,16 +162,9 @@ result = result.against(area).against(lambda boxes: area(boxes) + 1, "wrong")
 assert (result.costs["area"], result.differences["area"], bool(result.differences["wrong"])) == ({}, [], True)
 print(result)
 
-@triton.jit
-def unmasked_kernel(out):
-    tl.store(out + tl.arange(0, 4), 0)
-
 print(tritonops.benchmark(tritonops.box_area, boxes.bfloat16()).against(area))
-for stray in lambda boxes: unmasked_kernel[(1,)](torch.zeros(3)), lambda boxes: area(boxes, 2**45):
-    try:
-        result.against(stray)
-    except RuntimeError as error:
-        print(error)
+timed = tritonops.benchmark(area, boxes).against(tritonops.box_area)
+assert timed and not timed.costs["reference"] and timed.costs["box_area"]
 """
 
 
@@ -181,5 +176,94 @@ def test_a_users_kernel_runs_in_the_interpreter_and_is_not_timed(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "area: it ran in Triton's interpreter, which is never timed" in done.stdout
     assert "area: Triton's interpreter can't compute in bfloat16" in done.stdout
-    assert "unmasked_kernel stores outside its tensors" in done.stdout
-    assert "its process died" in done.stdout
+
+
+STRAYS = """
+import torch, triton, triton.language as tl, tritonops
+
+@triton.jit
+def put(where, ATOMIC: tl.constexpr):
+    if ATOMIC:
+        tl.atomic_add(where, 1.0)
+    else:
+        tl.store(where, 1.0)
+
+@triton.jit
+def copy_kernel(source, target, read, write, ATOMIC: tl.constexpr):
+    lane = 2 * tl.program_id(0) + tl.arange(0, 2)
+    tl.load(source + read + lane)
+    tl.store(target + 2**40 + lane, 0.0, lane < 0)
+    put(target + write + lane, ATOMIC)
+
+def ones(x, read, write, atomic):
+    out = torch.zeros(5)[1:]
+    copy_kernel[(2,)](x, out, read, write=write, ATOMIC=atomic)
+    return out
+
+for flaws in (0, 0, False), (0, 1, False), (0, -3, True), (1, 0, False), (0, 2**45, False):
+    try:
+        print(bool(tritonops.compare(torch.ones_like, torch.zeros(4)).against(lambda x: ones(x, *flaws))))
+    except IndexError as error:
+        print(error)
+"""
+
+
+@pytest.mark.parametrize("interpret", ["0", pytest.param("1", marks=pytest.mark.slow)])
+def test_a_stray_access_is_named_by_line_argument_and_offset(tmp_path, interpret):
+    pytest.importorskip("triton")
+    (tmp_path / "script.py").write_text(f"import os; os.environ['TRITON_INTERPRET'] = '{interpret}'" + STRAYS)
+    done = run_python(tmp_path / "script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    *near, far = done.stdout.splitlines()
+    assert near == [
+        "True",
+        "put stores to offset 4 of target, outside its shape [4]: "
+        "program (1, 0, 0), line 9 of script.py, tl.store(where, 1.0)",
+        "put updates offset -3 of target, and 1 more, outside its shape [4]: "
+        "program (0, 0, 0), line 7 of script.py, tl.atomic_add(where, 1.0)",
+        "copy_kernel loads from offset 4 of source, outside its shape [4]: "
+        "program (1, 0, 0), line 14 of script.py, tl.load(source + read + lane)",
+    ]
+    assert far.startswith("put stores to offset 35,18")
+
+
+def softplus(x, beta=1.0):
+    return (beta * x).exp().log1p() / beta
+
+
+def test_a_users_own_reference_judges_values_and_gradients():
+    result = tritonops.compare(softplus, torch.linspace(-2, 2, 5, requires_grad=True), beta=2.0)
+    assert not result
+    with pytest.raises(AssertionError, match=r"softplus is the reference: .* by against"):
+        result.assert_agrees()
+    right = result.against(torch.nn.functional.softplus, "torch")
+    right.assert_agrees(require_gradients=True)
+    assert right
+    assert repr(right).startswith("softplus is the reference: torch agrees with it\n")
+    wrong = right.against(lambda x, beta: softplus(x, beta).detach() + x - x.detach(), "steep")
+    assert not wrong
+    assert [text.split(" differs")[0] for text in wrong.differences["steep"]] == ["gradient of x"]
+    assert "steep DIFFERS\nabsolute error" in titles(wrong.plot())
+
+
+def test_a_users_own_reference_may_be_numpy_and_is_timed():
+    def in_numpy(x):
+        return np.logaddexp(0, x.numpy())
+
+    result = tritonops.benchmark(in_numpy, torch.linspace(-2, 2, 5, requires_grad=True))
+    assert not result
+    result = result.against(softplus)
+    assert result
+    assert result.ratio("softplus") > 0
+    assert repr(result).startswith("in_numpy: your reference on a CPU")
+    assert result.sweep(lambda size: (torch.rand(size),), [3])
+    assert not result.against(torch.relu)
+
+
+def test_cases_are_chosen_by_name_and_show_their_inputs():
+    result = tritonops.compare_cases(tritonops.box_iou, plain_iou, only=["ordinary", "degenerate"], skip="degenerate")
+    assert (result.differences, result.skipped) == ({"ordinary": []}, {})
+    first, second = (list(tensor.shape) for tensor in result.inputs["ordinary"].values())
+    assert f"ordinary   {first}, {second}   agrees" in repr(result)
+    with pytest.raises(ValueError, match=r"only .*degenerate.*'degenerat'"):
+        tritonops.compare_cases(tritonops.box_iou, plain_iou, only="degenerat")

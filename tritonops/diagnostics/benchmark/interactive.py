@@ -17,7 +17,7 @@ from tritonops.diagnostics.benchmark.timing import Cost
 from tritonops.diagnostics.compare import comparison, runs
 from tritonops.diagnostics.compare.comparison import Comparison
 from tritonops.diagnostics.compare.runs import Arguments, Function, Run
-from tritonops.diagnostics.runner import NO_TRITON, find_runner
+from tritonops.diagnostics.runner import INTERPRETER, NO_TRITON, find_runner
 from tritonops.patches._engine.patch import is_patched
 
 PEER = "torchvision"
@@ -35,14 +35,16 @@ def benchmark(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Benchmar
     counts as agreeing, with a note. It is left out while it is patched, and for RoIs that may crash it.
 
     Args:
-        op: a function or module of tritonops, or any function that calls them.
+        op: a function or module of tritonops, any function that calls them, or a reference of your own for an operator
+            that tritonops lacks. That is timed on any device, and `against` adds your kernel.
     """
     with keeping_compiled_graphs():
         op, arguments, reference = comparison.begun(op, args, kwargs)
         directions = ["forward", "backward"] if reference.gradients else ["forward"]
         judge = functools.partial(_judged, arguments, reference)
         engine = Engine(arguments, reference, judge, directions, timing.SECONDS)
-        contenders = {"kernel" if engine.on_gpu else "reference": _ours(op, engine)}
+        runs_our_kernel = engine.on_gpu and not reference.is_the_users
+        contenders = {"kernel" if runs_our_kernel else "reference": _ours(op, engine)}
     if name := runs.torchvision_name(op):
         contenders[PEER] = _peer(op, name, engine)
     return Benchmark(op, engine, contenders)
@@ -55,7 +57,9 @@ def _judged(arguments: Arguments, reference: Run, run: Run) -> tuple[list[str], 
 
 def _ours(op: Function, engine: Engine) -> Outcome:
     run, differences = engine.standard, []
-    if engine.on_gpu:
+    if run.where == INTERPRETER:
+        return Outcome(note=INTERPRETED, interpreted=True)
+    if engine.on_gpu and not run.is_the_users:
         if not (runner := find_runner(engine.device)):
             raise RuntimeError(f"the kernel can't be timed: {NO_TRITON}")
         if runner.interprets:
@@ -88,9 +92,10 @@ def _first_line(error: Exception) -> str:
 
 
 class Benchmark:
-    """What `benchmark` measured. Ours is `"kernel"` on a GPU and `"reference"` elsewhere.
+    """What `benchmark` measured. Ours is `"kernel"` on a GPU, and `"reference"` elsewhere or if it is your own.
 
-    It is true if ours and every function that `against` added agree with the reference.
+    It is true if ours and every function that `against` added agree with the reference. With a reference of your own,
+    it is false until you add a function.
 
     Attributes:
         costs: for each contender, the figures of `"forward"` and of `"backward"`, as far as they were timed. Each has
@@ -108,6 +113,8 @@ class Benchmark:
         self.differences: dict[str, list[str]] = {name: found.differences for name, found in contenders.items()}
 
     def __bool__(self) -> bool:
+        if self._engine.standard.is_the_users and not self._added:
+            return False
         judged = (self._contenders[name] for name in (self._ours, *(name for name, _ in self._added)))
         return all(contender.checked and not contender.differences for contender in judged)
 
@@ -185,7 +192,14 @@ class Benchmark:
     def _headline(self) -> str:
         on_gpu = self._engine.on_gpu
         name = machine.device_name(self._engine.device if on_gpu else torch.device("cpu"))
-        return f"{comparison.name_of(self._op)}: the {'kernel on' if on_gpu else 'NumPy reference on a CPU,'} {name}"
+        what = (
+            "your reference"
+            if self._engine.standard.is_the_users
+            else "the kernel"
+            if on_gpu
+            else "the NumPy reference"
+        )
+        return f"{comparison.name_of(self._op)}: {what} on {'' if on_gpu else 'a CPU, '}{name}"
 
     def _costs_of(self, direction: str) -> dict[str, Cost]:
         return {name: costs[direction] for name, costs in self.costs.items() if direction in costs}
@@ -202,6 +216,8 @@ class Benchmark:
     def _notes(self) -> list[str]:
         notes = [f"{name}: {text}" for name, found in self._contenders.items() for text in found.differences]
         notes += [f"{name}: {found.note}" for name, found in self._contenders.items() if found.note]
+        if self._engine.standard.is_the_users and not self._added:
+            notes.append(f"{comparison.name_of(self._op)}: {comparison.UNOPPOSED}")
         if not self._engine.on_gpu:
             reason = "torch finds no GPU" if machine.best_device().type == "cpu" else "the tensors aren't on the GPU"
             notes.append(f"No kernel was timed, because {reason}.")

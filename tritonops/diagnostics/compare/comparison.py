@@ -17,6 +17,7 @@ from tritonops.diagnostics.compare.runs import Arguments, Function, Run, identic
 from tritonops.diagnostics.runner import INTERPRETER, find_runner
 
 BFLOAT16 = "Triton's interpreter can't compute in bfloat16; convert to float32 after loading, or check it on a GPU"
+UNOPPOSED = "it calls no operator of tritonops, so add a function to compare with it, by against()"
 
 
 def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison":
@@ -30,11 +31,16 @@ def compare(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Comparison
     torchvision run in a second process, which takes a few seconds to start. So torchvision is unpatched there, and a
     crash in it costs only its column. Without Triton, the other columns still appear.
 
+    For an operator that tritonops lacks, pass your own reference as `op`, and add your kernel with `against`. Its
+    gradients are compared for the tensors that require one.
+
     Args:
-        op: a function or module of tritonops, or any function that calls them.
+        op: a function or module of tritonops, any function that calls them, or a reference of your own.
     """
     op, arguments, reference = begun(op, args, kwargs)
     results = {"reference": reference}
+    if reference.is_the_users:
+        return Comparison(name_of(op), arguments, results, [])
     runner = find_runner(next((tensor.device for tensor in tensors_in(arguments.values)), None))
     results["kernel"] = runs.on_kernel(op, arguments, runner)
     if peer := runs.on_torchvision(op, arguments, runner.device if runner else torch.device("cpu")):
@@ -49,10 +55,7 @@ def begun(op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     if isinstance(op, functools.partial):
         return begun(op.func, op.args + args, op.keywords | kwargs)
     arguments = Arguments.of(op, args, kwargs)
-    reference = runs.on_reference(op, arguments)
-    if not reference.calls and not (getattr(op, "__module__", None) or "").startswith("tritonops."):
-        raise ValueError(f"op must be or call an operator of tritonops, and {name_of(op)} called none")
-    return op, arguments, reference
+    return op, arguments, runs.on_reference(op, arguments)
 
 
 def wrong_calls(kernel: Run) -> list[str]:
@@ -77,7 +80,8 @@ def drawing(module: str) -> Any:
 class Comparison:
     """What `compare` found. It is true if the kernel and every function that `against` added agree with the reference.
 
-    It is false if the kernel couldn't run. torchvision's column doesn't count.
+    It is false if the kernel couldn't run. torchvision's column doesn't count. With a reference of your own there is
+    no kernel of ours, and it is false until you add a function.
 
     Attributes:
         outputs: what each implementation that ran returned, on the CPU: `"reference"`, `"kernel"`, `"torchvision"`.
@@ -115,7 +119,8 @@ class Comparison:
             self.differences["kernel"] = wrong_calls and (self.differences["kernel"] or wrong_calls)
 
     def __bool__(self) -> bool:
-        return all(map(self._agrees, ("kernel", *self._added)))
+        judged = self._added if self._reference.is_the_users else ("kernel", *self._added)
+        return bool(judged) and all(map(self._agrees, judged))
 
     def _agrees(self, name: str) -> bool:
         return self.differences.get(name) == []
@@ -127,10 +132,15 @@ class Comparison:
         changes an argument.
 
         Triton kernels that it launches on CPU tensors run in the interpreter, in a second process, without
-        `TRITON_INTERPRET`. A stray store within 64 KiB of a tensor's storage raises. The globals that a kernel names
-        must be modules, other `@triton.jit` functions or values that pickle. Under `@triton.autotune` the first
-        configuration runs. The interpreter has no `libdevice`, no inline assembly and no bfloat16 arithmetic. On GPU
-        tensors a kernel runs compiled, as always.
+        `TRITON_INTERPRET`. The globals that a kernel names must be modules, other `@triton.jit` functions or values
+        that pickle. Under `@triton.autotune` the first configuration runs. The interpreter has no `libdevice`, no
+        inline assembly and no bfloat16 arithmetic. On GPU tensors a kernel runs compiled, as always.
+
+        Raises:
+            IndexError: an interpreted kernel was about to load or store outside its tensors' storages. The message has
+                the kernel's line, the program, the nearest argument and the offset from its first element. A kernel
+                that makes pointers from integers isn't checked.
+            RuntimeError: it failed in another way in the second process. The message has the traceback.
         """
         name = new_name(function, name, {"kernel", *self._runs})
         results = self._runs | {name: runs.on_their_function(function, self._arguments)}
@@ -143,6 +153,8 @@ class Comparison:
             name: a column to judge instead. If no function was added, the default is the kernel.
             require_gradients: whether a forward-only function fails.
         """
+        if self._reference.is_the_users and not self._added:
+            raise AssertionError(self._headline())
         if name is None:
             for title in self._added or ("kernel",):
                 self.assert_agrees(title, require_gradients=require_gradients)
@@ -189,6 +201,11 @@ class Comparison:
         return rendering.as_html(self._headline(), self._table(), self._notes(), alarm="DIFFERS")
 
     def _headline(self) -> str:
+        if self._reference.is_the_users:
+            verdicts = [
+                f"{title} {'agrees with' if self._agrees(title) else 'DIFFERS from'} it" for title in self._added
+            ]
+            return f"{self._name} is the reference: {'; '.join(verdicts) or UNOPPOSED}"
         if "kernel" not in self._ran:
             return f"{self._name}: the kernel did not run"
         agrees = self._agrees("kernel")
@@ -222,6 +239,8 @@ class Comparison:
         return notes + [stray for call, _ in self._reference.calls if (stray := call.stray_roi())]
 
     def _reaches_a_gradient(self) -> bool:
+        if self._reference.is_the_users:
+            return any(tensor.is_floating_point() for tensor in self._reference.rows.values())
         return any(OPERATORS[call.name].differentiable for call, _ in self._reference.calls)
 
     def _faults_of(self, run: Run, forward_only: bool) -> dict[str, str]:

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tritonops._cases import TABLE
-from tritonops._core.tensors import moved
+from tritonops._core.tensors import moved, tensors_in
 from tritonops.diagnostics import machine, rendering
 from tritonops.diagnostics.compare import comparison
 from tritonops.diagnostics.compare.comparison import Comparison
+from tritonops.patches._libraries import Names, Selection
 
 
-def compare_cases(op: Callable[..., Any], function: Callable[..., Any], *, device: Any = None) -> "CaseComparison":
+def compare_cases(
+    op: Callable[..., Any], function: Callable[..., Any], *, device: Any = None, only: Names = None, skip: Names = None
+) -> "CaseComparison":
     """Runs `function` on the edge cases that test `op`, and compares each answer with the reference's.
 
     `function` gets `op`'s required arguments by position and the others by name. A case with an argument that it
@@ -21,6 +24,8 @@ def compare_cases(op: Callable[..., Any], function: Callable[..., Any], *, devic
         op: a function of tritonops, such as `tritonops.box_iou`.
         function: the implementation to check.
         device: where its tensors are. The default is the GPU if there is one.
+        only: the names of the cases to run, as the table shows them. A large case that is named runs on a CPU too.
+        skip: the names of cases to leave out.
     """
     entry = next((entry for entry in TABLE if entry.function is op), None)
     if entry is None:
@@ -29,11 +34,13 @@ def compare_cases(op: Callable[..., Any], function: Callable[..., Any], *, devic
     name = f"your {name}" if name in ("reference", "kernel") else name
     device, result = device or machine.best_device(), CaseComparison(entry.name, name)
     required = [name for name, one in inspect.signature(op).parameters.items() if one.default is one.empty]
-    for sample in entry.samples:
-        if sample.large and str(device).startswith("cpu"):
+    chosen = Selection.checked((sample.name for sample in entry.samples), only, skip)
+    for sample in (sample for sample in entry.samples if chosen.has(sample.name)):
+        if sample.large and str(device).startswith("cpu") and only is None:
             result.skipped[sample.name] = "it is too large for a CPU"
             continue
         kwargs = moved(sample.make(), device)
+        result.inputs[sample.name] = dict(kwargs)
         args = tuple(kwargs.pop(name) for name in required if name in kwargs)
         if unknown := _not_taken(function, kwargs):
             result.skipped[sample.name] = f"{name} takes no {unknown[0]}"
@@ -64,6 +71,7 @@ class CaseComparison:
         differences: for each case that ran, how the function differs or what it raised. Empty if it agrees.
         comparisons: the `Comparison` of each case in which it returned, to print or to plot.
         skipped: for each other case, why.
+        inputs: the arguments of each case that was made, by name, to run it again or under a debugger.
     """
 
     def __init__(self, op: str, name: str) -> None:
@@ -71,6 +79,7 @@ class CaseComparison:
         self.differences: dict[str, list[str]] = {}
         self.comparisons: dict[str, Comparison] = {}
         self.skipped: dict[str, str] = {}
+        self.inputs: dict[str, dict[str, Any]] = {}
 
     def __bool__(self) -> bool:
         return bool(self.differences) and not any(self.differences.values())
@@ -95,8 +104,21 @@ class CaseComparison:
         return f"{self._op}: {self._name} {outcome}" + f"; {len(self.skipped)} skipped" * bool(self.skipped)
 
     def _table(self) -> list[list[str]]:
-        table = [["Case", "Result", ""]]
-        for case, found in self.differences.items():
-            lacking = not found and self.comparisons[case].lacks_gradients(self._name)
-            table.append([case, "DIFFERS", found[0]] if found else [case, "agrees", "no gradient" * lacking])
-        return table + [[case, "skipped", why] for case, why in self.skipped.items()]
+        results = {
+            case: ["DIFFERS", found[0]] if found else self._agreed(case) for case, found in self.differences.items()
+        }
+        results |= {case: ["skipped", why] for case, why in self.skipped.items()}
+        shapes = {case: _shapes(arguments) for case, arguments in self.inputs.items()}
+        return [
+            ["Case", "Input shapes", "Result", ""],
+            *([case, shapes.get(case, ""), *cells] for case, cells in results.items()),
+        ]
+
+    def _agreed(self, case: str) -> list[str]:
+        return ["agrees", "no gradient" * self.comparisons[case].lacks_gradients(self._name)]
+
+
+def _shapes(arguments: dict[str, Any]) -> str:
+    """Of the tensors, in the order of the call. A list shows its first."""
+    found = filter(None, map(tensors_in, arguments.values()))
+    return ", ".join(f"{list(first.shape)}" + f" and {len(rest)} more" * bool(rest) for first, *rest in found)

@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 from torch import Tensor
 
 from tritonops.diagnostics.agreement import difference, largest_magnitude
@@ -14,6 +15,7 @@ from tritonops.diagnostics.nms_findings import Array, Contest, Finding
 
 PANEL = 4.0  # inches
 AGREED, EXTRA, MISSING, RIVAL = "#00b8d9", "#ff2d55", "#ffab00", "#36e36b"
+NOT_FINITE = "magenta"
 MAX_ROWS = 8
 
 
@@ -32,13 +34,15 @@ def kept_boxes(
         own = images[image][1] if image < len(images) else wanted[:0]
         own = own[(own >= 0) & (own < len(contest.boxes))]
         agreed = np.intersect1d(own, wanted)
-        _outline(axes, contest, agreed, AGREED, widths[agreed])
+        _outline(
+            axes, contest, agreed, AGREED, widths[agreed], label="kept" if title == "reference" else "kept by both"
+        )
         _outline(axes, contest, np.setdiff1d(own, wanted), EXTRA, label="only here")
         _outline(axes, contest, np.setdiff1d(wanted, own), MISSING, label="missing", linestyles="dashed")
         for finding in (finding for finding in findings.get(title, []) if finding.image == image):
             colours = EXTRA if set(finding.boxes[:1]) <= set(own) else MISSING, RIVAL
             for corner, (box, colour) in enumerate(zip(finding.boxes, colours, strict=False)):
-                _outline(axes, contest, np.array([box]), colour, (4, 1.8)[corner])
+                _outline(axes, contest, np.array([box]), colour, (4, 1.8)[corner], label=(None, "its rival")[corner])
                 tag = {"facecolor": colour, "edgecolor": "none", "pad": 1.5}
                 place, side = contest.outlines(np.array([box]))[0, 2 * corner], ("left", "right")[corner]
                 axes.annotate(contest.name(box), place, ha=side, fontsize=8, bbox=tag, annotation_clip=False)
@@ -52,7 +56,8 @@ def kept_boxes(
             axes.imshow(np.asarray(backdrop), alpha=0.75)
             axes.set(xticks=[], yticks=[])
         if axes.get_legend_handles_labels()[0]:
-            axes.legend(fontsize=8, loc="upper right")
+            handles = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+            axes.legend(handles.values(), handles, fontsize=8, loc="upper right")
         axes.set_title(f"{title}: {len(own)} of {len(contest.boxes)} kept")
     return figure
 
@@ -77,6 +82,8 @@ def meshes(outputs: dict[str, Any], differences: dict[str, list[str]]) -> Figure
             x, y, z = points.T
             axes.plot_trisurf(x, y, z, triangles=drawable, color=colour, edgecolor="#0004", linewidth=0.2)
             axes.set_aspect("equal")
+            verdict = "DIFFERS" if differences.get(title) else "agrees" if title in differences else "the standard"
+            axes.legend([Patch(color=colour)], [verdict], fontsize=8)
         axes.locator_params(nbins=3)
         axes.set(
             title=f"{title}\n{len(points):,} vertices, {len(triangles):,} faces", xlabel="x", ylabel="y", zlabel="z"
@@ -134,10 +141,12 @@ def _telling_plane(expected: Tensor, others: list[Tensor]) -> tuple[int, ...]:
 
 
 def _heat_map(axes: Any, values: Tensor, title: str, colours: str, low: Any = None, high: Any = None) -> None:
-    scale = plt.get_cmap(colours).with_extremes(bad="magenta")  # for values that aren't finite
+    scale = plt.get_cmap(colours).with_extremes(bad=NOT_FINITE)
     picture = axes.imshow(
         np.atleast_2d(values.numpy()), scale, vmin=low, vmax=high, aspect="auto", interpolation="none"
     )
     axes.figure.colorbar(picture, ax=axes)
+    if not values.isfinite().all():
+        axes.legend([Patch(color=NOT_FINITE)], ["not finite"], fontsize=8, loc="upper right")
     axes.locator_params(integer=True, min_n_ticks=1)
     axes.set_title(title, fontsize=10)

@@ -69,6 +69,7 @@ class Run:
     calls: list[tuple[Call, list[Tensor]]] = field(default_factory=list)  # of our operators, with their results
     changed: tuple[str, ...] = ()  # the arguments that it wrote to
     devices: tuple[torch.device, ...] = ()  # where it left its outputs
+    is_the_users: bool = False  # of a reference: it calls no operator of ours
 
     @functools.cached_property
     def rows(self) -> dict[str, Tensor]:
@@ -170,7 +171,13 @@ def leaving_no_trace(function: Function) -> Iterator[None]:
 
 
 def on_reference(op: Function, arguments: Arguments) -> Run:
-    return _answered_by(Call.on_reference, op, arguments, "NumPy")
+    """`op` with our operators in NumPy. If it has none, it is a reference of the user's."""
+    run = _answered_by(Call.on_reference, op, arguments)
+    return replace(run, where="NumPy") if run.calls or _is_ours(op) else replace(run, is_the_users=True)
+
+
+def _is_ours(op: Function) -> bool:
+    return (getattr(op, "__module__", None) or "").startswith("tritonops.")
 
 
 def on_kernel(op: Function, arguments: Arguments, runner: Runner | None) -> Run:
@@ -185,7 +192,7 @@ def on_kernel(op: Function, arguments: Arguments, runner: Runner | None) -> Run:
             raise _KernelError(f"{call.name} failed with {type(error).__name__}: {error}") from error
 
     try:
-        return _answered_by(launch, op, arguments, runner.description)
+        return replace(_answered_by(launch, op, arguments), where=runner.description)
     except _KernelError as error:
         return Run(str(error), ran=False)
 
@@ -238,7 +245,7 @@ def _torchvision(name: str, module: Any, arguments: Arguments, device: torch.dev
     return as_it_is(peer, arguments, f"{torchvision.__version__} on {device}")
 
 
-def _answered_by(answer: Callable[[Call], Any], op: Function, arguments: Arguments, where: str) -> Run:
+def _answered_by(answer: Callable[[Call], Any], op: Function, arguments: Arguments) -> Run:
     calls = []
 
     def intercept(operator: wrapper.Operator[..., Any], args: list[Any]) -> Any:
@@ -248,7 +255,7 @@ def _answered_by(answer: Callable[[Call], Any], op: Function, arguments: Argumen
         return result
 
     with wrapper.answered_by(intercept):
-        return replace(as_it_is(op, arguments, where), calls=calls)
+        return replace((as_it_is if _is_ours(op) else on_their_function)(op, arguments), calls=calls)
 
 
 def _copied(values: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import linecache
 import pickle
 import pkgutil
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +23,11 @@ import torch
 from torch import Tensor
 
 from tritonops._core.tensors import tensors_in
+from tritonops.diagnostics.compare.strays import COPY_MARK, StrayAccess, refusing_strays
 from tritonops.diagnostics.hooks import INTERPRETED_RUN, hooked
 from tritonops.diagnostics.runner import shared_worker
 
-GUARD_BYTES, GUARD = 2**16, 0xA5  # on each side of a storage, and what they hold
+GAP_BYTES = 2**20  # on each side of a storage, so that a stray access doesn't land in the next one
 
 
 @contextlib.contextmanager
@@ -42,7 +43,8 @@ def interpreted_on_the_cpu() -> Iterator[list[str]]:
 
     def run_interpreted(interpreted: Any, kernel: Any, *args: Any, **kwargs: Any) -> Any:
         names.append(kernel.fn.__name__)
-        return interpreted(kernel, *args, **kwargs)
+        with refusing_strays(_named_tensors(kernel, args, kwargs) if _on_the_cpu(args, kwargs) else {}):
+            return interpreted(kernel, *args, **kwargs)
 
     def run_tuned(tuned: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
         """There is nothing to tune by, so the first configuration runs."""
@@ -70,6 +72,12 @@ def _on_the_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return {tensor.device.type for tensor in tensors_in(values)} == {"cpu"}
 
 
+def _named_tensors(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    found = {name: tensors_in(getattr(value, "base", value)) for name, value in named.items()}
+    return {name + f"[{i}]" * (len(some) > 1): one for name, some in found.items() for i, one in enumerate(some)}
+
+
 def _launch_in_the_worker(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     parameters = {name: value for name, value in kwargs.items() if name in kernel.arg_names}  # not `num_warps`
     bound = inspect.signature(kernel.fn).bind(*args, **parameters)
@@ -77,7 +85,9 @@ def _launch_in_the_worker(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs:
     packer = _Packer(packed := io.BytesIO())
     packer.dump((kernel, grid(bound.arguments) if callable(grid) else grid, bound.args))
     memory = list(packer.memory.values())
-    for before, after in zip(memory, shared_worker().call(_launch, packed.getvalue(), memory), strict=True):
+    if isinstance(answer := shared_worker().call(_launch, packed.getvalue(), memory), StrayAccess):
+        raise answer
+    for before, after in zip(memory, answer, strict=True):
         if not np.array_equal(before, after):  # an input may be read-only
             before[:] = after
 
@@ -111,13 +121,15 @@ class _Packer(pickle.Pickler):
         named -= {function.__name__, *function.__code__.co_varnames}
         scope = {name: item for name, item in value.get_capture_scope().items() if name in named}
         decorator = "constexpr_function" if "Constexpr" in type(value).__name__ else "jit"
-        return _defined, (function.__name__, value.src, scope, decorator)
+        lines, first = inspect.getsourcelines(function)
+        source = "\n" * (first - 1 + len(lines) - len(value.src.splitlines())) + value.src  # on the lines that it had
+        return _defined, (function.__name__, function.__code__.co_filename, source, scope, decorator)
 
 
-def _defined(name: str, source: str, scope: dict[str, Any], decorator: str) -> Any:
+def _defined(name: str, file: str, source: str, scope: dict[str, Any], decorator: str) -> Any:
     import triton
 
-    file = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}.py"
+    file += COPY_MARK + hashlib.sha256(source.encode()).hexdigest()[:8]
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file  # Triton reads the source again
     scope |= {"__name__": __name__, "_language": triton.language}  # the interpreter looks for it among the globals
     exec(compile(source, file, "exec"), scope)
@@ -125,17 +137,19 @@ def _defined(name: str, source: str, scope: dict[str, Any], decorator: str) -> A
     return scope[name]
 
 
-def _launch(packed: bytes, memory: list[np.ndarray]) -> list[np.ndarray]:
-    storages = [torch.from_numpy(np.pad(part, GUARD_BYTES, constant_values=GUARD)) for part in memory]
+def _launch(packed: bytes, memory: list[np.ndarray]) -> list[np.ndarray] | StrayAccess:
+    """A stray access is returned, since a worker that raises is started anew."""
+    spaced = [np.pad(part, GAP_BYTES)[GAP_BYTES:-GAP_BYTES] for part in memory]
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, view: Any) -> Tensor:
-            place, dtype, offset, *layout = view
-            offset += GUARD_BYTES // dtype.itemsize
-            return torch.empty(0, dtype=dtype).set_(storages[place].untyped_storage(), offset, *layout)
+            place, dtype, *layout = view
+            return torch.empty(0, dtype=dtype).set_(torch.from_numpy(spaced[place]).untyped_storage(), *layout)
 
     kernel, grid, args = Unpacker(io.BytesIO(packed)).load()
-    kernel[grid](*args)
-    if any((guard != GUARD).any() for storage in storages for guard in (storage[:GUARD_BYTES], storage[-GUARD_BYTES:])):
-        raise IndexError(f"{kernel.fn.__name__} stores outside its tensors")
-    return [storage[GUARD_BYTES:-GUARD_BYTES].numpy() for storage in storages]
+    try:
+        with refusing_strays(_named_tensors(kernel, args, {})):
+            kernel[grid](*args)
+    except StrayAccess as stray:
+        return stray
+    return spaced

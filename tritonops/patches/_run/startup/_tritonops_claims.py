@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-_MACHINERY = ("importlib", "_frozen_importlib", "sitecustomize", "tritonops.patches.")
+_MACHINERY = ("importlib", "_frozen_importlib", "sitecustomize", "tritonops.patches.", __name__)
 
 
 class Spec(ModuleSpec):
