@@ -30,7 +30,7 @@ def hungarian_match(
         chosen = np.where(known, label, 0)
         by_class = _focal(scores[..., chosen], alpha, gamma) if class_cost == "focal" else -_softmax(scores, chosen)
 
-        truth, predicted = truth.T[..., None], np.moveaxis(predicted, -1, 0)[..., None, :]
+        truth, predicted = truth.T.copy(), np.moveaxis(predicted, -1, 0).copy()[..., None, :]
         truth = truth.reshape(4, *[1] * (predicted.ndim - 3), -1, 1)
         gaps = np.abs(truth - predicted)
         cost = real(cost_class) * by_class.swapaxes(-1, -2) + real(cost_bbox) * (gaps[0] + gaps[1] + gaps[2] + gaps[3])

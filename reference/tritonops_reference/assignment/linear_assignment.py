@@ -29,9 +29,11 @@ def linear_sum_assignment(
 def column_of_each_row(cost: Array, maximize: bool = False) -> Array:
     """For one matrix. A row that gets none has -1."""
     factor = (HEADROOM if cost.dtype == np.float64 else 1) * (-1 if maximize else 1)
-    cost = np.where(np.isfinite(cost), cost.astype(np.float64) * factor, np.inf)
-    if len(cost) > cost.shape[1]:
-        return _agent_of_each_task(np.ascontiguousarray(cost.T))
+    is_tall = len(cost) > cost.shape[1]
+    cost = np.multiply(cost.T if is_tall else cost, factor, dtype=np.float64, order="C")
+    cost[~np.isfinite(cost)] = np.inf
+    if is_tall:
+        return _agent_of_each_task(cost)
     owners, columns = _agent_of_each_task(cost), np.full(len(cost), -1)
     columns[owners[owners >= 0]] = np.flatnonzero(owners >= 0)
     return columns
@@ -45,40 +47,44 @@ def _agent_of_each_task(cost: Array) -> Array:
         (able,) = np.nonzero(cost.min(axis=1) < np.inf)
         wishes, first = np.unique(cost.argmin(axis=1)[able], return_index=True)
         owners[wishes] = able[first]
+        offers = np.empty_like(cost)
         for agent in np.delete(able, first).tolist():
-            _admit(agent, cost, owners, prices)
+            _admit(agent, cost, owners, prices, offers)
     return owners
 
 
-def _admit(newcomer: int, cost: Array, owners: Array, prices: Array) -> None:
+def _admit(newcomer: int, cost: Array, owners: Array, prices: Array, offers: Array) -> None:
     """Dijkstra's search for the cheapest chain of agents, each taking the next one's task, that ends at a free task.
 
     If no free task can be reached, one agent of those met must go without: the one whose leaving saves most.
+    `offers` is room for the distances through each agent that is met.
     """
-    distance, previous = np.full(len(owners), np.inf), np.full(len(owners), -1)
-    unsettled = distance.copy()  # like `distance`, but infinite again once a task is settled
-    is_open, (free,) = np.ones(len(owners), bool), np.nonzero(owners < 0)
-    agent, task, change, reach = newcomer, -1, 0.0, 0.0  # `change` is that of the total, were `agent` to go without
+    unsettled, open_prices = np.full(len(owners), np.inf), prices.copy()  # a settled task gets no finite offer
+    settled, distances = [-1], []  # the task that each agent met has had
+    agent, change, reach = newcomer, 0.0, 0.0  # `change` is that of the total, were `agent` to go without
     least_change, last_task = 0.0, -1
-    while True:
-        offer = (cost[agent] - prices) + change
-        (closer,) = np.nonzero(is_open & (offer < distance))
-        distance[closer] = unsettled[closer] = offer[closer]
-        previous[closer] = task
-        task = int(unsettled.argmin())
-        if unsettled[task] == np.inf:
+    for offer in offers:
+        np.subtract(cost[agent], open_prices, offer)
+        offer += change
+        task = int(np.minimum(unsettled, offer, out=unsettled).argmin())
+        if (nearest := unsettled.item(task)) == np.inf:
             break
-        reach = distance[task]
-        nearest_free = free[unsettled[free].argmin()]
-        if unsettled[nearest_free] == reach:  # among equals it goes first, which ends the search
-            last_task = nearest_free
+        reach, agent, unsettled[task] = nearest, owners.item(task), np.inf
+        if agent >= 0 and unsettled.item(unsettled.argmin()) == reach:
+            # Among equals a free task goes first, which ends the search.
+            free = (unsettled == reach) & (owners < 0)
+            if free.item(first_free := int(free.argmax())):
+                task, agent = first_free, -1
+        if agent < 0:
+            last_task = task
             break
-        agent, is_open[task], unsettled[task] = owners[task], False, np.inf
-        change = reach - (cost[agent, task] - prices[task])
+        settled.append(task)
+        distances.append(reach)
+        open_prices[task], change = -np.inf, reach - (cost.item(agent, task) - prices.item(task))
         if change < least_change:
             least_change, last_task = change, task
 
-    prices[~is_open] += distance[~is_open] - reach
+    prices[settled[1:]] += np.array(distances) - reach
     while last_task >= 0:
-        task, last_task = last_task, previous[last_task]
+        task, last_task = last_task, settled[offers[: len(settled), last_task].argmin()]
         owners[task] = owners[last_task] if last_task >= 0 else newcomer

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tritonops_reference.common.sums import add_rows, for_summing
 from tritonops_reference.common.types import Array
 
 CHUNK_VALUES = 2**18  # samples times channels that are worked on at once
 MAX_SIDE = 2**24
-SHORT_SUM = 128  # longer sums are taken in float64
+SPREAD_SAMPLES = 2**16  # samples whose gradients are added to the cells at once
 
 Index = tuple[int, slice]  # an image, and some of its queries
 
@@ -40,6 +41,7 @@ class Samples:
     index: Index
     cell: Array  # a row of `_cells`: the last, which is zero, if off the map
     on_map: Array
+    touches: Array  # any of its cells is on the map
     y_share: Array
     x_share: Array
     weight: Array
@@ -66,7 +68,7 @@ def weighted_sums(call: Sampling) -> Array:
         for samples in _chunks(call, image):
             weight = np.where(samples.finite, samples.weight, 0 if call.strict else np.nan)
             weight = np.where(samples.fits, weight, np.nan)
-            factor = _for_summing((samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1))
+            factor = for_summing((samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1))
             out[samples.index] = (factor @ samples.read(cells)).reshape(len(weight), -1)
     return out
 
@@ -83,16 +85,20 @@ def gradients(
         for array, wanted in ((value, of_value), (call.places, of_places), (call.weights, of_weights))
     )
     for image in range(len(value) if value.size and call.weights.size else 0):
-        cells = _cells(value[image], dtype)
-        total = np.zeros(value[image].size if of_value else 0)  # float64: a cell may sum thousands of samples
+        cells, waiting = _cells(value[image], dtype), []
+        upstream = grad[image].astype(dtype).reshape(-1, *value.shape[2:])
         for samples in _chunks(call, image):
             here, weight = samples.index, samples.weight
-            upstream = grad[here].astype(dtype).reshape(-1, *value.shape[2:])
             if of_value:
-                _spread(total, samples, upstream)
+                waiting.append(_corner_terms(samples))
+                if len(waiting) * weight.size >= SPREAD_SAMPLES or here[1].stop >= len(upstream):
+                    targets, factors, sources = map(np.concatenate, zip(*waiting, strict=True))
+                    table, rows = (array.reshape(-1, value.shape[3]) for array in (value_grad[image], upstream))
+                    add_rows(table, targets, factors, rows, sources)
+                    waiting.clear()
             if not (of_places or of_weights or take_pull):
                 continue
-            plain, x_slope, y_slope = _slopes(samples, cells, upstream)
+            plain, x_slope, y_slope = _slopes(samples, cells, upstream[here[1]])
             pull = np.stack([x_slope, y_slope], -1) * weight[..., None]
             valid = (samples.fits & samples.finite)[..., None]
             if of_places:
@@ -103,14 +109,7 @@ def gradients(
                 weight_grad[here] = weight * (plain - (weight * plain).sum((2, 3), np.float64, keepdims=True))
             elif of_weights:
                 weight_grad[here] = plain
-        if of_value:
-            value_grad[image] = total.reshape(value.shape[1:])
     return value_grad, place_grad, weight_grad
-
-
-def _for_summing(terms: Array) -> Array:
-    """In a type that can add up the last axis."""
-    return terms.astype(np.float64) if terms.shape[-1] > SHORT_SUM else terms
 
 
 def _cells(maps: Array, dtype: np.dtype) -> Array:
@@ -138,9 +137,10 @@ def _chunks(call: Sampling, image: int) -> Iterator[Samples]:
         row, y_on_map, y_share = _axis(below[..., 1], fraction[..., 1], height, call.strict)
         column, x_on_map, x_share = _axis(below[..., 0], fraction[..., 0], width, call.strict)
         on_map = _by_corner(np.logical_and, y_on_map, x_on_map)
+        touches = (y_on_map[..., 0] | y_on_map[..., 1]) & (x_on_map[..., 0] | x_on_map[..., 1])
         cell = _by_corner(np.add, (start[..., None] + row * width[..., None]) * heads + head, heads * column)
         yield Samples(
-            index, np.where(on_map, cell, cells * heads), on_map, y_share, x_share,
+            index, np.where(on_map, cell, cells * heads), on_map, touches, y_share, x_share,
             _softmax(weight) if call.softmax else weight, unit, fits[:, None], finite[..., 0] & finite[..., 1],
         )  # fmt: skip
 
@@ -177,14 +177,15 @@ def _axis(below: Array, fraction: Array, size: Array, strict: bool) -> tuple[Arr
     return cell, (cell >= 0) & (cell < size[..., None]), np.stack([1 - fraction, fraction], -1)
 
 
-def _spread(total: Array, samples: Samples, upstream: Array) -> None:
-    """Adds each sample's gradient to its four cells in `total`, which is one image's maps, flattened."""
+def _corner_terms(samples: Samples) -> tuple[Array, Array, Array]:
+    """For each corner that has weight: its cell, that weight, and its query and head as a row of the image's output."""
     factor = samples.share * samples.weight[..., None, None]
-    used = samples.on_map & (factor != 0)
-    channels = upstream.shape[-1]
-    terms = np.repeat(upstream.reshape(-1, channels).astype(total.dtype), used.sum((2, 3, 4, 5)).ravel(), 0)
-    terms *= factor[used][:, None]
-    np.add.at(total, (samples.cell[used][:, None] * channels + np.arange(channels)).ravel(), terms.ravel())
+    used = np.flatnonzero(samples.on_map & (factor != 0))
+    return (
+        samples.cell.take(used),
+        factor.take(used),
+        samples.index[1].start * factor.shape[1] + used // factor[0, 0].size,
+    )
 
 
 def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
@@ -193,13 +194,12 @@ def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
     Cells are subtracted first, or a nearly flat map would leave only rounding. On a cell's centre the slope is that
     towards the next higher cell.
     """
-    upper_left, upper_right, lower_left, lower_right = (
-        cells.take(samples.cell[..., row, column], 0) for row in (0, 1) for column in (0, 1)
-    )
-    down, right = samples.y_share[..., 1:], samples.x_share[..., 1:]
-    upper_step = upper_right - upper_left
-    twist = lower_right - lower_left - upper_step
-    y_step = lower_left - upper_left + right * twist
+    corners = cells.take(np.moveaxis(samples.cell, (-2, -1), (0, 1)), 0)
+    corners[:, 1] -= corners[:, 0]
+    corners[1] -= corners[0]
+    sums = corners.reshape(4, *upstream.shape[:2], -1, upstream.shape[2]) @ for_summing(upstream)[..., None]
+    upper_left, upper_step, left_step, twist = sums.reshape(4, *samples.weight.shape)
+    down, right = samples.y_share[..., 1], samples.x_share[..., 1]
+    y_step = left_step + right * twist
     terms = upper_left + right * upper_step + down * y_step, upper_step + down * twist, y_step
-    touches = samples.on_map.any((-2, -1))
-    return [np.where(touches, np.einsum("qhlpc,qhc->qhlp", term, _for_summing(upstream)), 0) for term in terms]
+    return [np.where(samples.touches, term, 0) for term in terms]

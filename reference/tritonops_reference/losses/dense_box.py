@@ -29,7 +29,7 @@ def dense_box_loss(
         iou_loss += (weight * (1 - iou)).sum(dtype=np.float64)
         if pred_dist is not None and anchor_points is not None:
             log_p, shares = _distributions(pred_dist[used], anchor_points[used[1]], target)
-            entropy = -np.where(shares == 0, 0, shares * log_p).sum(axis=2)
+            entropy = -np.where(shares == 0, 0, shares * log_p).sum(axis=0)
             dfl_loss += (weight * entropy.mean(axis=1)).sum(dtype=np.float64)
     return np.asarray(iou_loss, dtype), np.asarray(dfl_loss, dtype)
 
@@ -53,13 +53,14 @@ def dense_box_loss_backward(
         of_boxes[used] = weighted(slopes, -grad * weight[:, None])
         if pred_dist is not None and anchor_points is not None:
             log_p, shares = _distributions(pred_dist[used], anchor_points[used[1]], target)
-            of_logits[used] = weighted((np.exp(log_p) - shares).reshape(len(box), -1), dfl_grad * weight[:, None] / 4)
+            slopes = np.moveaxis(np.exp(log_p) - shares, 0, 2).reshape(len(box), -1)
+            of_logits[used] = weighted(slopes, dfl_grad * weight[:, None] / 4)
     return of_boxes, of_logits
 
 
 def _weighted_anchors(weights: Array) -> Iterator[tuple[Array, Array]]:
     """The images and anchors whose weight isn't 0, a block at a time."""
-    image, anchor = np.nonzero(weights)
+    image, anchor = np.divmod(np.flatnonzero(weights != 0), max(weights.shape[1], 1))
     for start in range(0, len(image), ANCHORS_PER_BLOCK):
         yield image[start : start + ANCHORS_PER_BLOCK], anchor[start : start + ANCHORS_PER_BLOCK]
 
@@ -71,12 +72,12 @@ def _upright(boxes: Array, eps: float) -> Boxes:
 
 
 def _distributions(logits: Array, points: Array, target: Array) -> tuple[Array, Array]:
-    """Both [N, 4, bins]: the predicted log-probabilities, and each true distance shared between two bins."""
-    logits = logits.astype(target.dtype).reshape(len(target), 4, -1)
-    shifted, bins = logits - logits.max(axis=2, keepdims=True), logits.shape[2]
-    log_p = shifted - np.log(np.exp(shifted).sum(axis=2, keepdims=True))
+    """Both [bins, N, 4]: the predicted log-probabilities, and each true distance shared between two bins."""
+    logits = np.moveaxis(logits.reshape(len(target), 4, -1), 2, 0).astype(target.dtype, order="C")
+    shifted, bins = logits - logits.max(axis=0), len(logits)
+    log_p = shifted - np.log(np.exp(shifted).sum(axis=0))
     distances = np.clip(_distances(points.astype(target.dtype), target), 0, bins - 1 - 0.01)
-    return log_p, np.maximum(1 - np.abs(np.arange(bins, dtype=target.dtype) - distances[..., None]), 0)
+    return log_p, np.maximum(1 - np.abs(np.arange(bins, dtype=target.dtype)[:, None, None] - distances), 0)
 
 
 def _distances(points: Array, boxes: Array) -> Array:

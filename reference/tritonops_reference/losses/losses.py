@@ -27,10 +27,10 @@ def focal_loss_backward(
         if of_targets:
             by_weight = _product(2 * alpha - 1 if alpha >= 0 else 0, entropy)
             by_rest = _product(gamma * (no - yes), np.where(miss == 0, 1, entropy / miss)) - logit
-        else:
-            relative = np.where(miss == 0, 0, yes * no / miss) * (1 - 2 * target)
-            by_weight, by_rest = 0 * miss, yes * (1 - target) - no * target + _product(gamma * relative, entropy)
-        return _product(miss**gamma, by_weight + _balance(target, alpha) * by_rest)
+            return _product(miss**gamma, by_weight + _balance(target, alpha) * by_rest)
+        relative = np.divide(yes * no, miss, out=np.zeros_like(miss), where=miss != 0) * (1 - 2 * target)
+        by_rest = yes * (1 - target) - no * target + _product(gamma * relative, entropy)
+        return _product(miss**gamma, _balance(target, alpha) * by_rest)
 
     with np.errstate(all="ignore"):
         return np.asarray(grad * _in_blocks(slope, inputs, targets))
@@ -38,8 +38,9 @@ def focal_loss_backward(
 
 def _terms(logit: Array, target: Array) -> tuple[Array, Array, Array, Array]:
     """The probabilities of 1 and 0, the cross-entropy, and the probability of missing the target."""
-    yes, no = 1 / (1 + np.exp(-logit)), 1 / (1 + np.exp(logit))
-    entropy = _product((logit > 0) - target, logit) + np.log1p(np.exp(-np.abs(logit)))
+    odds, against = np.exp(logit), np.exp(-logit)
+    yes, no = 1 / (1 + against), 1 / (1 + odds)
+    entropy = _product((logit > 0) - target, logit) + np.log1p(np.minimum(odds, against))
     return yes, no, entropy, yes * (1 - target) + no * target
 
 
@@ -49,7 +50,8 @@ def _balance(target: Array, alpha: float) -> Array | int:
 
 def _product(factor: Array | float, unbounded: Array) -> Array:
     """0 where `factor` is, which is the limit as a logit goes to infinity."""
-    return np.where(factor == 0, 0, factor * unbounded)
+    product = factor * unbounded
+    return np.where(factor == 0, 0, product) if np.isnan(product).any() else product
 
 
 @np.errstate(all="ignore")

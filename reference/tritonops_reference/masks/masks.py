@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tritonops_reference.common.sums import add_rows
 from tritonops_reference.common.types import Array, compute_type
 
 
@@ -42,9 +43,10 @@ def paste_masks_backward(grad: Array, boxes: Array, rows: int, columns: int, pad
 
 def _spread(values: Array, stretch: Stretch, cells: int) -> Array:
     """The transpose of stretching along axis 0."""
-    result = np.zeros((cells, values.shape[1]))
-    for target, share in ((stretch.before, 1 - stretch.share), (stretch.after, stretch.share)):
-        np.add.at(result, target[share > 0], (values * share[:, None])[share > 0])
+    result, shares = np.zeros((cells, values.shape[1])), np.concatenate([1 - stretch.share, stretch.share])
+    used = np.flatnonzero(shares > 0)
+    targets = np.concatenate([stretch.before, stretch.after])[used]
+    add_rows(result, targets, shares[used], np.ascontiguousarray(values), used % max(len(values), 1))
     return result
 
 

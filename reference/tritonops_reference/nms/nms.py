@@ -9,8 +9,9 @@ from tritonops_reference.boxes._rectangles import Rectangles, meeting_pairs, ove
 from tritonops_reference.boxes.quadrilaterals import meeting_hulls, paired_overlap
 from tritonops_reference.common.types import Array, compute_type
 
-# Pairs are examined BLOCK candidates by KEPT_BLOCK kept boxes at a time, which bounds memory and stays in cache.
-BLOCK, KEPT_BLOCK = 256, 2048
+# Pairs are examined BLOCK kept boxes by WINDOW candidates at a time, which bounds memory and stays in cache.
+BLOCK, WINDOW = 256, 2048
+_LATER = ~np.tri(BLOCK, dtype=bool)
 
 
 class Geometry(NamedTuple):
@@ -107,29 +108,43 @@ def greedy(
     """Visits `order` and keeps each box that no kept box suppresses, until `limit` are kept."""
     above = _comparison(boxes, geometry, iou_threshold)
 
-    def is_suppressed(first: Array, second: Array) -> Array:
-        return above(first, second, None if labels is None else labels[first, None] == labels[second])
+    def suppresses(earlier: Array, later: Array, rivals: Array | None = None) -> Array:
+        if labels is None:
+            return above(earlier, later, rivals)
+        alike = labels[earlier, None] == labels[later]
+        return above(earlier, later, alike if rivals is None else alike & rivals)
 
-    kept, count = np.empty(len(order), np.int64), 0
-    for start in range(0, len(order), BLOCK):
-        if limit is not None and count >= limit:
-            break
-        block = order[start : start + BLOCK]
-        for first in range(0, count, KEPT_BLOCK):
-            block = block[~is_suppressed(block, kept[first : min(first + KEPT_BLOCK, count)]).any(axis=1)]
-        victims = np.triu(is_suppressed(block, block).T, 1)
-        alive = np.ones(len(block), bool)
-        for box in np.flatnonzero(victims.any(axis=1)):
-            if alive[box]:
-                alive[victims[box]] = False
-        block = block[alive]
-        kept[count : count + len(block)] = block
-        count += len(block)
+    def spared(candidates: Array, earlier: Array) -> Array:
+        for first in range(0, len(earlier), BLOCK):
+            if len(candidates):
+                candidates = candidates[~suppresses(earlier[first : first + BLOCK], candidates).any(axis=0)]
+        return candidates
+
+    kept, count, wanted = np.empty(len(order), np.int64), 0, len(order) if limit is None else limit
+    window = min(max(2 * wanted, BLOCK), WINDOW)
+    for start in range(0, len(order), window):
+        waiting, applied = order[start : start + window], 0
+        while count < wanted and len(waiting := spared(waiting, kept[applied:count])):
+            block, waiting, applied = waiting[:BLOCK], waiting[BLOCK:], count
+            block = block[_survivors(suppresses(block, block, _LATER[: len(block), : len(block)]))]
+            kept[count : count + len(block)] = block
+            count += len(block)
     return kept[:count][:limit]
 
 
+def _survivors(victims: Array) -> list[int]:
+    """The rows of a square matrix, in order, that no surviving row has as a victim. Sets are the bits of integers."""
+    packed, width = np.packbits(victims, axis=1, bitorder="little").tobytes(), -(-len(victims) // 8)
+    survivors, left = [], (1 << len(victims)) - 1
+    while left:
+        lowest = left & -left
+        survivors.append(box := lowest.bit_length() - 1)
+        left &= ~(int.from_bytes(packed[box * width : (box + 1) * width], "little") | lowest)
+    return survivors
+
+
 def _comparison(boxes: Array, geometry: Geometry, threshold: float) -> Callable[[Array, Array, Array | None], Array]:
-    """A function of candidates [N], earlier boxes [M] and `rivals` [N, M]: which rivals overlap by too much."""
+    """A function of earlier boxes [N], later ones [M] and `rivals` [N, M]: which rivals overlap by too much."""
     if geometry.rotated_format == "quadrilateral":
         corners = boxes.astype(compute_type(boxes), copy=False)
         return lambda a, b, rivals: _quadrilateral_overlap_above(corners[a], corners[b], threshold, rivals)
@@ -137,7 +152,12 @@ def _comparison(boxes: Array, geometry: Geometry, threshold: float) -> Callable[
         rectangles = rectangles_of(boxes, geometry.rotated_format, compute_type(boxes))
         return lambda a, b, rivals: _rotated_overlap_above(rectangles.take(a), rectangles.take(b), threshold, rivals)
     edges, inclusive = edges_of(boxes, geometry.unordered), geometry.inclusive
-    return lambda a, b, rivals: _overlap_above(edges.take(a, 1), edges.take(b, 1), threshold, rivals, inclusive)
+
+    def upright(a: Array, b: Array, rivals: Array | None) -> Array:
+        earlier = edges.take(a, 1)
+        return _overlap_above(earlier, earlier if a is b else edges.take(b, 1), threshold, rivals, inclusive)
+
+    return upright
 
 
 def edges_of(boxes: Array, unordered: bool) -> Array:
@@ -151,37 +171,40 @@ def edges_of(boxes: Array, unordered: bool) -> Array:
 @np.errstate(all="ignore")
 def paired_iou(a: Array, b: Array, inclusive: bool) -> Array:
     """The IoU of each box with its partner, for edges [4, N] that broadcast. An empty union gives NaN."""
-    extra = int(inclusive)
-    width, height = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]) + extra, 0)
-    areas = [(box[2] - box[0] + extra) * (box[3] - box[1] + extra) for box in (a, b)]
-    return width * height / (areas[0] + areas[1] - width * height)
+    shared, sides_a, sides_b = np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), a[2:] - a[:2], b[2:] - b[:2]
+    if inclusive:
+        shared, sides_a, sides_b = shared + 1, sides_a + 1, sides_b + 1
+    width, height = np.maximum(shared, 0)
+    both = width * height
+    return both / (sides_a[0] * sides_a[1] + sides_b[0] * sides_b[1] - both)
 
 
 def _overlap_above(a: Array, b: Array, threshold: float, rivals: Array | None, inclusive: bool) -> Array:
     """[N, M]: which `rivals` have IoU > threshold, for edges [4, N] and [4, M]. It is symmetric, bit for bit."""
     # Few pairs touch, and only those need arithmetic.
-    a_end, b_end = a[2:] + int(inclusive), b[2:] + int(inclusive)
-    result = (a[0, :, None] <= b_end[0]) & (b[0] <= a_end[0, :, None])
-    result &= (a[1, :, None] <= b_end[1]) & (b[1] <= a_end[1, :, None])
+    a_end, b_end = (a[2:] + 1, b[2:] + 1) if inclusive else (a[2:], b[2:])
+    result = (a[0, :, None] <= b_end[0]) & (a[1, :, None] <= b_end[1])
+    result &= result.T.copy() if a is b else (b[0] <= a_end[0, :, None]) & (b[1] <= a_end[1, :, None])
     if rivals is not None:
         result &= rivals
-    rows, columns = np.divmod(np.flatnonzero(result), max(b.shape[1], 1))
-    iou = paired_iou(a.take(rows, axis=1), b.take(columns, axis=1), inclusive)
-    result[rows, columns] = iou > iou.dtype.type(threshold)
+    (pairs,) = result.ravel().nonzero()
+    rows = pairs // max(b.shape[1], 1)
+    iou = paired_iou(a.take(rows, axis=1), b.take(pairs - rows * b.shape[1], axis=1), inclusive)
+    result.ravel()[pairs] = iou > iou.dtype.type(threshold)
     return result
 
 
-def _rotated_overlap_above(later: Rectangles, earlier: Rectangles, threshold: float, rivals: Array | None) -> Array:
+def _rotated_overlap_above(earlier: Rectangles, later: Rectangles, threshold: float, rivals: Array | None) -> Array:
     """Likewise. Between boxes of equal area the order can change the last bit, so the earlier one always goes first."""
-    result = np.zeros((later.half.shape[1], earlier.half.shape[1]), bool)
-    for rows, columns in meeting_pairs(later, earlier, wanted=rivals):
-        iou = overlap(earlier.take(columns), later.take(rows), "union")
+    result = np.zeros((earlier.half.shape[1], later.half.shape[1]), bool)
+    for rows, columns in meeting_pairs(earlier, later, wanted=rivals):
+        iou = overlap(earlier.take(rows), later.take(columns), "union")
         result[rows, columns] = iou > iou.dtype.type(threshold)
     return result
 
 
-def _quadrilateral_overlap_above(later: Array, earlier: Array, threshold: float, rivals: Array | None) -> Array:
-    result = np.zeros((len(later), len(earlier)), bool)
-    for rows, columns in meeting_hulls(later, earlier, rivals):
-        result[rows, columns] = paired_overlap(earlier[columns], later[rows]) > later.dtype.type(threshold)
+def _quadrilateral_overlap_above(earlier: Array, later: Array, threshold: float, rivals: Array | None) -> Array:
+    result = np.zeros((len(earlier), len(later)), bool)
+    for rows, columns in meeting_hulls(earlier, later, rivals):
+        result[rows, columns] = paired_overlap(earlier[rows], later[columns]) > later.dtype.type(threshold)
     return result

@@ -1,7 +1,7 @@
 """Position-sensitive RoI pooling under four rules, which differ in where a bin lies and which points of it count.
 
 Under each, an output is a weighted sum of cells, and a cell's weight is that of its row times that of its column.
-The inputs' type decides which cells and samples count. Positions, weights and sums are float64.
+The inputs' type decides which cells and samples count. Positions and weights are found in float64.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tritonops_reference.common.sums import add_rows, for_summing
 from tritonops_reference.common.types import Array, compute_type
 from tritonops_reference.roi._bins import (
+    BATCH_VALUES,
     NEAR,
     cell_ranges,
     classify,
@@ -56,7 +58,7 @@ class Batch(NamedTuple):
     """Bins with equally many taps."""
 
     place: tuple[Array, ...]  # RoI, class, row and column
-    cells: tuple[Array, ...]  # indexes `_by_group` to give [bins, y taps, x taps, channels of a class]
+    plane: Array  # [3, bins]: image, class and group
     y: Taps
     x: Taps
     y_slope: Taps  # with the weights' derivatives in the bin's position
@@ -79,7 +81,7 @@ def ps_roi(
     for chunk, fill, batches in _chunks(data.shape, rois, trans, options, dtype):
         pooled[chunk] = fill[..., None]
         for batch in batches:
-            pooled[chunk][batch.place] = _weighted_sum(cells[batch.cells], batch.y.weight, batch.x.weight)
+            pooled[chunk][batch.place] = _weighted_sum(cells, batch.plane, batch.y, batch.x, dtype)
     return out
 
 
@@ -93,18 +95,29 @@ def ps_roi_backward(
         Options(RULES[rule], bins, groups, scale, sampling_ratio, trans_std),
         _compute_type(grad, rois, trans),
     )
-    result = np.zeros(shape)
-    cells, upstream = _by_group(result, trans, options), _by_bin(grad, trans)
-    *steps, channel_step = (stride // result.itemsize for stride in cells.strides)
-    channel_offsets = np.arange(cells.shape[-1])[:, None] * channel_step
+    result, upstream = np.empty(shape, dtype), _by_bin(grad, trans)
+    by_group = _by_group(result, trans, options)
+    cells = np.zeros(by_group.shape, dtype)
     for chunk, _, batches in _chunks(shape, rois, trans, options, dtype):
+        terms, rows = [], upstream[chunk].astype(dtype, order="C")
         for batch in batches:
             weight = batch.y.weight[:, :, None] * batch.x.weight[:, None]
-            used = weight > 0
-            target = sum(index * step for index, step in zip(batch.cells, steps, strict=True))
-            spread = upstream[chunk][batch.place].T.repeat(used.sum((1, 2)), 1) * weight[used]
-            np.add.at(result.reshape(-1), (channel_offsets + np.asarray(target)[used]).ravel(), spread.ravel())
-    return result.astype(dtype, copy=False)
+            used, bins = np.flatnonzero(weight > 0), np.ravel_multi_index(batch.place, rows.shape[:-1])
+            targets = _cell_numbers(cells.shape, batch.plane, batch.y, batch.x)
+            terms.append((targets.take(used), weight.take(used).astype(dtype), bins[used // weight[0].size]))
+            if sum(len(term[0]) for term in terms) > BATCH_VALUES:
+                _spread(cells, rows, terms)
+        _spread(cells, rows, terms)
+    by_group[:] = cells
+    return result
+
+
+def _spread(cells: Array, rows: Array, terms: list[tuple[Array, Array, Array]]) -> None:
+    """Empties `terms`, which are cells, their weights and their bins."""
+    if terms:
+        targets, weights, sources = map(np.concatenate, zip(*terms, strict=True))
+        add_rows(cells.reshape(-1, cells.shape[-1]), targets, weights, rows.reshape(-1, cells.shape[-1]), sources)
+        terms.clear()
 
 
 @np.errstate(all="ignore")
@@ -124,8 +137,7 @@ def ps_roi_trans_backward(
             roi, offset_class, row, column = batch.place
             part = row * parts // options.bins[0], column * parts // options.bins[1]
             for axis, (y, x) in enumerate([(batch.y_slope, batch.x), (batch.y, batch.x_slope)]):
-                values = cells[(*batch.cells[:3], y.cell[:, :, None], x.cell[:, None])]
-                slope = _weighted_sum(values, y.weight, x.weight)
+                slope = _weighted_sum(cells, batch.plane, y, x, np.dtype(np.float64))
                 change = np.where(slope == 0, 0, slope * upstream[chunk][batch.place]).sum(1)
                 reach = batch.length[:, axis] * options.trans_std
                 np.add.at(result[chunk], (roi, 2 * offset_class + 1 - axis, *part), change * reach)
@@ -153,12 +165,34 @@ def _by_bin(pooled: Array, trans: Array | None) -> Array:
     return np.moveaxis(pooled.reshape(count, _classes(trans), depth // _classes(trans), rows, columns), 2, -1)
 
 
-def _weighted_sum(values: Array, y_weight: Array, x_weight: Array) -> Array:
-    """[bins, channels], from freshly gathered `values`. A cell without weight has no say, even if it holds NaN."""
-    weight = y_weight[:, :, None] * x_weight[:, None]
-    values[weight == 0] = 0
-    by_row = x_weight[:, None, None] @ values.astype(weight.dtype, copy=False)
-    return (y_weight[:, None] @ by_row[:, :, 0])[:, 0]
+def _cell_numbers(shape: tuple[int, ...], plane: Array, y: Taps, x: Taps) -> Array:
+    """[bins, y taps, x taps], in a map of the `shape` that `_by_group` gives."""
+    rows = np.ravel_multi_index(tuple(plane), shape[:3])[:, None] * shape[3] + y.cell
+    return (rows * shape[4])[:, :, None] + x.cell[:, None]
+
+
+def _weighted_sum(cells: Array, plane: Array, y: Taps, x: Taps, dtype: np.dtype[Any]) -> Array:
+    """[bins, channels]. A cell without weight has no say, even if it holds NaN."""
+    if cells.flags.c_contiguous:
+        values = cells.reshape(-1, cells.shape[-1]).take(_cell_numbers(cells.shape, plane, y, x), 0)
+    else:
+        values = cells[(*plane[:, :, None, None], y.cell[:, :, None], x.cell[:, None])]
+    weight = for_summing((y.weight[:, :, None] * x.weight[:, None]).reshape(len(values), 1, -1).astype(dtype))
+    values = values.reshape(len(values), -1, cells.shape[-1]).astype(weight.dtype, copy=False)
+    sums = weight @ values
+    if np.isnan(sums).any():
+        sums = weight @ np.where(weight.swapaxes(1, 2) == 0, 0, values)
+    return sums[:, 0]
+
+
+def _merged(taps: Taps) -> Taps:
+    """A tap for each cell, if that makes fewer: close samples share their cells."""
+    first, last = taps.cell.min(1, keepdims=True), taps.cell.max(1, keepdims=True)
+    if (width := int((last - first).max()) + 1) >= taps.cell.shape[1]:
+        return taps
+    slots = np.arange(len(first))[:, None] * width + taps.cell - first
+    weight = np.bincount(slots.ravel(), taps.weight.ravel(), len(first) * width).reshape(-1, width)
+    return Taps(np.minimum(first + np.arange(width), last), weight)
 
 
 def _chunks(
@@ -236,12 +270,12 @@ class _Bins:
         return start, np.maximum(end - start, 0.1)
 
     def batches(self) -> Iterator[Batch]:
-        sampled = self.rule.sampled
-        taps = self._sample_taps if sampled else self._cell_taps
-        for bins, down, across in like_bins(self.counts, self.class_depth * (4 if sampled else 1)):
+        taps = self._sample_taps if self.rule.sampled else self._cell_taps
+        for bins, down, across in like_bins(self.counts, self.class_depth):
             (y, y_slope), (x, x_slope) = taps(bins, 0, down), taps(bins, 1, across)
-            cells = (*self.plane[:, bins, None, None], y.cell[:, :, None], x.cell[:, None])
-            yield Batch(tuple(self.place[:, bins]), cells, y, x, y_slope, x_slope, self.exact_length[bins])
+            yield Batch(
+                tuple(self.place[:, bins]), self.plane[:, bins], y, x, y_slope, x_slope, self.exact_length[bins]
+            )
 
     def _cell_taps(self, bins: Array, axis: int, count: int) -> tuple[Taps, Taps]:
         cell = self.first[bins, axis, None] + np.arange(count)
@@ -264,6 +298,6 @@ class _Bins:
         position, exact = (np.clip(np.where(on_map, each, 0), 0, size - 1) for each in (position, exact))
         cell, slope_cell = (np.hstack([np.floor(each), np.ceil(each)]).astype(np.intp) for each in (exact, position))
         # A slope jumps at each cell, so which it takes is a decision.
-        fraction, slope = exact % 1, share * (position % 1 > 0)
+        fraction, slope = exact - np.floor(exact), share * (position > np.floor(position))
         weight = np.hstack([share * (1 - fraction), share * fraction])
-        return Taps(cell, weight), Taps(slope_cell, np.hstack([-slope, slope]))
+        return _merged(Taps(cell, weight)), Taps(slope_cell, np.hstack([-slope, slope]))
