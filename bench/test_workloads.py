@@ -14,7 +14,7 @@ from tritonops.diagnostics.benchmark import timing
 from tritonops.diagnostics.benchmark.timing import Call
 from tritonops.diagnostics.benchmark.workloads import COMPILED, OURS, CompileBudget, Trial, peers_of
 
-BOUND_ROUNDS, MIN_BOUND_SECONDS = 5, 0.05
+BOUND_ROUNDS, MIN_BOUND_SECONDS = 9, 0.05
 
 
 def contenders() -> Iterator[Any]:
@@ -49,25 +49,30 @@ def test(
 
 
 def race_peer(trial: Trial, name: str, budget: CompileBudget, repeat: timing.Repeat) -> timing.Cost:
-    peer, bound, eager = trial.time_peer(name, budget, repeat), trial.workload.cpu_bound, not name.endswith(COMPILED)
+    peer, eager = trial.time_peer(name, budget, repeat), not name.endswith(COMPILED)
     assert not (eager and peer["status"] == "disagrees"), f"{name} disagrees: {peer['note']}"
     if not peer["cost"]:
         pytest.skip(f"{name} {peer['status']}: {peer['note']}")
+    bound = trial.workload.bound_on_cpu(peer["cost"]["seconds"]["min"])
     if eager and bound and trial.engine.device.type == "cpu":
-        with trial.as_ours():
-            ratio = processor_time_ratio(trial.call(trial.race.ours), trial.call(trial.race.peer), bound)
+        ratio = processor_time_ratio(trial, bound)
         trial.cpu_bound = {"peer": name, "ratio": ratio, "bound": bound}
         assert ratio <= bound, f"took {ratio:.2f}x {name}'s processor time; the bound is {bound}x"
     return peer["cost"]
 
 
-def processor_time_ratio(ours: Call, peer: Call, bound: float) -> float:
+def processor_time_ratio(trial: Trial, bound: float) -> float:
     """Best of alternating calls on one thread, so that neither other programs nor the core count decide it."""
+    with trial.as_ours():
+        ours = trial.call(trial.race.ours)
+    peer = trial.call(trial.race.peer)
     threads, pairs = torch.get_num_threads(), list[tuple[float, float]]()
     torch.set_num_threads(1)
     try:
         for _ in range(BOUND_ROUNDS):  # a failure takes every round
-            pairs.append((_processor_time(ours), _processor_time(peer)))
+            with trial.as_ours():
+                our_time = _processor_time(ours)
+            pairs.append((our_time, _processor_time(peer)))
             our_best, peer_best = np.min(pairs, 0)
             if our_best <= bound * peer_best and np.sum(pairs) > timing.PATIENCE_SECONDS:
                 break

@@ -280,3 +280,34 @@ def test_a_library_that_is_not_installed_is_an_error(monkeypatch):
     monkeypatch.setitem(LIBRARIES, "absent", Library("absent", (), ()))
     with pytest.raises(ImportError, match="patch_absent needs absent to be installed"):
         patch_library("absent")
+
+
+def test_a_device_without_kernels_is_left_to_the_library(toy):
+    here, elsewhere = torch.ones(1), torch.ones(1, device="meta")
+    with patch(known("code.loss")) as patched:
+        assert [toy.loss(x) for x in (here, elsewhere, [here, {"boxes": elsewhere}])] == ["ours", "theirs", "theirs"]
+        with tritonops.backend("reference"):
+            assert toy.loss(elsewhere) == "ours"
+    assert (patched.served, patched.stepped_aside) == ({"loss": 2}, {"loss": 2})
+    with patch(known("code.loss", sole=True)):
+        assert toy.loss(elsewhere) == "ours"
+
+
+def test_we_serve_such_a_device_where_the_library_cannot(toy, monkeypatch):
+    def failing(error_and_tensor):
+        raise error_and_tensor[0]
+
+    monkeypatch.setattr(toy, "loss", failing)
+    elsewhere = torch.ones(1, device="meta")
+    with patch(Part("loss", "code.loss", ours, wraps=True)):
+        for error in NotImplementedError("no kernel"), RuntimeError("nms: implementation for device mps:0 not found"):
+            assert toy.loss((error, elsewhere)) == "ours"
+        with pytest.raises(RuntimeError, match="bad shape"):
+            toy.loss((RuntimeError("bad shape"), elsewhere))
+
+
+def test_a_part_that_is_slower_on_a_cpu_needs_a_chosen_backend_there(toy):
+    with patch(known("code.loss", slower_on_cpu=lambda x: len(x) == 1)):
+        assert [toy.loss(torch.ones(size)) for size in (1, 2)] == ["theirs", "ours"]
+        with tritonops.backend("reference"):
+            assert toy.loss(torch.ones(1)) == "ours"

@@ -72,6 +72,7 @@ def test_mask_iou(route, pixels):
 @pytest.mark.parametrize(
     "row", [[0.5, 0.5, 1], [0.5, 1.5, 0], [-1, 2, 1], [255, 0, 0], [nan, 1, 0], [True, False, True]]
 )
+@tritonops.backend("reference")
 def test_masks_that_are_not_plain_are_left_to_ultralytics(row):
     masks = torch.tensor([row, [1, 1, 0]], dtype=torch.uint8 if row[0] is True else torch.float32)
     expected = metrics.mask_iou(masks, masks)

@@ -38,6 +38,7 @@ def test_same_attention(route, numbers, listed):
     assert (patch.served, patch.by_behaviour) == ({"attention": 1}, ())
 
 
+@tritonops.backend("reference")
 def test_the_form_that_it_exports():
     layer, tensors = attention()
     layer.export()
@@ -48,6 +49,7 @@ def test_the_form_that_it_exports():
     assert patch.served == {"attention": 1}
 
 
+@tritonops.backend("reference")
 def test_a_sampler_of_the_users_runs():
     layer, tensors = attention()
     layer.grid_sample = lambda *args, **kwargs: torch.nn.functional.grid_sample(*args, mode="nearest", **kwargs)
@@ -57,6 +59,7 @@ def test_a_sampler_of_the_users_runs():
     assert patch.stepped_aside == {"attention": 1}
 
 
+@tritonops.backend("reference")
 def test_cells_that_the_shapes_leave_over_are_refused():
     samples = torch.rand(1, 5, 2, 2, 3, 2), torch.rand(1, 5, 2, 6)
     with tritonops.patch_rfdetr(), pytest.raises(RuntimeError, match="as many cells"):
@@ -64,6 +67,7 @@ def test_cells_that_the_shapes_leave_over_are_refused():
 
 
 @pytest.mark.slow
+@tritonops.backend("reference")
 def test_a_whole_model_takes_the_same_step():
     from rfdetr import RFDETRNano
 

@@ -128,7 +128,7 @@ def test_train_val_predict_and_export(name, operators, tmp_path):
     assert b"tritonops" not in pickled.replace(bytes(tmp_path), b"")
 
     expected_metrics, expected = use(name, best, tmp_path / "images", **options)
-    with patched() as ran:
+    with patched() as ran, tritonops.backend("reference"):  # or a CPU leaves the masks to Ultralytics
         metrics, detections = use(name, best, tmp_path / "images", **options)
     of_masks = {"pack_masks", "unpack_masks", "mask_iou"} if "seg" in name else set()
     assert set(ran) == {"ms_deform_attn" if name == RT_DETR else "yolo_detections", *of_masks}

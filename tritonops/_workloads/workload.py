@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 Function = Callable[..., Any]
+CALL_BOUND, STEP_BOUND = 2.0, 1.05
+BRIEF_SECONDS = 1e-3  # in a shorter call, NumPy's own overhead is most of the time
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Workload:
     peer_backward: bool = True  # False if the peer has no gradient
     slow: bool = False  # too slow for a CPU
     slow_backward: bool = False
-    cpu_bound: float | None = None  # on a CPU, the multiple of the peer's processor time above which bench/ fails
+    cpu_bound: float | None = None  # in place of what `bound_on_cpu` would give
     needs: str | None = None  # a library without which there is no race
     sweep: tuple[str, int] | None = None  # the unit and the size
 
@@ -49,6 +51,11 @@ class Workload:
         yield replace(self, wrt=())
         if self.wrt:
             yield replace(self, slow=self.slow or self.slow_backward, peer=self.peer if self.peer_backward else None)
+
+    def bound_on_cpu(self, peer_seconds: float) -> float | None:
+        """The multiple of the peer's processor time above which `make bench` fails."""
+        usual = STEP_BOUND if self.is_step else CALL_BOUND if peer_seconds > BRIEF_SECONDS else None
+        return self.cpu_bound or usual
 
     @property
     def is_step(self) -> bool:

@@ -39,7 +39,7 @@ WORKLOADS = (
     *_ious(IOUS[:2], "DETR R50", "100 queries x 7 objects", 100, 7),
     *_ious(IOUS[2:], "YOLOv8", "100 objects x 8,400 anchors", 100, 8400),
     *(
-        Workload(op, None, "5,000 x 5,000", partial(_iou, op, 5000, 5000), cpu_bound=2, wrt=(0, 1), slow_backward=True)
+        Workload(op, None, "5,000 x 5,000", partial(_iou, op, 5000, 5000), wrt=(0, 1), slow_backward=True)
         for op in IOUS
     ),
     *sweep("box_iou", "boxes on each side", lambda n: _iou("box_iou", n, n), [30, 100, 300, 1000, 3000], compiled=True),

@@ -33,7 +33,7 @@ _Conv = partial(Workload, wrt=(0, 1, 2), slow_backward=True)
 
 
 WORKLOADS = (
-    Workload("deform_conv2d", "DCNv2 R50", "3 x 3 on 256 x 50 x 84", _layer, wrt=(0, 1, 2, 3, 7), cpu_bound=3),
+    Workload("deform_conv2d", "DCNv2 R50", "3 x 3 on 256 x 50 x 84", _layer, wrt=(0, 1, 2, 3, 7)),
     _Conv("compat.mmcv.deform_conv2d", "DCN R50", "512 x 25 x 42", partial(_deform_conv, False)),
     _Conv("compat.mmcv.modulated_deform_conv2d", "DCN R50", "512 x 25 x 42", partial(_deform_conv, True)),
 )

@@ -33,6 +33,6 @@ def _nms() -> Race:
 
 
 WORKLOADS = (
-    Workload("mask_iou", "Mask2Former", "100 masks x 20 objects of 800 x 1,344", _iou, peer="torch", cpu_bound=2),
-    Workload("mask_nms", "Mask2Former", "100 masks of 800 x 1,344", _nms, peer="torch", cpu_bound=2),
+    Workload("mask_iou", "Mask2Former", "100 masks x 20 objects of 800 x 1,344", _iou, peer="torch"),
+    Workload("mask_nms", "Mask2Former", "100 masks of 800 x 1,344", _nms, peer="torch"),
 )

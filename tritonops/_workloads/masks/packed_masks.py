@@ -48,7 +48,7 @@ def _pack(cells: tuple[int, int], size: tuple[int, int], crops: bool) -> Race:
 WORKLOADS = (
     Workload(
         "pack_masks", "Mask2Former", "100 masks of 200 x 336 to 800 x 1,344",
-        partial(_pack, (200, 336), IMAGE_SIZE, False), peer="torch", cpu_bound=2,
+        partial(_pack, (200, 336), IMAGE_SIZE, False), peer="torch",
     ),
     Workload(
         "pack_masks", "YOLO11-seg", "100 masks of 160 x 160 to 640 x 640, cropped",

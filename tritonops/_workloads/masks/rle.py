@@ -33,6 +33,6 @@ def _decode() -> Race:
 
 
 WORKLOADS = (
-    Workload("encode_rle", "Mask2Former", "100 masks of 800 x 1,344", _encode, peer="pycocotools", cpu_bound=2),
-    Workload("decode_rle", "Mask2Former", "100 masks of 800 x 1,344", _decode, peer="pycocotools", cpu_bound=2),
+    Workload("encode_rle", "Mask2Former", "100 masks of 800 x 1,344", _encode, peer="pycocotools"),
+    Workload("decode_rle", "Mask2Former", "100 masks of 800 x 1,344", _decode, peer="pycocotools"),
 )

@@ -36,6 +36,6 @@ def _ball(size: int) -> Race:
 
 _Cubes = partial(Workload, "marching_cubes", peer="scikit-image", wrt=(0,), peer_backward=False)
 WORKLOADS = (
-    _Cubes("DeepSDF", "256 x 256 x 256", partial(_ball, 256), cpu_bound=2),
+    _Cubes("DeepSDF", "256 x 256 x 256", partial(_ball, 256)),
     *sweep("marching_cubes", "points on each side", _ball, [16, 32, 64, 128], [256], peer="scikit-image"),
 )

@@ -65,10 +65,15 @@ def _deformable() -> Race:
     return Race(ours, deformable_by_grid_sample, (feature_map(1, 21 * 49, 50, 84), rois, trans))
 
 
-_Bounded = partial(Workload, wrt=(0,), cpu_bound=3)
 WORKLOADS = (
     *(
-        _Bounded(op, "R-FCN R101", f"up to 512 RoIs in {classes} classes", partial(_position_sensitive, op, classes))
+        Workload(
+            op,
+            "R-FCN R101",
+            f"up to 512 RoIs in {classes} classes",
+            partial(_position_sensitive, op, classes),
+            wrt=(0,),
+        )
         for op in ("ps_roi_pool", "ps_roi_align")
         for classes in (21, 81)
     ),

@@ -39,10 +39,10 @@ def _single(count: int, bins: int = 7, ratio: int = 2, crowded: bool = False, **
 
 _Single = partial(Workload, "roi_align", "Mask R-CNN R50-FPN", wrt=(0,))
 WORKLOADS = (
-    _Single("512 RoIs to 7 x 7", partial(_single, 512), cpu_bound=3),
-    _Single("512 RoIs to 7 x 7, adaptive", partial(_single, 512, ratio=-1), cpu_bound=3),
-    _Single("512 RoIs to 7 x 7, channels last", partial(_single, 512, memory_format=torch.channels_last), cpu_bound=3),
-    _Single("128 RoIs to 14 x 14", partial(_single, 128, 14), cpu_bound=3),
+    _Single("512 RoIs to 7 x 7", partial(_single, 512)),
+    _Single("512 RoIs to 7 x 7, adaptive", partial(_single, 512, ratio=-1)),
+    _Single("512 RoIs to 7 x 7, channels last", partial(_single, 512, memory_format=torch.channels_last)),
+    _Single("128 RoIs to 14 x 14", partial(_single, 128, 14)),
     _Single("128 RoIs to 7 x 7, crowded on one object", partial(_single, 128, crowded=True)),
     _Single("128 RoIs to 7 x 7, float16", partial(_single, 128, dtype=torch.float16), slow_backward=True),
     _Single("7 detections to 14 x 14", partial(_single, 7, 14)),

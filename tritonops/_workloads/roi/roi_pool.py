@@ -14,6 +14,6 @@ def _roi_pool() -> Race:
 
 
 WORKLOADS = (
-    Workload("roi_pool", "Fast R-CNN with FPN", "up to 512 RoIs x 256 channels", _roi_pool, wrt=(0,), cpu_bound=3),
+    Workload("roi_pool", "Fast R-CNN with FPN", "up to 512 RoIs x 256 channels", _roi_pool, wrt=(0,)),
     alone("compat.mmcv.roi_pool", "Faster R-CNN R50-FPN", "128 RoIs to 7 x 7", mmcv_pooling, (0,)),
 )

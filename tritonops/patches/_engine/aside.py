@@ -11,6 +11,7 @@ import torch
 from torch.compiler import is_compiling
 
 from tritonops._core.torch_private import in_forward_mode, in_fx_trace, in_jit_trace, in_torch_func
+from tritonops.patches._engine.devices import cannot_run_there, device_without_kernels
 from tritonops.patches._engine.guard import Guard, stand_ins
 from tritonops.patches._engine.parts import Function, Part, Refusal
 from tritonops.patches._engine.trial import Trial, checking
@@ -25,7 +26,7 @@ class Tally(NamedTuple):
 
 def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: Tally, trial: Trial | None) -> Function:
     """Runs the part's replacement where that is right. To pickle and TorchScript it's `original`."""
-    applies, sole, occasional = part.applies, part.sole, part.occasional
+    applies, sole, occasional, slower_on_cpu = part.applies, part.sole, part.occasional, part.slower_on_cpu
     refusals = (Refusal, TypeError, ValueError) if part.retries and not sole else ()
     replacement = functools.partial(part.replacement, original) if part.takes_original else part.replacement
     served, stepped_aside = counting(tally.served, part.kind), counting(tally.stepped_aside, part.kind)
@@ -44,6 +45,16 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: 
             if guard.armed:
                 stepped_aside()
             return original(*args, **kwargs)
+        device = None if sole or not part.kind else device_without_kernels(args, kwargs)
+        if device and (device != "cpu" or (slower_on_cpu and slower_on_cpu(*args, **kwargs))):
+            try:
+                result = original(*args, **kwargs)
+            except RuntimeError as error:
+                if not cannot_run_there(error):
+                    raise
+            else:
+                stepped_aside()
+                return result
         if trial:
             try:
                 result, agreed = trial.call(args, kwargs)

@@ -70,6 +70,7 @@ class Part:
         seam: without one it is a rewrite, and needs known fingerprints for `name` and `covers`.
         applies: takes the call's arguments, and says whether the replacement is right for them.
         occasional: `applies` only says whether the call has a job for us, so a no isn't counted as stepping aside.
+        slower_on_cpu: takes the call's arguments, and says whether the original is quicker than the reference.
         like: in place of fingerprints, for a documented function: one whose first parameters and defaults it must have.
         wraps: in place of fingerprints: the replacement only surrounds the original, and so suits any version.
         takes_original: the replacement gets the original before the call's arguments.
@@ -91,6 +92,7 @@ class Part:
     seam: Seam | None = None
     applies: Callable[..., bool] | None = None
     occasional: bool = False
+    slower_on_cpu: Callable[..., bool] | None = None
     like: Function | None = None
     wraps: bool = False
     takes_original: bool = False
@@ -99,6 +101,10 @@ class Part:
     spares: tuple[str, ...] = ()
     sole: bool = False
     optional: bool = False
+
+
+def always(*_args: Any, **_kwargs: Any) -> bool:
+    return True
 
 
 def within(owner: str, names: str) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from tritonops.ops.attention import ms_deform_attn
 from tritonops.patches import _probes
 from tritonops.patches._attention import Shapes, by_level, nearest_shapes
 from tritonops.patches._engine import Part, Seam, twice_differentiable
-from tritonops.patches._engine.parts import Arguments
+from tritonops.patches._engine.parts import Arguments, always
 from tritonops.patches._upload import may_upload
 
 _MODULE = "models.ops.functions.ms_deform_attn_func"
@@ -58,6 +58,7 @@ PARTS = (
         covers=(f"{_MODULE}.{_SAMPLER}",),
         seam=Seam(probes),
         applies=applies,
+        slower_on_cpu=always,  # its heads have too few channels to repay the reference's indices
         takes_original=True,
     ),
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,6 +67,12 @@ def _drawn(
 def has_masks(protos: Tensor, masks_in: Tensor, bboxes: Tensor, *_args: object, **_kwargs: object) -> bool:
     """Ultralytics spreads a single box over all masks."""
     return 0 < len(masks_in) == len(bboxes)
+
+
+def keeps_their_size(
+    protos: Tensor, masks_in: Tensor, bboxes: Tensor, shape: Any, upsample: bool = False, *_args: Any, **_kwargs: Any
+) -> bool:
+    return not upsample
 
 
 def mask_iou(mask1: Tensor, mask2: Tensor, eps: float = 1e-7) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from tritonops.ops.yolo import non_max_suppression
 from tritonops.patches._engine import Part, Rule, Seam, twice_differentiable, within
+from tritonops.patches._engine.parts import always
 from tritonops.patches._upload import may_upload
 from tritonops.patches.ultralytics import (
     _anchors,
@@ -48,7 +49,7 @@ def _box_loss_part(kind: str, numbers: int) -> Part:
     )  # fmt: skip
 
 
-def _masks_part(name: str, *earlier: Any) -> Part:
+def _masks_part(name: str, *earlier: Any, slower_on_cpu: Any = None) -> Part:
     rules = tuple(Rule(rule, _instances.has_masks) for rule in earlier)
     seam = Seam(_probes.prototypes, rules, strays=1e-5)  # its logits are float32 whatever it is given
     return Part(
@@ -58,6 +59,7 @@ def _masks_part(name: str, *earlier: Any) -> Part:
         seam=seam,
         applies=_instances.has_masks,
         occasional=True,
+        slower_on_cpu=slower_on_cpu,
     )
 
 
@@ -86,7 +88,7 @@ PARTS = (
         _masks.loss,
         covers=within(_LOSS, "v8SegmentationLoss.single_mask_loss crop_mask xyxy2xywh"),
     ),
-    _masks_part("process_mask"),
+    _masks_part("process_mask", slower_on_cpu=_instances.keeps_their_size),
     _masks_part("process_mask_native", partial(_instances.process_mask_native, refines=False)),
     Part(
         "mask_iou",
@@ -94,6 +96,7 @@ PARTS = (
         _instances.mask_iou,
         seam=Seam(_probes.mask_iou),
         applies=_instances.are_plain_floats,
+        slower_on_cpu=always,  # the masks are dense already
     ),
     Part(
         "nms",
