@@ -15,6 +15,7 @@ import PIL.ImageDraw
 import pytest
 import torch
 
+import tritonops
 from tests.support.fresh_process import run_python
 from tests.support.ultralytics_models import RT_DETR, patched, ultralytics
 from tests.support.ultralytics_sandbox import sandboxed  # noqa: F401

@@ -34,5 +34,5 @@ def add_rows(table: Array, targets: Array, weights: Array, rows: Array, sources:
         for first in range(0, len(alike), step):
             firsts = starts[alike[first : first + step]]
             terms = keys.take(firsts[:, None] + np.arange(count)) & (1 << bits) - 1
-            sums = np.einsum("tk,tkc->tc", for_summing(weights.take(terms)), rows.take(sources.take(terms), 0))
-            table[targets.take(firsts)] += sums
+            sums = for_summing(weights.take(terms))[:, None] @ rows.take(sources.take(terms), 0)
+            table[targets.take(firsts)] += sums[:, 0]

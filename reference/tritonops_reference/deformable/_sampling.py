@@ -36,26 +36,23 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Samples:
-    """Those of some queries of one image. Arrays are [queries, heads, levels, points], then 2 x 2 cells or 2."""
+    """Those of some queries of one image. Arrays end in [queries, heads, levels, points].
+
+    Before that come 2 x 2 cells, or (x, y): NumPy is slow over a short last axis.
+    """
 
     index: Index
     cell: Array  # a row of `_cells`: the last, which is zero, if off the map
     on_map: Array
-    touches: Array  # any of its cells is on the map
-    y_share: Array
-    x_share: Array
+    fraction: Array  # the way from the first cell to the last
     weight: Array
-    unit: Array
+    unit: Array  # as `frame` gave it
     fits: Array  # the level is within `value`
     finite: Array
 
-    @property
-    def share(self) -> Array:
-        return _by_corner(np.multiply, self.y_share, self.x_share)
-
-    def read(self, cells: Array) -> Array:
-        """[queries, heads, levels * points * 4, channels]."""
-        return cells.take(self.cell.reshape(*self.cell.shape[:2], -1), 0)
+    def weighted_shares(self, weight: Array) -> Array:
+        x_share, y_share = np.stack([1 - self.fraction, self.fraction], 1)
+        return y_share[:, None] * x_share * weight
 
 
 @np.errstate(all="ignore")
@@ -68,8 +65,11 @@ def weighted_sums(call: Sampling) -> Array:
         for samples in _chunks(call, image):
             weight = np.where(samples.finite, samples.weight, 0 if call.strict else np.nan)
             weight = np.where(samples.fits, weight, np.nan)
-            factor = for_summing((samples.share * weight[..., None, None]).reshape(len(weight), heads, 1, -1))
-            out[samples.index] = (factor @ samples.read(cells)).reshape(len(weight), -1)
+            factor, cell = (
+                np.moveaxis(array, (0, 1), (2, 3)).reshape(len(weight), heads, -1)
+                for array in (samples.weighted_shares(weight), samples.cell)
+            )
+            out[samples.index] = (for_summing(factor)[:, :, None] @ cells.take(cell, 0)).reshape(len(weight), -1)
     return out
 
 
@@ -123,32 +123,38 @@ def _chunks(call: Sampling, image: int) -> Iterator[Samples]:
     _, cells, heads, channels = call.value.shape
     shapes, starts = call.shapes.astype(np.int64), call.starts.astype(np.int64)
     fits = ((shapes >= 0) & (shapes <= MAX_SIDE)).all(1) & (starts >= 0) & (starts <= cells - shapes.prod(1))
-    height, width, start = np.where(fits, [*shapes.T, starts], 0)[..., None]
-    head = np.arange(heads)[:, None, None, None]
+    per_query = call.weights.shape[2:]
+    height, width, start = (
+        np.broadcast_to(a[:, None], per_query).copy() for a in np.where(fits, [*shapes.T, starts], 0)
+    )
+    sides, first_row = np.stack([width, height])[:, None], start * heads + np.arange(heads)[:, None, None]
     step = max(CHUNK_VALUES // (call.weights[0, 0].size * (channels + 8)), 1)  # a sample's indices weigh 8 channels
+
+    def by_axis(pairs: Array) -> Array:
+        """(x, y) first, and a value for each of a query's samples."""
+        spread = np.broadcast_to(pairs, np.broadcast_shapes(pairs.shape, (1, *per_query, 2)))
+        return np.moveaxis(spread, -1, 0).astype(np.float64, order="C")
 
     for first in range(0, call.weights.shape[1], step):
         index = image, slice(first, first + step)
-        places, weight = call.places[index].astype(np.float64), call.weights[index].astype(call.dtype)
-        anchor, unit = call.frame(index)
-        finite = np.isfinite(places) & np.isfinite(unit) & (anchor is None or np.isfinite(anchor))
-        below, fraction = _split(places * unit, 0) if anchor is None else _split(anchor, places * unit)
+        (anchor, unit), weight = call.frame(index), call.weights[index].astype(call.dtype)
+        places, scale, origin = by_axis(call.places[index]), by_axis(unit), None if anchor is None else by_axis(anchor)
+        finite = np.isfinite(places) & np.isfinite(scale)
+        finite = finite if origin is None else finite & np.isfinite(origin)
+        below, fraction = _split(places * scale, 0) if origin is None else _split(origin, places * scale)
         fraction = fraction.astype(call.dtype)
-        row, y_on_map, y_share = _axis(below[..., 1], fraction[..., 1], height, call.strict)
-        column, x_on_map, x_share = _axis(below[..., 0], fraction[..., 0], width, call.strict)
-        on_map = _by_corner(np.logical_and, y_on_map, x_on_map)
-        touches = (y_on_map[..., 0] | y_on_map[..., 1]) & (x_on_map[..., 0] | x_on_map[..., 1])
-        cell = _by_corner(np.add, (start[..., None] + row * width[..., None]) * heads + head, heads * column)
+        near = (below >= -1) & (below < sides)
+        if call.strict:
+            near &= (below >= 0) | (fraction > 0)
+        column, row = below = np.where(near, below, -2).astype(np.int64)
+        x_on_map, y_on_map = np.stack([below >= 0, near & (below < sides - 1)], 1)
+        on_map, corner = y_on_map[:, None] & x_on_map, (row * width + column) * heads + first_row
+        upper = np.stack([corner, corner + heads])
         yield Samples(
-            index, np.where(on_map, cell, cells * heads), on_map, touches, y_share, x_share,
-            _softmax(weight) if call.softmax else weight, unit, fits[:, None], finite[..., 0] & finite[..., 1],
+            index, np.where(on_map, np.stack([upper, upper + width * heads]), cells * heads), on_map,
+            np.where(near, fraction, 0), _softmax(weight) if call.softmax else weight, unit, fits[:, None],
+            finite[0] & finite[1],
         )  # fmt: skip
-
-
-def _by_corner(join: np.ufunc, rows: Array, columns: Array) -> Array:
-    """[..., 2, 2] from two pairs. Broadcasting such short axes would take several times as long."""
-    corners = [join(rows[..., row], columns[..., column]) for row in (0, 1) for column in (0, 1)]
-    return np.stack(corners, -1).reshape(*rows.shape, 2)
 
 
 def _softmax(logits: Array) -> Array:
@@ -167,25 +173,12 @@ def _split(position: Array, shift: Array | float) -> tuple[Array, Array]:
     return whole + carry, rest - carry
 
 
-def _axis(below: Array, fraction: Array, size: Array, strict: bool) -> tuple[Array, Array, Array]:
-    """The two cells around each position, whether they are on the map, and their shares."""
-    near = (below >= -1) & (below < size)
-    if strict:
-        near &= (below >= 0) | (fraction > 0)
-    below, fraction = np.where(near, below, -2).astype(np.int64), np.where(near, fraction, 0)
-    cell = np.stack([below, below + 1], -1)
-    return cell, (cell >= 0) & (cell < size[..., None]), np.stack([1 - fraction, fraction], -1)
-
-
 def _corner_terms(samples: Samples) -> tuple[Array, Array, Array]:
     """For each corner that has weight: its cell, that weight, and its query and head as a row of the image's output."""
-    factor = samples.share * samples.weight[..., None, None]
-    used = np.flatnonzero(samples.on_map & (factor != 0))
-    return (
-        samples.cell.take(used),
-        factor.take(used),
-        samples.index[1].start * factor.shape[1] + used // factor[0, 0].size,
-    )
+    factor, (queries, heads) = samples.weighted_shares(samples.weight), samples.weight.shape[:2]
+    used = samples.on_map & (factor != 0)
+    rows = np.repeat(samples.index[1].start * heads + np.arange(queries * heads), samples.weight[0, 0].size)
+    return samples.cell[used], factor[used], np.tile(rows, 4)[used.ravel()]
 
 
 def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
@@ -194,12 +187,12 @@ def _slopes(samples: Samples, cells: Array, upstream: Array) -> list[Array]:
     Cells are subtracted first, or a nearly flat map would leave only rounding. On a cell's centre the slope is that
     towards the next higher cell.
     """
-    corners = cells.take(np.moveaxis(samples.cell, (-2, -1), (0, 1)), 0)
+    corners = cells.take(samples.cell, 0)
     corners[:, 1] -= corners[:, 0]
     corners[1] -= corners[0]
     sums = corners.reshape(4, *upstream.shape[:2], -1, upstream.shape[2]) @ for_summing(upstream)[..., None]
     upper_left, upper_step, left_step, twist = sums.reshape(4, *samples.weight.shape)
-    down, right = samples.y_share[..., 1], samples.x_share[..., 1]
+    (right, down), touches = samples.fraction, samples.on_map.any((0, 1))
     y_step = left_step + right * twist
     terms = upper_left + right * upper_step + down * y_step, upper_step + down * twist, y_step
-    return [np.where(samples.touches, term, 0) for term in terms]
+    return [np.where(touches, term, 0) for term in terms]
