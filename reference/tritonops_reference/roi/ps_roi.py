@@ -4,10 +4,12 @@ Under each, an output is a weighted sum of cells, and a cell's weight is that of
 The inputs' type decides which cells and samples count. Positions and weights are found in float64.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tritonops_reference.common.sums import add_rows, for_summing
 from tritonops_reference.common.types import Array, compute_type
@@ -95,28 +97,32 @@ def ps_roi_backward(
         Options(RULES[rule], bins, groups, scale, sampling_ratio, trans_std),
         _compute_type(grad, rois, trans),
     )
-    result, upstream = np.empty(shape, dtype), _by_bin(grad, trans)
-    by_group = _by_group(result, trans, options)
-    cells = np.zeros(by_group.shape, dtype)
+    result, upstream = np.zeros(shape, dtype), _by_bin(grad, trans)
+    if not result.size:
+        return result
+    cells = _by_group(result, trans, options)
+    *steps, channel_step = (stride // result.itemsize for stride in cells.strides)
+    # Row i of this view holds the channels of the cell whose first channel is element i.
+    reach = (cells.shape[-1] - 1) * channel_step + 1
+    table = sliding_window_view(result.reshape(-1), reach, writeable=True)[:, ::channel_step]
     for chunk, _, batches in _chunks(shape, rois, trans, options, dtype):
         terms, rows = [], upstream[chunk].astype(dtype, order="C")
         for batch in batches:
             weight = batch.y.weight[:, :, None] * batch.x.weight[:, None]
             used, bins = np.flatnonzero(weight > 0), np.ravel_multi_index(batch.place, rows.shape[:-1])
-            targets = _cell_numbers(cells.shape, batch.plane, batch.y, batch.x)
+            targets = _offsets(steps, batch.plane, batch.y, batch.x)
             terms.append((targets.take(used), weight.take(used).astype(dtype), bins[used // weight[0].size]))
             if sum(len(term[0]) for term in terms) > BATCH_VALUES:
-                _spread(cells, rows, terms)
-        _spread(cells, rows, terms)
-    by_group[:] = cells
+                _spread(table, rows, terms)
+        _spread(table, rows, terms)
     return result
 
 
-def _spread(cells: Array, rows: Array, terms: list[tuple[Array, Array, Array]]) -> None:
+def _spread(table: Array, rows: Array, terms: list[tuple[Array, Array, Array]]) -> None:
     """Empties `terms`, which are cells, their weights and their bins."""
     if terms:
         targets, weights, sources = map(np.concatenate, zip(*terms, strict=True))
-        add_rows(cells.reshape(-1, cells.shape[-1]), targets, weights, rows.reshape(-1, cells.shape[-1]), sources)
+        add_rows(table, targets, weights, rows.reshape(-1, table.shape[1]), sources)
         terms.clear()
 
 
@@ -165,16 +171,17 @@ def _by_bin(pooled: Array, trans: Array | None) -> Array:
     return np.moveaxis(pooled.reshape(count, _classes(trans), depth // _classes(trans), rows, columns), 2, -1)
 
 
-def _cell_numbers(shape: tuple[int, ...], plane: Array, y: Taps, x: Taps) -> Array:
-    """[bins, y taps, x taps], in a map of the `shape` that `_by_group` gives."""
-    rows = np.ravel_multi_index(tuple(plane), shape[:3])[:, None] * shape[3] + y.cell
-    return (rows * shape[4])[:, :, None] + x.cell[:, None]
+def _offsets(steps: Sequence[int], plane: Array, y: Taps, x: Taps) -> Array:
+    """[bins, y taps, x taps], given the `steps` between images, classes, groups, rows and columns."""
+    rows = (np.array(steps[:3]) @ plane)[:, None] + y.cell * steps[3]
+    return rows[:, :, None] + (x.cell * steps[4])[:, None]
 
 
 def _weighted_sum(cells: Array, plane: Array, y: Taps, x: Taps, dtype: np.dtype[Any]) -> Array:
     """[bins, channels]. A cell without weight has no say, even if it holds NaN."""
     if cells.flags.c_contiguous:
-        values = cells.reshape(-1, cells.shape[-1]).take(_cell_numbers(cells.shape, plane, y, x), 0)
+        steps = [math.prod(cells.shape[axis + 1 : -1]) for axis in range(5)]
+        values = cells.reshape(-1, cells.shape[-1]).take(_offsets(steps, plane, y, x), 0)
     else:
         values = cells[(*plane[:, :, None, None], y.cell[:, :, None], x.cell[:, None])]
     weight = for_summing((y.weight[:, :, None] * x.weight[:, None]).reshape(len(values), 1, -1).astype(dtype))
