@@ -109,9 +109,9 @@ def ps_roi_backward(
         terms, rows = [], upstream[chunk].astype(dtype, order="C")
         for batch in batches:
             weight = batch.y.weight[:, :, None] * batch.x.weight[:, None]
-            used, bins = np.flatnonzero(weight > 0), np.ravel_multi_index(batch.place, rows.shape[:-1])
+            used, sources = np.flatnonzero(weight > 0), np.ravel_multi_index(batch.place, rows.shape[:-1])
             targets = _offsets(steps, batch.plane, batch.y, batch.x)
-            terms.append((targets.take(used), weight.take(used).astype(dtype), bins[used // weight[0].size]))
+            terms.append((targets.take(used), weight.take(used).astype(dtype), sources[used // weight[0].size]))
             if sum(len(term[0]) for term in terms) > BATCH_VALUES:
                 _spread(table, rows, terms)
         _spread(table, rows, terms)
