@@ -8,6 +8,7 @@ from tritonops import _early_run, compat  # noqa: F401
 from tritonops._core.routing import backend
 from tritonops.ops.attention import ms_deform_attn, ms_deform_attn_from_offsets
 from tritonops.ops.ball_query import ball_query
+from tritonops.ops.bev_pool import bev_pool
 from tritonops.ops.boxes import (
     box_area,
     box_convert,
@@ -23,9 +24,9 @@ from tritonops.ops.deform_conv import DeformConv2d, deform_conv2d
 from tritonops.ops.deform_roi_pool import deform_roi_pool
 from tritonops.ops.deform_sample import deform_sample
 from tritonops.ops.dense_box import dense_box_loss
-from tritonops.ops.farthest import furthest_point_sample, furthest_point_sample_with_dist
+from tritonops.ops.farthest import furthest_point_sample, furthest_point_sample_with_dist, stack_farthest_point_sample
 from tritonops.ops.feature_align import rotated_feature_align
-from tritonops.ops.grouping import gather_points, grouping_operation, three_interpolate
+from tritonops.ops.grouping import gather_points, grouping_operation, stack_three_interpolate, three_interpolate
 from tritonops.ops.hungarian import hungarian_match
 from tritonops.ops.linear_assignment import linear_sum_assignment
 from tritonops.ops.losses import (
@@ -40,7 +41,7 @@ from tritonops.ops.masked_conv import masked_conv2d
 from tritonops.ops.masks import masks_to_boxes, paste_masks
 from tritonops.ops.matching import match_boxes, max_iou_assign
 from tritonops.ops.multiscale import MultiScaleRoIAlign, multiscale_roi_align
-from tritonops.ops.nearest import knn, three_nn
+from tritonops.ops.nearest import knn, stack_three_nn, three_nn
 from tritonops.ops.nms import batched_nms, nms, nms_padded
 from tritonops.ops.nms_match import nms_match
 from tritonops.ops.overlap import box_iou, complete_box_iou, distance_box_iou, generalized_box_iou
@@ -60,6 +61,8 @@ from tritonops.ops.rle import decode_rle, encode_rle
 from tritonops.ops.roi_align import RoIAlign, roi_align
 from tritonops.ops.roi_align_rotated import roi_align_rotated
 from tritonops.ops.roi_pool import RoIPool, roi_pool
+from tritonops.ops.roiaware_pool import roiaware_pool3d
+from tritonops.ops.roipoint_pool import roipoint_pool3d
 from tritonops.ops.rotated import box_iou_rotated, diff_iou_rotated_2d, nms_rotated
 from tritonops.ops.rotated_filter import active_rotated_filter
 from tritonops.ops.rpn import rpn_proposals
@@ -76,6 +79,7 @@ from tritonops.ops.solids import (
     points_in_boxes_part,
 )
 from tritonops.ops.task_aligned import task_aligned_assign
+from tritonops.ops.voxel_query import voxel_query
 from tritonops.ops.voxelization import voxelization
 from tritonops.patches._engine import Patch
 from tritonops.patches.extensions import patch_extensions
@@ -111,6 +115,7 @@ __all__ = [
     "ball_query",
     "batched_nms",
     "benchmark",
+    "bev_pool",
     "box_area",
     "box_convert",
     "box_iou",
@@ -191,15 +196,21 @@ __all__ = [
     "roi_align",
     "roi_align_rotated",
     "roi_pool",
+    "roiaware_pool3d",
+    "roipoint_pool3d",
     "rotated_feature_align",
     "rpn_proposals",
     "sigmoid_focal_loss",
     "soft_nms",
+    "stack_farthest_point_sample",
+    "stack_three_interpolate",
+    "stack_three_nn",
     "task_aligned_assign",
     "three_interpolate",
     "three_nn",
     "unpack_masks",
     "verify",
+    "voxel_query",
     "voxelization",
 ]
 

@@ -73,7 +73,7 @@ def sweep(
         yield Workload(op, None, f"{size:,} {unit}", race, slow=size in large, sweep=(unit, size), **options)
 
 
-def alone(op: str, model: str, size: str, arguments: Callable[[], Any], wrt: tuple[int, ...] = ()) -> Workload:
+def alone(op: str, model: str | None, size: str, arguments: Callable[[], Any], wrt: tuple[int, ...] = ()) -> Workload:
     """For an operator whose only peer is compiled code that we can't install."""
 
     def make() -> Race:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tritonops._core.checks import check_one_device, check_tensor
+from tritonops._core.checks import check_one_device, check_tensor, checked_int, checked_items
 from tritonops._core.dtypes import FLOATS, INTEGERS
 from tritonops._core.sizes import unusual
 
@@ -34,3 +34,11 @@ def checked_counts(names: tuple[str, str], first: Tensor | None, second: Tensor 
     check_tensor(names[0], first, "B", dtypes=INTEGERS)
     check_tensor(names[1], second, first.shape[0], dtypes=INTEGERS)
     return first, second
+
+
+def checked_triple(name: str, value: Any, low: int, high: int) -> list[int]:
+    """An integer for each of three axes, or one for all."""
+    items = checked_items(name, value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else [value] * 3
+    if len(items) != 3:
+        raise ValueError(f"{name} must be an integer or three of them, got {value!r}")
+    return [checked_int(name, item, low, high) for item in items]

@@ -1,10 +1,19 @@
 """Farthest point sampling."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import check_tensor, checked_int, detached
-from tritonops._core.dtypes import FLOATS
+from tritonops._core.checks import (
+    check_one_device,
+    check_tensor,
+    checked_host_values,
+    checked_int,
+    checked_items,
+    detached,
+)
+from tritonops._core.dtypes import FLOATS, INTEGERS
 from tritonops._core.wrapper import operator
 from tritonops.ops._clouds import MAX_COUNT, check_count, check_points
 
@@ -41,6 +50,35 @@ def furthest_point_sample_with_dist(points_dist: Tensor, num_points: int) -> Ten
     return farthest_by_distances(detached(points_dist), checked_int("num_points", num_points, 0, MAX_COUNT))
 
 
+def stack_farthest_point_sample(xyz: Tensor, xyz_batch_cnt: Tensor, npoint: int | Sequence[int] | Tensor) -> Tensor:
+    """`furthest_point_sample` of stacked clouds, as in OpenPCDet.
+
+    Args:
+        xyz: `[N, 3]`.
+        xyz_batch_cnt: the integers `[B]` of points in each cloud. They are read as in `ball_query`.
+        npoint: how many to take from each cloud, as one number or B of them. A tensor on a GPU costs a sync.
+
+    Returns:
+        int32 `[sum of npoint]`, cloud after cloud, which index all of `xyz`. A cloud with too few points repeats its
+        first, and one with none gives -1.
+    """
+    check_points("xyz", xyz, "N")
+    check_tensor("xyz_batch_cnt", xyz_batch_cnt, "B", dtypes=INTEGERS)
+    check_one_device(("xyz", "xyz_batch_cnt"), (xyz, xyz_batch_cnt))
+    clouds = xyz_batch_cnt.shape[0]
+    if isinstance(npoint, list | tuple) or getattr(npoint, "ndim", 0):
+        items = checked_items("npoint", npoint.tolist() if isinstance(npoint, Tensor) else npoint)
+        numbers = [checked_int("npoint", item, 0, MAX_COUNT) for item in items]
+        if len(numbers) != clouds:
+            raise ValueError(f"npoint must have a number for each of the {clouds} clouds, got {len(numbers)}")
+        sample_counts, samples = checked_host_values("npoint", numbers, torch.int32, xyz.device), sum(numbers)
+    else:
+        each = checked_int("npoint", npoint, 0, MAX_COUNT)
+        sample_counts, samples = xyz.new_full((clouds,), each, dtype=torch.int32), clouds * each
+    check_count("npoint", samples, "samples in all")
+    return stacked_farthest_points(detached(xyz), xyz_batch_cnt, sample_counts, samples)
+
+
 @operator("points.farthest", "_ _ 3")
 def farthest_points(points: Tensor, samples: int) -> Tensor:
     """[B, N, 3] to [B, samples]."""
@@ -51,3 +89,9 @@ def farthest_points(points: Tensor, samples: int) -> Tensor:
 def farthest_by_distances(distances: Tensor, samples: int) -> Tensor:
     """[B, N, N] to [B, samples]."""
     return distances.new_empty(distances.shape[0], samples, dtype=torch.int32)
+
+
+@operator("points.farthest", "_ 3, B, B")
+def stacked_farthest_points(points: Tensor, point_counts: Tensor, sample_counts: Tensor, samples: int) -> Tensor:
+    """[N, 3] to [samples], both of which the counts [B] divide into clouds. What is left over is -1."""
+    return points.new_empty(samples, dtype=torch.int32)

@@ -77,6 +77,30 @@ def three_interpolate(features: Tensor, indices: Tensor, weight: Tensor) -> Tens
     return _gather_points(features, indices, detached(weight))
 
 
+def stack_three_interpolate(features: Tensor, idx: Tensor, weight: Tensor) -> Tensor:
+    """`three_interpolate` of stacked clouds, as in OpenPCDet.
+
+    Args:
+        features: `[N, C]`.
+        idx: integers `[M, 3]` into all of `features`, as from `stack_three_nn`. A negative one adds nothing, and one of
+            N or more gives NaN.
+        weight: `[M, 3]`. It gets no gradient.
+
+    Returns:
+        `[M, C]` with the type of `features`. Differentiable in `features`.
+    """
+    check_interpolation(features, idx, weight)
+    return interpolate_rows(features, idx, detached(weight))
+
+
+def check_interpolation(features: Tensor, idx: Tensor, weight: Tensor) -> None:
+    check_tensor("features", features, "N", "C", dtypes=FLOATS)
+    check_tensor("idx", idx, "M", 3, dtypes=INTEGERS)
+    check_tensor("weight", weight, *idx.shape, dtypes=FLOATS)
+    check_count("idx", idx.numel(), "elements")
+    check_one_device(("features", "idx", "weight"), (features, idx, weight))
+
+
 def check_lookup(features: Tensor, indices: Tensor, *trailing: Any) -> None:
     check_tensor("features", features, "B", "C", "N", dtypes=FLOATS)
     check_tensor("indices", indices, features.shape[0], *trailing, dtypes=INTEGERS)
@@ -107,6 +131,17 @@ def gather_stacked_backward(
     return grad.new_empty(points, grad.shape[1])
 
 
+@operator("points.grouping", "_ _, M T, M T")
+def interpolate_rows(features: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """[N, C] to [M, C]: the sum over the T taps of `indices` and `weights`, both [M, T]."""
+    return features.new_empty(indices.shape[0], features.shape[1])
+
+
+@operator("points.grouping", "M _, M T, M T", kind="backward")
+def interpolate_rows_backward(grad: Tensor, indices: Tensor, weights: Tensor, points: int) -> Tensor:
+    return grad.new_empty(points, grad.shape[1])
+
+
 def _differentiate_features(forward: Any, backward: Any, point_axis: int) -> None:
     def save(ctx: Any, inputs: tuple[Any, ...], _output: Tensor) -> None:
         ctx.save_for_backward(*inputs[1:])
@@ -117,3 +152,4 @@ def _differentiate_features(forward: Any, backward: Any, point_axis: int) -> Non
 
 _differentiate_features(_gather_points, gather_points_backward, 2)
 _differentiate_features(gather_stacked, gather_stacked_backward, 0)
+_differentiate_features(interpolate_rows, interpolate_rows_backward, 0)

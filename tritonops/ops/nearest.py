@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tritonops._core.checks import check_tensor, checked_flag, checked_int, detached
+from tritonops._core.checks import check_one_device, check_tensor, checked_flag, checked_int, detached
 from tritonops._core.wrapper import operator
-from tritonops.ops._clouds import check_clouds
+from tritonops.ops._clouds import check_clouds, check_points, checked_counts
 
 MAX_NEAREST = 512
 
@@ -46,6 +46,29 @@ def three_nn(target: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
     return _three_nn(detached(source), detached(target))
 
 
+def stack_three_nn(
+    unknown: Tensor, unknown_batch_cnt: Tensor, known: Tensor, known_batch_cnt: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`three_nn` of stacked clouds, as in OpenPCDet.
+
+    Args:
+        unknown: the targets, `[M, 3]`.
+        unknown_batch_cnt: the integers `[B]` of targets in each cloud. They are read as in `ball_query`.
+        known: the sources, `[N, 3]`.
+        known_batch_cnt: likewise, of sources.
+
+    Returns:
+        Distances with the type of `unknown` and no gradient, and int32 indices into all of `known`, both `[M, 3]`. A
+        neighbour that is missing is infinitely far, and has the index of its cloud's first source, or -1 if there is none.
+    """
+    names = "unknown", "known", "unknown_batch_cnt", "known_batch_cnt"
+    check_points("unknown", unknown, "M")
+    check_points("known", known, "N")
+    counts = checked_counts(names[2:], unknown_batch_cnt, known_batch_cnt)
+    check_one_device(names, (unknown, known, *counts))
+    return stacked_three_nn(detached(known), detached(unknown), counts[1], counts[0])
+
+
 @operator("points.nearest", "B _ 3, B _ 3")
 def _knn(points: Tensor, centres: Tensor, k: int) -> Tensor:
     """[B, N, 3] and [B, M, 3] to [B, k, M]."""
@@ -55,4 +78,12 @@ def _knn(points: Tensor, centres: Tensor, k: int) -> Tensor:
 @operator("points.nearest", "B _ 3, B _ 3")
 def _three_nn(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     """[B, N, 3] and [B, M, 3] to distances and indices, both [B, M, 3]."""
+    return centres.new_empty(centres.shape), centres.new_empty(centres.shape, dtype=torch.int32)
+
+
+@operator("points.nearest", "_ 3, _ 3, B, B")
+def stacked_three_nn(
+    points: Tensor, centres: Tensor, point_counts: Tensor, centre_counts: Tensor
+) -> tuple[Tensor, Tensor]:
+    """[N, 3] and [M, 3], which the counts [B] divide into clouds, to distances and indices, both [M, 3]."""
     return centres.new_empty(centres.shape), centres.new_empty(centres.shape, dtype=torch.int32)

@@ -40,7 +40,7 @@ class Solids(NamedTuple):
 def solid_overlap(boxes1: Array, boxes2: Array, footprints: bool) -> Array:
     """[N, 7] and [M, 7] to [N, M]: the IoU of volumes, or the area that the `footprints` share."""
     dtype = compute_type(boxes1, boxes2)
-    first, second = _solids(boxes1, dtype), _solids(boxes2, dtype)
+    first, second = solids_of(boxes1, dtype), solids_of(boxes2, dtype)
     result = np.zeros((len(boxes1), len(boxes2)), dtype)
     for rows, columns in meeting_pairs(first.footprint, second.footprint):
         a, b = first.take(rows), second.take(columns)
@@ -72,22 +72,27 @@ def points_in_solids(points: Array, boxes: Array, first_only: bool) -> Array:
     dtype, (clouds, count, _), box_count = compute_type(points, boxes), points.shape, boxes.shape[1]
     result = np.full((clouds, count) if first_only else (clouds, count, box_count), -1, np.int32)
     for cloud in range(clouds if box_count else 0):
-        solids, step = _solids(boxes[cloud], dtype), max(TESTS_PER_BLOCK // box_count, 1)
+        solids, step = solids_of(boxes[cloud], dtype), max(TESTS_PER_BLOCK // box_count, 1)
         for start in range(0, count, step):
-            held = _holds(solids, points[cloud, start : start + step].astype(dtype))
+            held = holds(solids, offsets_in(solids, points[cloud, start : start + step].T[..., None].astype(dtype)))
             result[cloud, start : start + step] = np.where(held.any(1), held.argmax(1), -1) if first_only else held
     return result
 
 
-def _holds(solids: Solids, points: Array) -> Array:
-    """[M, T]. A box holds its top and bottom, but not its sides."""
-    (centre_x, centre_y), (cos, sin) = (part.astype(points.dtype) for part in solids.footprint[:2])
-    x, y, z = points[:, :1] - centre_x, points[:, 1:2] - centre_y, points[:, 2:] - (solids.z + solids.dz * 0.5)
-    half_dx, half_dy = solids.footprint.half
-    return (abs(x * cos + y * sin) < half_dx) & (abs(y * cos - x * sin) < half_dy) & (abs(z) <= solids.dz * 0.5)
+def offsets_in(solids: Solids, planes: Array) -> tuple[Array, Array, Array]:
+    """Of points [3, ...] that broadcast against the boxes, whose z is their bottom: from the centre, along its axes."""
+    (centre_x, centre_y), (cos, sin) = (part.astype(planes.dtype) for part in solids.footprint[:2])
+    x, y = planes[0] - centre_x, planes[1] - centre_y
+    return x * cos + y * sin, y * cos - x * sin, planes[2] - (solids.z + solids.dz * 0.5)
 
 
-def _solids(boxes: Array, dtype: np.dtype[Any]) -> Solids:
+def holds(solids: Solids, offsets: tuple[Array, Array, Array], margin: float = 0.0) -> Array:
+    """A box holds its top and bottom, but not its sides, which the `margin` moves outwards."""
+    (along, across, up), (half_dx, half_dy) = offsets, solids.footprint.half + margin
+    return (abs(along) < half_dx) & (abs(across) < half_dy) & (abs(up) <= solids.dz * 0.5)
+
+
+def solids_of(boxes: Array, dtype: np.dtype[Any]) -> Solids:
     boxes = boxes.astype(dtype)
     footprints = np.where(np.isfinite(boxes).all(1, keepdims=True), boxes[:, FOOTPRINT], np.nan)
     return Solids(rectangles_of(footprints, "clockwise", dtype), boxes[:, 2], boxes[:, 5])
@@ -97,7 +102,7 @@ def _partners(boxes1: Array, boxes2: Array) -> Iterator[tuple[slice, Solids, Sol
     dtype, first, second = compute_type(boxes1, boxes2), boxes1.reshape(-1, 7), boxes2.reshape(-1, 7)
     for start in range(0, len(first), PAIRS_PER_BLOCK):
         block = slice(start, start + PAIRS_PER_BLOCK)
-        yield block, _solids(first[block], dtype), _solids(second[block], dtype)
+        yield block, solids_of(first[block], dtype), solids_of(second[block], dtype)
 
 
 def _shared_height(a: Solids, b: Solids) -> Array:

@@ -35,6 +35,14 @@ def places_in_rows(rows: Array) -> Array:
     return np.arange(len(rows)) - np.searchsorted(rows, rows)
 
 
+def fill_balls(balls: Array, rows: Array, indices: Array) -> None:
+    """Lists the `indices` in their ascending `rows`, as far as they fit. A list that isn't full repeats its first."""
+    place = places_in_rows(rows)
+    leads, fits = place == 0, place < balls.shape[1]
+    balls[rows[leads]] = indices[leads, None]
+    balls[rows[fits], place[fits]] = indices[fits]
+
+
 def slices_of(counts: Array) -> list[slice]:
     """Of each cloud in a stack. A negative count is 0."""
     return [slice(*ends) for ends in pairwise(accumulate((max(count, 0) for count in counts.tolist()), initial=0))]

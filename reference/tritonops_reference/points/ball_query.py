@@ -3,7 +3,7 @@
 import numpy as np
 
 from tritonops_reference.common.types import Array
-from tritonops_reference.points._clouds import distance_rows, places_in_rows, slices_of
+from tritonops_reference.points._clouds import distance_rows, fill_balls, slices_of
 
 
 def ball_query(points: Array, centres: Array, min_radius: float, max_radius: float, samples: int) -> Array:
@@ -31,7 +31,4 @@ def _fill(balls: Array, points: Array, centres: Array, min_radius: float, max_ra
             inner, outer = np.square(np.array([min_radius, max_radius], distances.dtype))
         inside = ((distances >= inner) & (distances < outer)) | (distances == 0)
         row, index = np.divmod(np.flatnonzero(inside), max(len(points), 1))
-        place = places_in_rows(row)
-        leads, fits = place == 0, place < balls.shape[1]
-        balls[first + row[leads]] = index[leads, None]
-        balls[first + row[fits], place[fits]] = index[fits]
+        fill_balls(balls, first + row, index)

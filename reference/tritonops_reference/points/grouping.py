@@ -43,6 +43,14 @@ def gather_stacked_backward(grad: Array, indices: Array, point_counts: Array, ro
     return gather_points_backward(by_channel, _joined(indices, point_counts, row_counts, points), None, points)[0].T
 
 
+def interpolate_rows(features: Array, indices: Array, weights: Array) -> Array:
+    return gather_points(features.T[None], indices[None], weights[None])[0].T
+
+
+def interpolate_rows_backward(grad: Array, indices: Array, weights: Array, points: int) -> Array:
+    return gather_points_backward(grad.T[None], indices[None], weights[None], points)[0].T
+
+
 def _padded(features: Array, dtype: np.dtype) -> Array:
     """[C, N] between a column of 0 and one of NaN."""
     padded = np.empty((len(features), features.shape[1] + 2), dtype)

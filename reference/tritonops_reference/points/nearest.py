@@ -3,7 +3,7 @@
 import numpy as np
 
 from tritonops_reference.common.types import Array, compute_type
-from tritonops_reference.points._clouds import distance_rows, places_in_rows
+from tritonops_reference.points._clouds import distance_rows, places_in_rows, slices_of
 
 
 def knn(points: Array, centres: Array, k: int) -> Array:
@@ -13,6 +13,18 @@ def knn(points: Array, centres: Array, k: int) -> Array:
 def three_nn(points: Array, centres: Array) -> tuple[Array, Array]:
     squared, indices = _nearest(points, centres, 3)
     return np.sqrt(squared), indices
+
+
+def stacked_three_nn(points: Array, centres: Array, point_counts: Array, centre_counts: Array) -> tuple[Array, Array]:
+    distances, indices = (
+        np.full(centres.shape, np.inf, compute_type(points, centres)),
+        np.full(centres.shape, -1, np.int32),
+    )
+    for cloud, rows in zip(slices_of(point_counts), slices_of(centre_counts), strict=True):
+        if len(points[cloud]):
+            (distances[rows],), (nearest,) = three_nn(points[None, cloud], centres[None, rows])
+            indices[rows] = cloud.start + nearest
+    return distances, indices
 
 
 def _nearest(points: Array, centres: Array, k: int) -> tuple[Array, Array]:

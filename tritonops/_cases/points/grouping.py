@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import tritonops
 from tritonops._cases.entry import BadCall, Entry, Sample
 from tritonops._cases.inputs import generator
 from tritonops._cases.points.clouds import counts
@@ -22,6 +23,11 @@ def lookup(shape: tuple[int, ...], *results: int, among: range | None = None) ->
 def interpolation(shape: tuple[int, ...], results: int, among: range | None = None) -> dict[str, Any]:
     weight = torch.rand(shape[0], results, 3, generator=generator(1))
     return lookup(shape, results, 3, among=among) | {"weight": weight}
+
+
+def stacked_interpolation(shape: tuple[int, ...], results: int, among: range | None = None) -> dict[str, Any]:
+    features, indices, weight = interpolation(shape, results, among).values()
+    return {"features": features[0].T.contiguous(), "idx": indices[0], "weight": weight[0]}
 
 
 def _groups(shape: tuple[int, ...], results: int, among: range | None = None) -> dict[str, Any]:
@@ -69,6 +75,16 @@ ENTRIES = (
         mmcv.three_interpolate,
         _samples(interpolation),
         (*_BAD_CALLS, BadCall("weight", torch.ones(2, 4, 2))),
+        differentiable=("features",),
+    ),
+    Entry(
+        tritonops.stack_three_interpolate,
+        _samples(stacked_interpolation),
+        (
+            BadCall("features", torch.ones(1, 5, 2)),
+            BadCall("idx", counts(1, 2, 3)),
+            BadCall("weight", torch.ones(4, 2)),
+        ),
         differentiable=("features",),
     ),
 )

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tritonops._cases.points.clouds import room
+from tritonops._cases.points.clouds import counts, room
 from tritonops._workloads.points.nearest import squared_distances
-from tritonops._workloads.workload import Race, Workload
+from tritonops._workloads.workload import Race, Workload, alone
 from tritonops.compat import mmcv
 
 
@@ -29,4 +29,10 @@ def _farthest_by_distances() -> Race:
 WORKLOADS = (
     Workload("furthest_point_sample", "VoteNet", "2 x 20,000 points to 512", _farthest, peer="torch"),
     Workload("furthest_point_sample_with_dist", "3DSSD", "4,096 points to 512", _farthest_by_distances, peer=None),
+    alone(
+        "stack_farthest_point_sample",
+        "PV-RCNN++",
+        "6 sectors of 20,000 points to 2,048",
+        lambda: (room(20000), counts(6000, 1000, 3000, 5500, 2500, 2000), [615, 102, 307, 563, 256, 205]),
+    ),
 )

@@ -1,9 +1,12 @@
 """Reading points' features beside `torch.gather`."""
 
+from functools import partial
+
 from torch import Tensor
 
+import tritonops
 from tritonops._cases.points.clouds import room
-from tritonops._cases.points.grouping import interpolation, lookup
+from tritonops._cases.points.grouping import interpolation, lookup, stacked_interpolation
 from tritonops._workloads.workload import Race, Workload
 from tritonops.compat import mmcv
 
@@ -30,22 +33,17 @@ def _interpolation() -> Race:
     return Race(mmcv.three_interpolate, peer, tuple(interpolation((8, 256, 512), 1024).values()))
 
 
+def _stacked_interpolation() -> Race:
+    def peer(features: Tensor, indices: Tensor, weight: Tensor) -> Tensor:
+        return (features[indices] * weight[..., None]).sum(1)
+
+    return Race(tritonops.stack_three_interpolate, peer, tuple(stacked_interpolation((1, 256, 2048), 8192).values()))
+
+
+_Read = partial(Workload, peer="torch", wrt=(0,), cpu_bound=2)
 WORKLOADS = (
-    Workload("gather_points", "Group-Free-3D", "8 x 256 points of 288 channels", _gather, peer="torch", wrt=(0,)),
-    Workload(
-        "grouping_operation",
-        "VoteNet",
-        "2 x 1,024 balls of 32, 128 channels",
-        _grouping,
-        peer="torch",
-        wrt=(0,),
-    ),
-    Workload(
-        "three_interpolate",
-        "VoteNet",
-        "8 x 1,024 points of 256 channels",
-        _interpolation,
-        peer="torch",
-        wrt=(0,),
-    ),
+    _Read("gather_points", "Group-Free-3D", "8 x 256 points of 288 channels", _gather),
+    _Read("grouping_operation", "VoteNet", "2 x 1,024 balls of 32, 128 channels", _grouping),
+    _Read("three_interpolate", "VoteNet", "8 x 1,024 points of 256 channels", _interpolation),
+    _Read("stack_three_interpolate", "PointNet++", "8,192 points of 256 channels", _stacked_interpolation),
 )

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from tritonops._cases.points.clouds import room
-from tritonops._workloads.workload import Race, Workload
+from tritonops._cases.points.clouds import counts, room
+from tritonops._workloads.workload import Race, Workload, alone
 from tritonops.compat import mmcv
 
 
@@ -27,4 +27,10 @@ def _three_nn() -> Race:
 WORKLOADS = (
     Workload("knn", "PAConv", "32 of 4,096 points for 2 x 1,024 centres", _knn, peer=None),
     Workload("three_nn", "VoteNet", "2 x 1,024 centres in 512 points", _three_nn, peer="torch"),
+    alone(
+        "stack_three_nn",
+        "PointNet++",
+        "8,192 centres in 2 clouds of 1,024 points",
+        lambda: (room(8192), counts(4500, 3692), room(2048, seed=1), counts(1024, 1024)),
+    ),
 )

@@ -7,6 +7,7 @@ from tritonops.compat.mmcv._losses import sigmoid_focal_loss
 from tritonops.compat.mmcv._masked_conv import MaskedConv2d
 from tritonops.compat.mmcv._nms import batched_nms, nms
 from tritonops.compat.mmcv._overlaps import bbox_overlaps
+from tritonops.compat.mmcv._pool3d import RoIAwarePool3d, RoIPointPool3d
 from tritonops.compat.mmcv._roi_align import RoIAlign, RoIAlignRotated
 from tritonops.compat.mmcv._roi_pool import (
     DeformRoIPool,
@@ -56,6 +57,8 @@ __all__ = [
     "MultiScaleDeformableAttnFunction",
     "RoIAlign",
     "RoIAlignRotated",
+    "RoIAwarePool3d",
+    "RoIPointPool3d",
     "RoIPool",
     "Voxelization",
     "active_rotated_filter",

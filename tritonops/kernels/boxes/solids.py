@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
+from tritonops.kernels.boxes._containers import holding_bits, load_containers
 from tritonops.kernels.boxes._matrices import BOX_UNITS, as_matrices, row_starts, unravel_program
 from tritonops.kernels.boxes._rectangles import (
     area_gradient,
@@ -85,23 +86,8 @@ def points_in_solids_kernel(
     found = tl.full((POINTS,), -1, tl.int32)
     chunk = 0
     while chunk < box_count:
-        box, _, heights = _load(boxes, cloud, tl.minimum(chunk + lanes, box_count - 1).to(tl.int64), DTYPE)
-        centre_x, centre_y, cos, sin = box.x.to(DTYPE), box.y.to(DTYPE), box.cos.to(DTYPE), box.sin.to(DTYPE)
-        half_dz = heights.dz * 0.5
-        centre_z = heights.z + half_dz
-        word = tl.zeros((POINTS,), tl.uint32)
-        lane = 0
-        while lane < tl.minimum(box_count - chunk, LANES):
-            at = tl.full((POINTS,), lane, tl.int32)
-            along, across = turned(
-                x - tl.gather(centre_x, at, 0), y - tl.gather(centre_y, at, 0),
-                tl.gather(cos, at, 0), -tl.gather(sin, at, 0),
-            )  # fmt: skip
-            held = tl.abs(along) < tl.gather(box.half_width, at, 0)
-            held &= tl.abs(across) < tl.gather(box.half_height, at, 0)
-            held &= tl.abs(z - tl.gather(centre_z, at, 0)) <= tl.gather(half_dz, at, 0)
-            word |= held.to(tl.uint32) << at.to(tl.uint32)
-            lane += 1
+        prepared = load_containers(boxes, cloud, tl.minimum(chunk + lanes, box_count - 1).to(tl.int64), DTYPE)
+        word = holding_bits(prepared, box_count - chunk, (x, y, z))
         if FIRST_ONLY:
             found = tl.where((found < 0) & (word != 0), chunk + lowest_bit(word), found)
         else:

@@ -44,6 +44,16 @@ def cloud_of_rows(stack, row, rows, points) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def extent_of_cloud(counts, cloud, total) -> tuple[tl.tensor, tl.tensor]:
+    """Where a cloud begins among the `total` that the `Vector` of `counts` divides, and its length."""
+    begin, end, other = 0, 0, 0
+    while other <= cloud:
+        begin = end
+        end, other = _end_of(counts, other, begin, total), other + 1
+    return begin, end - begin
+
+
+@triton.jit
 def load_points(points, cloud, index, mask, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """From `Matrices` [B, N, 3]. What is masked is infinitely far."""
     at = points.data + cloud * points.batch_stride + index.to(tl.int64) * points.row_stride

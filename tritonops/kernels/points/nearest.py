@@ -14,7 +14,7 @@ from tritonops.kernels.common.arithmetic import INFINITY, next_power_of_2, trito
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
 from tritonops.kernels.common.views import Matrices
-from tritonops.kernels.points._clouds import load_points, squared_distance
+from tritonops.kernels.points._clouds import Stack, cloud_of_rows, load_points, squared_distance, stack_of
 
 CENTRES, POINTS = tl.constexpr(4), tl.constexpr(256)
 
@@ -27,9 +27,10 @@ def _keys_of(distance) -> tl.tensor:
 
 @kernel(threads=32)
 def nearest_kernel(
-    indices, distances, points, centres, point_count, centre_count, k, DTYPE: tl.constexpr, SLOTS: tl.constexpr
-) -> None:
-    """`indices` is a view [B, M, k], and `distances`, if wanted, has its strides."""
+    indices, distances, points, centres, stack, point_count, centre_count, k,
+    DTYPE: tl.constexpr, SLOTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`indices` is a view [B, M, k], and `distances`, if wanted, has its strides. A `stack` divides one cloud."""
     cloud, first_row = list_and_start(centre_count, CENTRES)
     row, slot = first_row + tl.arange(0, CENTRES), tl.arange(0, SLOTS)[None, :]
     centre = load_points(centres, cloud, row, row < centre_count, DTYPE)
@@ -40,11 +41,19 @@ def nearest_kernel(
     kept = tl.where(slot < k, worst[:, None], 0)  # nothing gets ahead of the spare slots
     kept_index = tl.zeros((CENTRES, SLOTS), tl.int32)
     rank = kept_index + slot
-    start = 0
-    while start < point_count:
+    if stack is None:
+        start, end, has_points = 0, point_count, point_count > 0
+    else:  # these centres may belong to several clouds
+        first, count = cloud_of_rows(stack, row, centre_count, point_count)
+        start, end = tl.min(tl.where(count > 0, first, point_count)), tl.max(tl.where(count > 0, first + count, 0))
+        first, count = first[:, None], count[:, None]
+        kept_index, has_points = kept_index + first, count > 0
+    while start < end:
         index = start + tl.arange(0, POINTS)
-        x, y, z = load_points(points, cloud, index, index < point_count, DTYPE)
+        x, y, z = load_points(points, cloud, index, index < end, DTYPE)
         keys = _keys_of(squared_distance((x[None, :], y[None, :], z[None, :]), centre))
+        if stack is not None:
+            keys = tl.where((index[None, :] >= first) & (index[None, :] < first + count), keys, beyond)
         best = tl.min(keys, 1)
         while tl.max((best < worst).to(tl.int32)) > 0:
             winner = tl.min(tl.where(keys == best[:, None], index[None, :], point_count), 1)[:, None]
@@ -59,19 +68,21 @@ def nearest_kernel(
     at = (cloud * indices.batch_stride + row.to(tl.int64) * indices.row_stride)[:, None]
     at += rank.to(tl.int64) * indices.column_stride
     wanted = (row < centre_count)[:, None] & (slot < k)
-    tl.store(indices.data + at, tl.where(point_count > 0, kept_index, -1), wanted)
+    tl.store(indices.data + at, tl.where(has_points, kept_index, -1), wanted)
     if distances is not None:
         squared = kept.to(DTYPE, bitcast=True)
         tl.store(distances + at, tl.sqrt(squared) if squared.dtype == tl.float64 else tl.sqrt_rn(squared), wanted)
 
 
-def _search(indices: Matrices, distances: Tensor | None, points: Tensor, centres: Tensor, k: int) -> None:
+def _search(
+    indices: Matrices, distances: Tensor | None, points: Tensor, centres: Tensor, k: int, stack: Stack | None = None
+) -> None:
     clouds, centre_count, _ = centres.shape
     if clouds and centre_count:
         nearest_kernel.launch(
             list_grid(clouds, centre_count, CENTRES.value), indices, distances, Matrices(points, *points.stride()),
-            Matrices(centres, *centres.stride()), points.shape[1], centre_count, k, triton_dtype(points, centres),
-            max(next_power_of_2(k), 32),
+            Matrices(centres, *centres.stride()), stack, points.shape[1], centre_count, k,
+            triton_dtype(points, centres), max(next_power_of_2(k), 32),
         )  # fmt: skip
 
 
@@ -85,4 +96,14 @@ def knn(points: Tensor, centres: Tensor, k: int) -> Tensor:
 def three_nn(points: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:
     distances, indices = centres.new_empty(centres.shape), centres.new_empty(centres.shape, dtype=torch.int32)
     _search(Matrices(indices, *indices.stride()), distances, points, centres, 3)
+    return distances, indices
+
+
+def stacked_three_nn(
+    points: Tensor, centres: Tensor, point_counts: Tensor, centre_counts: Tensor
+) -> tuple[Tensor, Tensor]:
+    distances, indices = centres.new_empty(centres.shape), centres.new_empty(centres.shape, dtype=torch.int32)
+    _search(
+        Matrices(indices, 0, 3, 1), distances, points[None], centres[None], 3, stack_of(point_counts, centre_counts)
+    )
     return distances, indices
