@@ -12,7 +12,7 @@ from tritonops._core.wrapper import operator
 from tritonops.ops._clouds import MAX_COUNT, check_count
 
 
-def bev_pool(feats: Tensor, coords: Tensor, B: int, D: int, H: int, W: int) -> Tensor:  # noqa: N803
+def bev_pool(feats: Tensor, coords: Tensor, B: int, D: int, H: int, W: int) -> Tensor:
     """BEVFusion's `bev_pool`: sums the features of the points in each cell of a grid.
 
     The points may come in any order, and those off the grid are dropped, so they needn't be filtered first. Both passes

@@ -59,7 +59,7 @@ def stack_three_nn(
 
     Returns:
         Distances with the type of `unknown` and no gradient, and int32 indices into all of `known`, both `[M, 3]`. A
-        neighbour that is missing is infinitely far, and has the index of its cloud's first source, or -1 if there is none.
+        missing neighbour is infinitely far. Its index is that of its cloud's first source, or -1 in an empty cloud.
     """
     names = "unknown", "known", "unknown_batch_cnt", "known_batch_cnt"
     check_points("unknown", unknown, "M")

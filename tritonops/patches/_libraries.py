@@ -134,6 +134,15 @@ SUPPLIED = {
     "_ext": "dcnv2",
     "pointnet2_ops._ext": "pointnet2",
     "sam2._C": "sam2",
+    "pcdet.ops.iou3d_nms.iou3d_nms_cuda": "openpcdet.iou3d_nms",
+    "pcdet.ops.pointnet2.pointnet2_batch.pointnet2_batch_cuda": "openpcdet.pointnet2_batch",
+    "pcdet.ops.pointnet2.pointnet2_stack.pointnet2_stack_cuda": "openpcdet.pointnet2_stack",
+    "pcdet.ops.roiaware_pool3d.roiaware_pool3d_cuda": "openpcdet.roiaware_pool3d",
+    "pcdet.ops.roipoint_pool3d.roipoint_pool3d_cuda": "openpcdet.roipoint_pool3d",
+    "pcdet.ops.ingroup_inds.ingroup_inds_cuda": "openpcdet.ingroup_inds",
+    "pcdet.ops.bev_pool.bev_pool_ext": "bev_pool",
+    "projects.BEVFusion.bevfusion.ops.bev_pool.bev_pool_ext": "bev_pool",
+    "projects.BEVFusion.bevfusion.ops.voxel.voxel_layer": "bevfusion_voxels",
 }
 # The imports that it looks at: the extension that each belongs to, and what it or its importer must mention.
 CLAIMS: dict[str, tuple[str, str | None]] = {name: (name, None) for name in SUPPLIED} | {
@@ -141,5 +150,6 @@ CLAIMS: dict[str, tuple[str, str | None]] = {name: (name, None) for name in SUPP
     "pkg_resources": ("DCNv3", "DCNv3"),
     "util.misc": ("MultiScaleDeformableAttention", "import _NewEmptyTensorOp"),
     "detectron2.evaluation.fast_eval_api": ("detectron2._C", None),
+    "pcdet.version": ("pcdet.ops.iou3d_nms.iou3d_nms_cuda", None),  # which all of OpenPCDet's models import
 }
 EXTENSIONS = Library("extensions", tuple(SUPPLIED), ())

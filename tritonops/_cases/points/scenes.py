@@ -11,7 +11,7 @@ CAR = torch.tensor([3.9, 1.6, 1.56])
 
 
 def street(points: int, boxes: int, seed: int = 0) -> tuple[Tensor, Tensor]:
-    """A scan [points, 3] with a quarter of its points on 8 cars, most on the nearest, and proposals that crowd on those."""
+    """A scan with a quarter of its points on 8 cars, most on the nearest, and proposals that crowd on the cars."""
     rng, distance = generator(seed), 6 * 1.3 ** torch.arange(8.0)
     bearing, yaw = torch.rand(2, 8, generator=rng) - 0.5
     bottoms = torch.stack([distance * bearing.cos(), distance * bearing.sin(), torch.full((8,), -1.7)], 1)

@@ -14,7 +14,7 @@ from tritonops.kernels.common.ranking import worth_counting
 from tritonops.kernels.common.views import Matrices
 from tritonops.kernels.deformable._runs import Runs, direct_length, piece_at, sorted_runs, sum_of_pieces, sum_piece
 
-KEYS, CHANNELS = tl.constexpr(16), tl.constexpr(32)  # of a program that sums
+KEYS, CHANNELS = tl.constexpr(32), tl.constexpr(32)  # of a program that sums
 CROWD = tl.constexpr(32)
 PROBES, RIVALS = tl.constexpr(32), tl.constexpr(256)  # of one that counts
 
@@ -47,39 +47,44 @@ def count_runs_kernel(runs, keys, length, key_count) -> None:
     tl.store(runs.bounds + first_key + (probe - length), rank, (probe >= length) & (probe - length < bounds))
 
 
-@kernel(threads=32)
-def sum_pieces_kernel(rows, runs, channels, taps) -> None:
+@kernel(threads=32, aligned=["channels", "runs.pieces"])
+def sum_pieces_kernel(rows, runs, channels, TAPS: tl.constexpr) -> None:
     slot, first_channel = list_and_start(channels, CHANNELS)
     _key, begin, end = piece_at(runs, slot, CROWD)
     if begin < end:
         channel = first_channel + tl.arange(0, CHANNELS)
-        sum_piece(runs, slot, begin, end, rows + channel, channels, taps, 0, channel, channels, 1)
+        sum_piece(runs, slot, begin, end, rows + channel, channels, TAPS, 0, channel, channels, 1)
 
 
-@kernel(unit=["out.row_stride", "out.column_stride"])
-def sum_runs_kernel(out, rows, runs, key_count, points, channels, taps) -> None:
+@kernel(aligned=["channels", "runs.pieces"], unit=["out.row_stride", "out.column_stride"])
+def sum_runs_kernel(out, rows, runs, points, channels, TAPS: tl.constexpr) -> None:
     block, first_channel = list_and_start(channels, CHANNELS)
-    key, channel = block * KEYS + tl.arange(0, KEYS), first_channel + tl.arange(0, CHANNELS)
-    live, present = key < key_count, (channel < channels)[None, :]
-    begin, end = tl.load(runs.bounds + key, live, 0), tl.load(runs.bounds + key + 1, live, 0)
+    blocks = tl.cdiv(points, KEYS)
+    cloud, point = block // blocks, block % blocks * KEYS + tl.arange(0, KEYS)
+    channel, bounds = first_channel + tl.arange(0, CHANNELS), runs.bounds + cloud * points + point
+    live, present = point < points, (channel < channels)[None, :]
+    begin, end = tl.load(bounds, live, 0), tl.load(bounds + 1, live, 0)
     total = sum_of_pieces(runs, (begin,), (end,), channel, channels, CROWD)
     length = direct_length(begin, end, CROWD)
     step, steps = 0, tl.max(length)
+    tap = tl.load(runs.order + begin, length > 0, 0).to(tl.int32)
     while step < steps:
-        tap = tl.load(runs.order + begin + step, step < length, 0).to(tl.int32)
+        # The next tap is asked for beside this one's factor and row, so that a step waits for memory once.
         factor = tl.load(runs.factors + tap, step < length, 0)[:, None]
-        source = (rows + (tap // taps).to(tl.int64) * channels)[:, None] + channel[None, :]
-        total = tl.fma(factor, tl.load(source, (factor != 0) & present, 0).to(total.dtype), total)
+        source = (rows + (tap // TAPS).to(tl.int64) * channels)[:, None] + channel[None, :]
+        row = tl.load(source, (step < length)[:, None] & present, 0).to(total.dtype)
         step += 1
-    target = out.data + key // points * out.batch_stride + key % points * out.column_stride
+        tap = tl.load(runs.order + begin + step, step < length, 0).to(tl.int32)
+        total = tl.where(factor != 0, tl.fma(factor, row, total), total)
+    target = out.data + cloud * out.batch_stride + point * out.column_stride
     tl.store(target[:, None] + channel.to(tl.int64)[None, :] * out.row_stride, total, live[:, None] & present)
 
 
 def sum_rows(out: Tensor, rows: Tensor, keys: Tensor, factors: Tensor, taps: int, *, by_cloud: bool = False) -> None:
     """Fills `out` [B, channels, points], whose keys count through the batch and the points.
 
-    Each of the `rows` [..., channels] has `taps` of the `keys`, and as many `factors` [entries, 1]. A key of -1 is none.
-    They are `by_cloud` if each cloud has the same number of them, in turn, and none is -1.
+    Each of the `rows` [..., channels] has `taps` of the `keys`, and as many `factors` [entries, 1]. A key of -1 is
+    none. They are `by_cloud` if each cloud has the same number of them, in turn, and none is -1.
     """
     clouds, channels, points = out.shape
     length = keys.shape[0] // clouds
@@ -91,8 +96,8 @@ def sum_rows(out: Tensor, rows: Tensor, keys: Tensor, factors: Tensor, taps: int
     if slots:
         sum_pieces_kernel.launch(list_grid(slots, channels, CHANNELS.value), rows, runs, channels, taps)
     sum_runs_kernel.launch(
-        list_grid(cdiv(clouds * points, KEYS.value), channels, CHANNELS.value), Matrices(out, *out.stride()), rows, runs,
-        clouds * points, points, channels, taps,
+        list_grid(clouds * cdiv(points, KEYS.value), channels, CHANNELS.value), Matrices(out, *out.stride()), rows,
+        runs, points, channels, taps,
     )  # fmt: skip
 
 

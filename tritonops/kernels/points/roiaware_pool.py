@@ -25,9 +25,11 @@ from tritonops.kernels.common.lists import list_and_start, list_grid
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Matrices, Matrix
 from tritonops.kernels.points._clouds import load_points
+from tritonops.kernels.points._hits import BLOCK, STEPS, THREADS, append_hits, index_at, noted
 
-POINTS, BATCH = tl.constexpr(1024), tl.constexpr(128)  # tested at once, and pooled at once
-QUEUE = tl.constexpr(2048)  # a ring, with room for one of each
+BATCH, WIDTH = tl.constexpr(128), tl.constexpr(16)  # the points and channels that are pooled at once
+QUEUE = tl.constexpr(2 * BLOCK.value)  # a ring, with room for a block beside a batch
+FILLED = tl.constexpr(1024)
 PROGRAMS_PER_PROCESSOR = 4
 LANES = tl.constexpr(32)  # the points of a backward program, and the boxes that it prepares at once
 
@@ -67,10 +69,27 @@ def _cell_of(box, point, grid) -> tl.tensor:
 
 @triton.jit
 def _fill(target, begin, end, value) -> None:
+    place = tl.arange(0, FILLED)
     while begin < end:
-        place = tl.arange(0, POINTS)
-        tl.store(target + begin + place, tl.full((POINTS,), value, tl.int32), place < tl.minimum(end - begin, POINTS))
-        begin += POINTS
+        left = tl.minimum(end - begin, FILLED).to(tl.int32)
+        tl.store(target + begin + place, tl.full((FILLED,), value, tl.int32), place < left)
+        begin += FILLED
+
+
+@triton.jit
+def _company(cell) -> tuple[tl.tensor, ...]:
+    """For each point of a batch: how many before it share its cell, the last of those or -1, and the last of all."""
+    lane = tl.arange(0, BATCH)[None, :]
+    rank, link, tail = tl.zeros_like(cell), tl.full(cell.shape, -1, tl.int32), tl.zeros_like(cell)
+    start = 0
+    while start < BATCH:
+        other = start + tl.arange(0, 32)
+        mate = tl.where(tl.gather(cell, other, 0)[:, None] == cell[None, :], other[:, None], -1)
+        earlier = tl.where(other[:, None] < lane, mate, -1)
+        rank += tl.sum(tl.where(earlier >= 0, 1, 0), 0)
+        link, tail = tl.maximum(link, tl.max(earlier, 0)), tl.maximum(tail, tl.max(mate, 0))
+        start += 32
+    return rank, link, tail
 
 
 @triton.jit
@@ -106,17 +125,15 @@ def _maxima_so_far(value, index, link, reach) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _pool_batch(cells, first_cell, cell, index, features, channels, capacity, WIDTH: tl.constexpr) -> None:
+def _pool_batch(cells, first_cell, cell, index, features, channels, capacity) -> None:
     """Adds the points `index` to their `cell`s, of which -1 is none."""
     DTYPE: tl.constexpr = tl.float64 if features.data.dtype.element_ty == tl.float64 else tl.float32
     row, lane = first_cell + cell, tl.arange(0, BATCH)
     before = tl.load(cells.counts + row, cell >= 0, capacity)
-    together = cell[:, None] == cell[None, :]
-    earlier = together & (lane[None, :] < lane[:, None])
-    rank, link = tl.sum(earlier.to(tl.int32), 1), tl.max(tl.where(earlier, lane[None, :], -1), 1)
+    rank, link, tail = _company(cell)
     count = before + rank + 1
     taken = count <= capacity
-    last = taken & ((count == capacity) | (rank + 1 == tl.sum(together.to(tl.int32), 1)))
+    last = taken & ((count == capacity) | (tail == lane))
     reach = tl.max(tl.where(taken, rank, 0))
     tl.debug_barrier()
     tl.store(cells.counts + row, count, last)
@@ -148,10 +165,10 @@ def _pool_batch(cells, first_cell, cell, index, features, channels, capacity, WI
         start += WIDTH
 
 
-@kernel(threads=256, unit=["features.column_stride"])
+@kernel(threads=THREADS.value, unit=["features.column_stride"])
 def pool_cells_kernel(
     cells, queues, boxes, points, features, grid, box_count, slabs, point_count, channels, capacity,
-    margin: tl.float64, DTYPE: tl.constexpr, WIDTH: tl.constexpr,
+    margin: tl.float64, DTYPE: tl.constexpr,
 ) -> None:  # fmt: skip
     job = tl.program_id(0).to(tl.int64)
     queue, plane_cells = queues + job * QUEUE, grid.y * grid.z
@@ -166,23 +183,24 @@ def pool_cells_kernel(
         if cells.winners is not None:
             _fill(cells.winners, begin * channels, end * channels, -1)
 
-        start, queued, pooled = 0, 0, 0
+        start, queued, pooled = tl.zeros((), tl.int32), 0, 0
         while start < point_count:
-            index = start + tl.arange(0, POINTS)
-            offset = offset_in(box, load_points(points, 0, index, index < point_count, DTYPE))
-            plane = _cell_along(offset[0], box.half_dx, grid.x)
-            own = holds(box, offset, rounded(margin, DTYPE)) & (plane >= first_plane) & (plane < end_plane)
-            place = queued + tl.cumsum(own.to(tl.int32), 0)
-            tl.store(queue + ((place - 1) & (QUEUE - 1)), index, own)
-            start, queued = start + POINTS, tl.max(place)
-            while queued - pooled >= tl.where(start < point_count, BATCH, 1):
+            hits = tl.zeros((THREADS,), tl.uint32)
+            for step in tl.static_range(STEPS):
+                index = index_at(start, step)
+                offset = offset_in(box, load_points(points, 0, index, index < point_count, DTYPE))
+                plane = _cell_along(offset[0], box.half_dx, grid.x)
+                own = holds(box, offset, rounded(margin, DTYPE)) & (plane >= first_plane) & (plane < end_plane)
+                hits = noted(hits, own)
+            start, queued = start + BLOCK, append_hits(queue, queued, point_count, hits, start, QUEUE - 1)
+            while queued - pooled >= tl.where(point_count > start, BATCH, 1):
                 tl.debug_barrier()
                 entry = pooled + tl.arange(0, BATCH)
                 member = tl.load(queue + (entry & (QUEUE - 1)), entry < queued, 0)
                 cell = tl.where(
                     entry < queued, _cell_of(box, load_points(points, 0, member, entry < queued, DTYPE), grid), -1
                 )
-                _pool_batch(cells, first_cell, cell, member, features, channels, capacity, WIDTH)
+                _pool_batch(cells, first_cell, cell, member, features, channels, capacity)
                 pooled += BATCH
         job += tl.num_programs(0)
 
@@ -190,7 +208,7 @@ def pool_cells_kernel(
 @kernel(threads=32)
 def pool_cells_backward_kernel(
     out, grad, counts, lasts, winners, boxes, points, grid, box_count, point_count, channels, margin: tl.float64,
-    DTYPE: tl.constexpr, WIDTH: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> None:  # fmt: skip
     SUMS: tl.constexpr = tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
     block, first_channel = list_and_start(channels, WIDTH)
@@ -219,10 +237,6 @@ def pool_cells_backward_kernel(
     tl.store(out + (index * channels)[:, None] + channel, total, (index < point_count)[:, None] & (channel < channels))
 
 
-def _width(channels: int) -> int:
-    return 16 if channels <= 16 else 32
-
-
 def _as_one_cloud(rows: Tensor) -> Matrices:
     return Matrices(rows, 0, *rows.stride())
 
@@ -245,7 +259,7 @@ def roiaware_pool3d(
         pool_cells_kernel.launch(
             (programs,), cells, counts.new_empty(programs, QUEUE.value), _as_one_cloud(boxes), _as_one_cloud(points),
             Matrix(features, *features.stride()), Grid(*size), box_count, slabs, point_count, channels, capacity,
-            margin, triton_dtype(boxes, points), _width(channels),
+            margin, triton_dtype(boxes, points),
         )  # fmt: skip
     return pooled, counts, lasts, winners, members
 
@@ -254,12 +268,11 @@ def roiaware_pool3d_backward(
     grad: Tensor, boxes: Tensor, points: Tensor, counts: Tensor, lasts: Tensor, winners: Tensor | None, margin: float
 ) -> Tensor:
     (box_count, *size, channels), point_count = grad.shape, points.shape[0]
-    out, width = grad.new_empty(point_count, channels), _width(channels)
+    out = grad.new_empty(point_count, channels)
     if out.numel():
         by_cell = [None if tensor is None else tensor.contiguous() for tensor in (grad, counts, lasts, winners)]
         pool_cells_backward_kernel.launch(
-            list_grid(cdiv(point_count, LANES.value), channels, width), out, *by_cell, _as_one_cloud(boxes),
+            list_grid(cdiv(point_count, LANES.value), channels, WIDTH.value), out, *by_cell, _as_one_cloud(boxes),
             _as_one_cloud(points), Grid(*size), box_count, point_count, channels, margin, triton_dtype(boxes, points),
-            width,
         )  # fmt: skip
     return out

@@ -14,12 +14,12 @@ from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
 from tritonops.kernels.common.views import Matrices
 from tritonops.kernels.points._clouds import load_points
+from tritonops.kernels.points._hits import BLOCK, STEPS, THREADS, append_hits, index_at, noted
 
-POINTS = tl.constexpr(2048)  # tested at once
 ROWS, CHANNELS = tl.constexpr(32), tl.constexpr(32)  # copied at once
 
 
-@kernel(threads=512)
+@kernel(threads=THREADS.value)
 def list_members_kernel(members, empty, points, boxes, point_count, box_count, samples, DTYPE: tl.constexpr) -> None:
     """A box's row of `members` has the number of its points, and then at most `samples` of them."""
     job = tl.program_id(0).to(tl.int64)
@@ -27,11 +27,12 @@ def list_members_kernel(members, empty, points, boxes, point_count, box_count, s
     box = load_containers(boxes, cloud, job % box_count, DTYPE)
     start, found = 0, 0
     while (start < point_count) & (found < tl.maximum(samples, 1)):
-        index = start + tl.arange(0, POINTS)
-        held = holds(box, offset_in(box, load_points(points, cloud, index, index < point_count, DTYPE)))
-        place = found + tl.cumsum(held.to(tl.int32), 0)
-        tl.store(own + place, index, held & (place <= samples))
-        start, found = start + POINTS, tl.max(place)
+        hits = tl.zeros((THREADS,), tl.uint32)
+        for step in tl.static_range(STEPS):
+            index = index_at(start, step)
+            held = holds(box, offset_in(box, load_points(points, cloud, index, index < point_count, DTYPE)))
+            hits = noted(hits, held)
+        start, found = start + BLOCK, append_hits(own + 1, found, samples, hits, start)
     tl.store(own, found)
     tl.store(empty + job, tl.where(found == 0, 1, 0))
 

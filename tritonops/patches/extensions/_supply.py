@@ -76,6 +76,8 @@ class Supply(Installation):
             return _spec(name, real, functools.partial(self._provide, found))
         if name == "pkg_resources":
             return None if real else _spec(name, None, _dcnv3_version.in_place_of_pkg_resources)
+        if name == "pcdet.version":  # the build writes that file
+            return real or _spec(name, None, lambda module: vars(module).update(__version__="0+unbuilt"))
         if name == "util.misc":
             return real and _spec(name, real, lambda _: _load_as_of_old(real))
         return real and _spec(name, real, functools.partial(_load_evaluation, extension, real))

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from tritonops._core.checks import detached
 from tritonops.compat import mmcv as ours
+from tritonops.compat.mmcv._entries.common import chosen
+from tritonops.ops import roiaware_pool
 from tritonops.ops._rois import check_features
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.deform_conv import Pair, checked_pair, output_side
@@ -117,6 +119,14 @@ def roi_align_rotated(
     pooled = ours.roi_align_rotated(input, rois, output_size, spatial_scale, sampling_ratio, aligned, clockwise)
     check_sides(rois, aligned)
     return pooled
+
+
+def roiaware_pool3d(
+    rois: Tensor, pts: Tensor, pts_feature: Tensor, out_size: int | Sequence[int], max_pts_per_voxel: int, mode: int
+) -> Tensor:
+    """MMCV's module passes its mode as a number."""
+    method = chosen("mode", mode, *roiaware_pool.MODES)
+    return roiaware_pool.roiaware_pool3d(rois, pts, pts_feature, out_size, max_pts_per_voxel, method)
 
 
 def has_no_masks(self: Any, mask: Tensor) -> bool:

@@ -3,7 +3,7 @@
 They are adapters. Scratch tensors are left alone, and sizes that only repeat a tensor's shape aren't read.
 """
 
-from tritonops.compat.mmcv._entries import boxes, deformable, layers, points, pooling
+from tritonops.compat.mmcv._entries import boxes, deformable, layers, points, pool3d, pooling
 from tritonops.compat.mmcv._entries.common import ENTRIES
 
-__all__ = ["ENTRIES", "boxes", "deformable", "layers", "points", "pooling"]
+__all__ = ["ENTRIES", "boxes", "deformable", "layers", "points", "pool3d", "pooling"]

@@ -102,15 +102,15 @@ def _apart(dets: Tensor, numbers: int, multi_label: int) -> tuple[Tensor, Tensor
 
 @entry
 def iou3d_nms3d_forward(boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float) -> None:
-    _report(keep, num_out, ours.nms3d(boxes, _equal_scores(boxes), nms_overlap_thresh))
+    _report(keep, num_out, ours.nms3d(boxes, equal_scores(boxes), nms_overlap_thresh))
 
 
 @entry
 def iou3d_nms3d_normal_forward(boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float) -> None:
-    _report(keep, num_out, ours.nms3d_normal(boxes, _equal_scores(boxes), nms_overlap_thresh))
+    _report(keep, num_out, ours.nms3d_normal(boxes, equal_scores(boxes), nms_overlap_thresh))
 
 
-def _equal_scores(boxes: Tensor) -> Tensor:
+def equal_scores(boxes: Tensor) -> Tensor:
     """The boxes come sorted, and ties go to the lowest index."""
     check_tensor("boxes", boxes, "N", 7)
     return boxes.new_zeros(len(boxes))
