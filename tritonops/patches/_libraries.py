@@ -150,6 +150,9 @@ CLAIMS: dict[str, tuple[str, str | None]] = {name: (name, None) for name in SUPP
     "pkg_resources": ("DCNv3", "DCNv3"),
     "util.misc": ("MultiScaleDeformableAttention", "import _NewEmptyTensorOp"),
     "detectron2.evaluation.fast_eval_api": ("detectron2._C", None),
-    "pcdet.version": ("pcdet.ops.iou3d_nms.iou3d_nms_cuda", None),  # which all of OpenPCDet's models import
+    # No part of OpenPCDet runs without this extension, so it stands for them all.
+    **dict.fromkeys(
+        ("pcdet.version", "pcdet.datasets.argo2.argo2_utils.so3"), ("pcdet.ops.iou3d_nms.iou3d_nms_cuda", None)
+    ),
 }
 EXTENSIONS = Library("extensions", tuple(SUPPLIED), ())

@@ -17,7 +17,7 @@ from tritonops.patches._engine.recognition import Verdict
 from tritonops.patches._engine.survey import Verdicts
 from tritonops.patches._libraries import CLAIMS, SUPPLIED, Library, Selection
 from tritonops.patches._run.startup._tritonops_claims import Spec, is_claimed
-from tritonops.patches.extensions import _dcnv3_version, _old_torchvision
+from tritonops.patches.extensions import _dcnv3_version, _old_names
 from tritonops.patches.extensions._stand_ins import StandIn, stand_in_for
 
 LOADS = "the compiled one loads"
@@ -78,7 +78,7 @@ class Supply(Installation):
             return None if real else _spec(name, None, _dcnv3_version.in_place_of_pkg_resources)
         if name == "pcdet.version":  # the build writes that file
             return real or _spec(name, None, lambda module: vars(module).update(__version__="0+unbuilt"))
-        if name == "util.misc":
+        if name in _old_names.LENT:
             return real and _spec(name, real, lambda _: _load_as_of_old(real))
         return real and _spec(name, real, functools.partial(_load_evaluation, extension, real))
 
@@ -141,7 +141,7 @@ def _load(spec: Any) -> None:
 
 
 def _load_evaluation(extension: str, real: ModuleSpec, placeholder: types.ModuleType) -> None:
-    """detectron2 takes pycocotools' own class as its cue to do without compiled code. Its projects import it by name."""
+    """detectron2 takes pycocotools' own class as its cue to do without compiled code. Its projects import that name."""
     if isinstance(importlib.import_module(extension), StandIn):
         vars(placeholder)["COCOeval_opt"] = importlib.import_module("pycocotools.cocoeval").COCOeval
     else:
@@ -149,7 +149,7 @@ def _load_evaluation(extension: str, real: ModuleSpec, placeholder: types.Module
 
 
 def _load_as_of_old(real: Any) -> None:
-    with _old_torchvision.its_name_back():
+    with _old_names.LENT[real.name]():
         _load(real)
 
 
