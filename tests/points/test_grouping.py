@@ -11,6 +11,8 @@ from tritonops._cases.points.clouds import counts
 from tritonops._cases.points.grouping import interpolation, lookup
 from tritonops.compat import mmcv
 from tritonops.diagnostics.agreement import assert_same
+from tritonops.diagnostics.launches import recorded_launches
+from tritonops.kernels.common.tuning import overridden
 
 
 def with_gradient(function, upstream=seeded_upstream):
@@ -91,3 +93,13 @@ def test_a_crowds_gradient_is_accurate_and_repeats(route, monkeypatch):
     torch.testing.assert_close(gradient.double(), exact, rtol=1e-6, atol=0)
     monkeypatch.setenv("PTXSIM_REVERSE", "1")
     assert torch.equal(route(call, features, indices)[1], gradient)
+
+
+@pytest.mark.parametrize("counted_pairs", [0, 2**28])
+def test_counted_and_sorted_indices_give_the_same_gradient(kernel, counted_pairs):
+    """Each cloud has crowds, which are summed in pieces, and indices that read no point."""
+    features, indices = lookup((3, 2, 3), 257, among=range(-1, 3)).values()
+    padded = with_gradient(lambda own, index: grouped_by_torch(torch.nn.functional.pad(own, (0, 1)), index))
+    with overridden(nms_counted_pairs=counted_pairs), recorded_launches() as seen:
+        assert_same(kernel(with_gradient(mmcv.gather_points), features, indices), padded(features, indices))
+    assert any("count_runs" in launch.kernel.name for launch in seen) == bool(counted_pairs)

@@ -4,6 +4,7 @@ import numpy as np
 
 from tritonops_reference.common.types import Array, compute_type
 from tritonops_reference.points._clouds import slices_of
+from tritonops_reference.points._runs import ELEMENTS, SHORT, sum_rows
 
 
 def gather_points(features: Array, indices: Array, weights: Array | None) -> Array:
@@ -21,14 +22,26 @@ def gather_points(features: Array, indices: Array, weights: Array | None) -> Arr
     return out
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def gather_points_backward(grad: Array, indices: Array, weights: Array | None, points: int) -> Array:
-    out = np.empty((*grad.shape[:2], points), compute_type(grad))
+    out = np.empty((*grad.shape[:2], points), compute_type(grad, indices if weights is None else weights))
     for cloud in range(len(grad)):
-        factors = np.ones(indices.shape[1:]) if weights is None else weights[cloud].astype(np.float64)
-        columns = np.where(factors == 0, 0, _columns(indices[cloud], points)).ravel()
-        for channel, row in enumerate(grad[cloud]):
-            with np.errstate(over="ignore", invalid="ignore"):
-                out[cloud, channel] = np.bincount(columns, (row[:, None] * factors).ravel(), points + 2)[1:-1]
+        results, targets, factors = _taps(indices[cloud], None if weights is None else weights[cloud], points)
+        is_crowded, reads_all = (
+            np.bincount(targets).max(initial=0) > SHORT,
+            np.array_equal(results, np.arange(grad.shape[2])),
+        )
+        step = max(ELEMENTS // max(len(targets), points, 1), 1)  # channels at once, as one flat array
+        places = (np.arange(min(step, grad.shape[1]))[:, None] * points + targets).ravel()
+        for first in range(0, grad.shape[1], step):
+            terms, sums = grad[cloud, first : first + step], out[cloud, first : first + step].ravel()
+            terms = (terms if reads_all else terms.take(results, 1)).astype(out.dtype, copy=False)
+            terms = (terms if factors is None else terms * factors).ravel()
+            if is_crowded:  # this is slower, but sums in float64
+                sums[:] = np.bincount(places[: len(terms)], terms, len(sums))
+            else:
+                sums.fill(0)
+                np.add.at(sums, places[: len(terms)], terms)
     return out
 
 
@@ -48,7 +61,16 @@ def interpolate_rows(features: Array, indices: Array, weights: Array) -> Array:
 
 
 def interpolate_rows_backward(grad: Array, indices: Array, weights: Array, points: int) -> Array:
-    return gather_points_backward(grad.T[None], indices[None], weights[None], points)[0].T
+    results, targets, factors = _taps(indices, weights, points)
+    out = np.zeros((points, grad.shape[1]), compute_type(grad, weights))
+    sum_rows(out, targets, grad, results, factors)
+    return out
+
+
+def _taps(indices: Array, weights: Array | None, points: int) -> tuple[Array, Array, Array | None]:
+    """Of the taps [M, T] that pass a gradient: their results, their points and their weights."""
+    passes = (indices >= 0) & (indices < points) & (True if weights is None else weights != 0)
+    return passes.nonzero()[0], indices[passes].astype(np.int64), None if weights is None else weights[passes]
 
 
 def _padded(features: Array, dtype: np.dtype) -> Array:

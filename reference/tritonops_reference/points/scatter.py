@@ -3,8 +3,7 @@
 import numpy as np
 
 from tritonops_reference.common.types import Array, compute_type
-
-ELEMENTS = 2**22  # of the features, reduced at once
+from tritonops_reference.points._runs import rows_at, runs_of
 
 
 def scatter_points(feats: Array, coors: Array, reduce_type: str) -> tuple[Array, Array, Array, Array, Array]:
@@ -12,38 +11,55 @@ def scatter_points(feats: Array, coors: Array, reduce_type: str) -> tuple[Array,
 
     A span is a range of the points sorted by voxel, where those without one come first.
     """
-    inside = np.flatnonzero((coors >= 0).all(1))
-    members = inside[np.lexsort(coors[inside].T[::-1])]
-    opens = np.ones(len(members), bool)
-    opens[1:] = (coors[members[1:]] != coors[members[:-1]]).any(1)
-    starts = np.flatnonzero(opens)
-    sizes = np.diff(starts, append=len(members))
+    planes = np.ascontiguousarray(coors.T, np.int64)  # NumPy is slow along short rows
+    inside = np.flatnonzero((planes >= 0).all(0))
+    runs = runs_of(_keys(planes.take(inside, 1)))
+    runs = runs._replace(order=inside[runs.order])
+    (members, starts, sizes), channels = runs, feats.shape[1]
     owners = np.full(len(coors), -1, np.int32)
-    owners[members] = np.cumsum(opens) - 1
+    owners[members] = np.repeat(np.arange(len(starts), dtype=np.int32), sizes)
     spans = np.stack([starts, starts + sizes], 1) + len(coors) - len(members)
 
-    channels, step = feats.shape[1], max(ELEMENTS // max(len(members), 1), 1)
     reduced = np.empty((len(starts), channels), feats.dtype)
     winners = np.empty((len(starts), channels if reduce_type == "max" else 0), np.int32)
-    for block in (slice(first, first + step) for first in range(0, channels, step)):
-        values = np.ascontiguousarray(feats[members, block].T)  # `reduceat` is quick only along rows
+    for voxels, points, block in runs.blocks(channels):
+        values = rows_at(feats, points, block)
         if reduce_type == "max":
-            maxima = np.fmax(np.fmax.reduceat(values, starts, 1), -np.inf)
-            holders = np.where(values == np.repeat(maxima, sizes, 1), members, len(feats))
-            earliest = np.minimum.reduceat(holders, starts, 1)
-            reduced[:, block], winners[:, block] = maxima.T, np.where(earliest < len(feats), earliest, -1).T
+            reduced[voxels, block], winners[voxels, block] = _maxima(values, points)
         else:
             with np.errstate(all="ignore"):
-                reduced[:, block] = _sums(values, starts, sizes if reduce_type == "mean" else 1).T
+                reduced[voxels, block] = _sums(values, len(points) if reduce_type == "mean" else 1)
     return reduced, coors[members[starts]], owners, spans.astype(np.int32), winners
 
 
-def _sums(values: Array, starts: Array, divisors: Array | int) -> Array:
-    """Of the runs in each row, divided. A sum that overflows on the way is taken again from smaller terms."""
-    sums = np.add.reduceat(values, starts, 1, np.float64) / divisors
+def _keys(planes: Array) -> Array:
+    """Integers in the order of the coordinates [D, N], the first axis first."""
+    keys = planes[0]
+    for plane in planes[1:]:
+        if (int(keys.max(initial=0)) + 1) * (
+            int(plane.max(initial=0)) + 1
+        ) >= 2**63:  # their ranks have 30 bits at most
+            keys, plane = (np.unique(wide, return_inverse=True)[1] for wide in (keys, plane))
+        keys = keys * (plane.max(initial=0) + 1) + plane
+    return keys
+
+
+def _maxima(values: Array, points: Array) -> tuple[Array, Array]:
+    """Of the values [L, voxels, C] of points [L, voxels], each with the first point that has it, or -1."""
+    length, voxels = points.shape
+    maxima = np.fmax.reduce(values, 0, initial=-np.inf)
+    from_end = np.arange(length, 0, -1, np.min_scalar_type(length))  # `argmax` is slow along a first axis
+    earliest = ((values == maxima) * from_end[:, None, None]).max(0)
+    by_place = np.vstack([np.full(voxels, -1), points[::-1]]).T.astype(np.int32, order="C")
+    return maxima, by_place.take(earliest + np.arange(voxels)[:, None] * (length + 1))
+
+
+def _sums(values: Array, divisor: int) -> Array:
+    """Along the first axis, divided. A sum that overflows on the way is taken again from smaller terms."""
+    sums = values.sum(0, np.float64) / divisor
     if np.isfinite(sums).all():
         return sums
-    smaller = np.add.reduceat(np.ldexp(values.astype(np.float64), -32), starts, 1) / divisors
+    smaller = np.ldexp(values.astype(np.float64), -32).sum(0) / divisor
     return np.where(np.isfinite(sums), sums, np.ldexp(smaller, 32))
 
 

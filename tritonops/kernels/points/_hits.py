@@ -10,6 +10,7 @@ import triton.language as tl
 from tritonops.kernels.common.bits import low_bits, pack, popcount
 
 WARPS, STEPS = tl.constexpr(8), tl.constexpr(8)
+LAST_BIT = tl.constexpr(1 << (STEPS.value - 1))
 THREADS = tl.constexpr(32 * WARPS.value)
 BLOCK = tl.constexpr(THREADS.value * STEPS.value)
 
@@ -24,7 +25,7 @@ def index_at(start, step) -> tl.tensor:
 @triton.jit
 def noted(hits, hit) -> tl.tensor:
     """With one more step's. Setting each bit in place would compile to a round trip through local memory."""
-    return (hits >> 1) + tl.where(hit, 1 << (STEPS - 1), 0).to(tl.uint32)
+    return (hits >> 1) + tl.where(hit, LAST_BIT, 0).to(tl.uint32)
 
 
 @triton.jit

@@ -31,7 +31,8 @@ def count_runs_kernel(runs, keys, length, key_count) -> None:
     probe = first + tl.arange(0, PROBES)
     key = tl.load(keys + first_entry + probe, probe < length, 0)
     number = tl.where(probe < length, (key - first_key) * length + probe, (probe - length) * length)
-    below, start = tl.zeros((PROBES, RIVALS), tl.int32), 0
+    below = tl.zeros((PROBES, RIVALS), tl.int32)
+    start = 0
     while start < length:
         place = start + tl.arange(0, RIVALS)
         rivals = (

@@ -42,7 +42,8 @@ def nearest_kernel(
     kept_index = tl.zeros((CENTRES, SLOTS), tl.int32)
     rank = kept_index + slot
     if stack is None:
-        start, end, has_points = 0, point_count, point_count > 0
+        start = 0
+        end, has_points = point_count, point_count > 0
     else:  # these centres may belong to several clouds
         first, count = cloud_of_rows(stack, row, centre_count, point_count)
         start, end = tl.min(tl.where(count > 0, first, point_count)), tl.max(tl.where(count > 0, first + count, 0))

@@ -141,7 +141,8 @@ def _pool_batch(cells, first_cell, cell, index, features, channels, capacity) ->
     if cells.members is not None:
         tl.store(cells.members + row * capacity + (count - 1), index, taken)
 
-    source, start = (features.data + index.to(tl.int64) * features.row_stride)[:, None], 0
+    source = (features.data + index.to(tl.int64) * features.row_stride)[:, None]
+    start = 0
     while start < channels:
         channel = (start + tl.arange(0, WIDTH))[None, :]
         present = channel < channels
@@ -183,7 +184,8 @@ def pool_cells_kernel(
         if cells.winners is not None:
             _fill(cells.winners, begin * channels, end * channels, -1)
 
-        start, queued, pooled = tl.zeros((), tl.int32), 0, 0
+        start = 0
+        queued, pooled = start, start
         while start < point_count:
             hits = tl.zeros((THREADS,), tl.uint32)
             for step in tl.static_range(STEPS):
@@ -193,7 +195,7 @@ def pool_cells_kernel(
                 own = holds(box, offset, rounded(margin, DTYPE)) & (plane >= first_plane) & (plane < end_plane)
                 hits = noted(hits, own)
             start, queued = start + BLOCK, append_hits(queue, queued, point_count, hits, start, QUEUE - 1)
-            while queued - pooled >= tl.where(point_count > start, BATCH, 1):
+            while queued - pooled >= tl.where(start < point_count, BATCH, 1):
                 tl.debug_barrier()
                 entry = pooled + tl.arange(0, BATCH)
                 member = tl.load(queue + (entry & (QUEUE - 1)), entry < queued, 0)
@@ -216,7 +218,8 @@ def pool_cells_backward_kernel(
     index = block * LANES + lane
     point = load_points(points, 0, index, index < point_count, DTYPE)
     total = tl.zeros((LANES, WIDTH), SUMS)
-    lost, chunk = total, 0
+    lost = total
+    chunk = 0
     while chunk < box_count:
         prepared = load_containers(boxes, 0, tl.minimum(chunk + lane, box_count - 1).to(tl.int64), DTYPE)
         pending, part = holding_bits(prepared, box_count - chunk, point, rounded(margin, DTYPE)), tl.zeros_like(total)

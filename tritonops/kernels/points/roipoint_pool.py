@@ -25,7 +25,8 @@ def list_members_kernel(members, empty, points, boxes, point_count, box_count, s
     job = tl.program_id(0).to(tl.int64)
     cloud, own = job // box_count, members + job * (samples + 1)
     box = load_containers(boxes, cloud, job % box_count, DTYPE)
-    start, found = 0, 0
+    start = 0
+    found = 0
     while (start < point_count) & (found < tl.maximum(samples, 1)):
         hits = tl.zeros((THREADS,), tl.uint32)
         for step in tl.static_range(STEPS):

@@ -47,7 +47,7 @@ def voxel_query_kernel(
     centre, reach = load_points(centres, 0, row, True, DTYPE), rounded(radius, DTYPE)
     own, lane = out + row * samples, tl.arange(0, VOXELS)
 
-    start, found, first = tl.zeros((), tl.uint32), 0, 0
+    start, found, first = tl.zeros((), tl.uint32), tl.zeros((), tl.int32), 0
     while (start < voxels) & (found < samples):
         voxel = start + lane.to(tl.uint32)
         line = voxel // width
