@@ -143,6 +143,29 @@ def test_mmcvs_python_gets_our_results(ops, route, case):
     assert all(count == 1 for operator, count in ran.items() if "conv2d" in operator and "backward" not in operator)
 
 
+@pytest.mark.parametrize(
+    ("name", "mode"), [("RoIPointPool3d", None), ("RoIAwarePool3d", "max"), ("RoIAwarePool3d", "avg")]
+)
+def test_the_poolings_of_points(ops, route, name, mode):
+    """MMCV's module reaches our operator, and a subclass of its autograd function reaches the entry points."""
+    arguments = ROWS[getattr(tritonops, name.lower().replace("pool", "_pool"))].samples[0].make()
+    tensors, options = (
+        dict(list(arguments.items())[:3]),
+        list((arguments | ({"mode": mode} if mode else {})).values())[3:],
+    )
+    differentiable, layer = ["pts_feature"] * bool(mode), getattr(ops, name)(*options)
+    expected = both_passes(getattr(ours, name)(*options), differentiable, tensors)
+    with operators_run() as ran:
+        torch.testing.assert_close(route(both_passes, layer, differentiable, tensors), expected)
+    assert all(operator.startswith("roi") for operator in ran)
+    port = type("Port", (getattr(inspect.getmodule(layer), f"{name}Function"),), {})
+    numbers = {str(place): value for place, value in enumerate([*options[:-1], layer.mode] if mode else options)}
+    torch.testing.assert_close(route(both_passes, port.apply, differentiable, tensors | numbers), expected)
+    if not mode:
+        flat = tensors | {"boxes3d": tensors["boxes3d"].flatten(0, 1)}
+        torch.testing.assert_close(route(both_passes, layer, (), flat), expected)
+
+
 def test_attention(ops, route):
     theirs = sys.modules["mmcv.ops.multi_scale_deform_attn"].MultiScaleDeformableAttnFunction
     port = type("Port", (theirs,), {})  # a subclass keeps MMCV's forward and backward, which call the extension

@@ -15,12 +15,15 @@ VERSION_1 = ROOT / "tests/formats/modules-v1.pt"
 VERSION_2 = ROOT / "tests/formats/modules-v2.pt"  # the classes added since
 VOXELS = ROOT / "tests/formats/modules-v2-voxels.pt"
 LAST_RELEASE = ROOT / "tests/formats/modules-a23baa1.pt"  # every class, made at that commit
+POOLS_3D = ROOT / "tests/formats/modules-pool3d.pt"
 
 
 @functools.cache
 def stored():
     return [
-        row for path in (VERSION_1, VERSION_2, VOXELS, LAST_RELEASE) for row in torch.load(path, weights_only=False)
+        row
+        for path in (VERSION_1, VERSION_2, VOXELS, LAST_RELEASE, POOLS_3D)
+        for row in torch.load(path, weights_only=False)
     ]
 
 
@@ -30,7 +33,7 @@ def test_every_module_class_is_stored():
     assert {type(module) for module, _, _ in stored()} == classes
 
 
-@pytest.mark.parametrize("row", range(36))
+@pytest.mark.parametrize("row", range(39))
 def test_a_stored_module_gives_its_stored_result(route, row):
     module, arguments, result = copy.deepcopy(stored()[row])
     assert_same(route(module.to(route.device), *arguments), result)

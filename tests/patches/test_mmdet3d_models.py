@@ -16,19 +16,27 @@ pytestmark = mm_models.installed
 OPERATORS = {
     "pointpillars": {"hard_voxelize", "focal_loss", "nms_rotated"},
     "dynamic_pillars": {"dynamic_voxelize", "scatter_points", "scatter_points_backward", "nms_rotated"},
+    "point_rcnn": {"roipoint_pool3d", "three_nn", "rotated_overlap", "nms_rotated", "gather_points_backward"},
     "votenet": {"points_in_solids", "farthest_points", "ball_query", "gather_points", "gather_points_backward"},
 }
 OBJECTS = torch.tensor([[4.0, 1, -1.7, 3.9, 1.6, 1.5, 0.1], [7, -2, -1.7, 3.9, 1.6, 1.5, 1.5]])
 
 
 def settings_of(name):
-    """The pillars cover a smaller field, and VoteNet samples fewer points."""
+    """The pillars cover a smaller field, and the others sample fewer points."""
     settings = mm_models.shipped_config(name)
     model = settings.model
     if name == "votenet":
         model.backbone.update(num_points=(256, 128, 32, 16), num_samples=(16, 8, 8, 8))
         model.bbox_head.vote_aggregation_cfg.num_point = 32
         model.test_cfg.score_thr = 0.0
+        return settings
+    if name == "point_rcnn":
+        model.backbone.update(num_points=(128, 64, 32, 16), num_samples=((4, 8),) * 4)
+        model.roi_head.bbox_roi_extractor.roi_layer.num_sampled_points = 32
+        model.roi_head.bbox_head.update(num_points=(16, 8, -1), num_samples=(4, 4, 4))
+        model.train_cfg.rcnn.sampler.num = model.test_cfg.rpn.nms_cfg.nms_post = 8
+        model.test_cfg.rcnn.score_thr = 0.0
         return settings
     field = [0, -5.12, -3, 10.24, 5.12, 1]
     model.data_preprocessor.voxel_layer.point_cloud_range = model.voxel_encoder.point_cloud_range = field

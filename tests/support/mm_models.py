@@ -25,6 +25,7 @@ CONFIGS = {
     "s2anet": "mmrotate/s2anet/s2anet-le135_r50_fpn_1x_dota",
     "pointpillars": "mmdet3d/pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-3class",
     "dynamic_pillars": "mmdet3d/dynamic_voxelization/pointpillars_dv_secfpn_8xb6-160e_kitti-3d-car",
+    "point_rcnn": "mmdet3d/point_rcnn/point-rcnn_8xb2_kitti-3d-3class",
     "votenet": "mmdet3d/votenet/votenet_8xb16_sunrgbd-3d",
 }
 # Settings that only say how much work to do, and the most that each may be.
