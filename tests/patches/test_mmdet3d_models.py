@@ -16,7 +16,7 @@ pytestmark = mm_models.installed
 OPERATORS = {
     "pointpillars": {"hard_voxelize", "focal_loss", "nms_rotated"},
     "dynamic_pillars": {"dynamic_voxelize", "scatter_points", "scatter_points_backward", "nms_rotated"},
-    "point_rcnn": {"roipoint_pool3d", "three_nn", "rotated_overlap", "nms_rotated", "gather_points_backward"},
+    "point_rcnn": {"roipoint_pool3d", "three_nn", "points_in_solids", "nms_rotated", "gather_points_backward"},
     "votenet": {"points_in_solids", "farthest_points", "ball_query", "gather_points", "gather_points_backward"},
 }
 OBJECTS = torch.tensor([[4.0, 1, -1.7, 3.9, 1.6, 1.5, 0.1], [7, -2, -1.7, 3.9, 1.6, 1.5, 1.5]])

@@ -40,6 +40,6 @@ def _pool(rows: int, crowded: bool = False) -> Race:
 _Pool = partial(Workload, "bev_pool", peer="torch", wrt=(0,))
 WORKLOADS = (
     _Pool("BEVFusion", "6 cameras of 32 x 88 x 118 points, 80 channels", partial(_pool, 32), slow=True),
-    _Pool(None, "a tenth of those points", partial(_pool, 3), cpu_bound=2),
-    _Pool(None, "a tenth of those points in one cell", partial(_pool, 3, True), cpu_bound=2),
+    _Pool(None, "a tenth of those points", partial(_pool, 3)),
+    _Pool(None, "a tenth of those points in one cell", partial(_pool, 3, True)),
 )

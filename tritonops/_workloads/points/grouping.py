@@ -40,7 +40,7 @@ def _stacked_interpolation() -> Race:
     return Race(tritonops.stack_three_interpolate, peer, tuple(stacked_interpolation((1, 256, 2048), 8192).values()))
 
 
-_Read = partial(Workload, peer="torch", wrt=(0,), cpu_bound=2)
+_Read = partial(Workload, peer="torch", wrt=(0,))
 WORKLOADS = (
     _Read("gather_points", "Group-Free-3D", "8 x 256 points of 288 channels", _gather),
     _Read("grouping_operation", "VoteNet", "2 x 1,024 balls of 32, 128 channels", _grouping),
