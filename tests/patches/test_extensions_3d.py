@@ -28,7 +28,7 @@ OURS = [name for name in SUPPLIED if name.startswith(("pcdet.", "projects."))]
 
 
 @pytest.fixture(autouse=True)
-def packages(clone):
+def packages(clone):  # noqa: F811
     clone({f"{name.rpartition('.')[0].replace('.', '/')}/__init__.py": "" for name in OURS})
 
 
@@ -224,7 +224,7 @@ def test_bevfusions_cells_start_with_x(route):
     assert outputs[0][0].tolist() == points[[0, 3]].tolist()
 
 
-def test_a_clone_of_openpcdet_imports_without_its_build(clone, monkeypatch):
+def test_a_clone_of_openpcdet_imports_without_its_build(clone, monkeypatch):  # noqa: F811
     monkeypatch.delattr(torch.jit, "script", raising=False)
     rotations = "pcdet.datasets.argo2.argo2_utils.so3"
     clone({"pcdet/__init__.py": "from .version import __version__"})

@@ -36,9 +36,13 @@ def checked_counts(names: tuple[str, str], first: Tensor | None, second: Tensor 
     return first, second
 
 
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def checked_triple(name: str, value: Any, low: int, high: int) -> list[int]:
     """An integer for each of three axes, or one for all."""
-    items = checked_items(name, value) if isinstance(value, list | tuple) or getattr(value, "ndim", 0) else [value] * 3
+    items = checked_items(name, value) if is_sequence(value) else [value] * 3
     if len(items) != 3:
         raise ValueError(f"{name} must be an integer or three of them, got {value!r}")
     return [checked_int(name, item, low, high) for item in items]

@@ -15,7 +15,7 @@ from tritonops._core.checks import (
 )
 from tritonops._core.dtypes import FLOATS, INTEGERS
 from tritonops._core.wrapper import operator
-from tritonops.ops._clouds import MAX_COUNT, check_count, check_points
+from tritonops.ops._clouds import MAX_COUNT, check_count, check_points, is_sequence
 
 
 def furthest_point_sample(points_xyz: Tensor, num_points: int) -> Tensor:
@@ -66,7 +66,7 @@ def stack_farthest_point_sample(xyz: Tensor, xyz_batch_cnt: Tensor, npoint: int 
     check_tensor("xyz_batch_cnt", xyz_batch_cnt, "B", dtypes=INTEGERS)
     check_one_device(("xyz", "xyz_batch_cnt"), (xyz, xyz_batch_cnt))
     clouds = xyz_batch_cnt.shape[0]
-    if isinstance(npoint, list | tuple) or getattr(npoint, "ndim", 0):
+    if is_sequence(npoint):
         items = checked_items("npoint", npoint.tolist() if isinstance(npoint, Tensor) else npoint)
         numbers = [checked_int("npoint", item, 0, MAX_COUNT) for item in items]
         if len(numbers) != clouds:

@@ -88,7 +88,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad: Tensor | None, *_index_grads: None) -> tuple[Tensor | None, ...]:
-    return None, None, None if grad is None else roiaware_pool3d_backward(grad, *ctx.saved_tensors, ctx.margin)
+    arguments = *ctx.saved_tensors, ctx.margin
+    return None, None, None if grad is None else roiaware_pool3d_backward(grad, *arguments)
 
 
 _roiaware_pool3d.register_autograd(_differentiate, _save)

@@ -27,10 +27,10 @@ def roiaware_pool3d(
         places = places_in_rows(cells[order])
         taken, places = order[places < capacity], places[places < capacity]
         members, cells, starts = members[taken], cells[taken], np.flatnonzero(places == 0)
-        sizes, filled = np.diff(starts, append=len(members)), (box, *np.unravel_index(cells[starts], size))
+        sizes, filled = np.diff(starts, append=len(members)), _index(box, cells[starts], size)
         counts[filled], lasts[filled] = sizes, members[starts + sizes - 1]
         if lists_members:
-            lists[(box, *np.unravel_index(cells, size), places)] = members
+            lists[(*_index(box, cells, size), places)] = members
         values = features[members]
         if takes_max:
             maxima = np.fmax.reduceat(values, starts)
@@ -49,7 +49,7 @@ def roiaware_pool3d_backward(
 ) -> Array:
     size, result = grad.shape[1:4], np.zeros((len(points), grad.shape[4]))
     for box, (members, cells) in enumerate(_cells_of_members(boxes, points, size, margin)):
-        at = (box, *np.unravel_index(cells, size))
+        at = _index(box, cells, size)
         if winners is None:
             result[members] += np.where((members <= lasts[at])[:, None], grad[at] / counts[at][:, None], 0)
         else:
@@ -65,3 +65,7 @@ def _cells_of_members(boxes: Array, points: Array, size: Sequence[int], margin: 
             positions = (offsets + half) / ((half + half) / sides)
         cells = np.fmin(np.fmax(positions, 0), sides - 1).astype(np.intp)  # a flat box has 0 / 0, and uses cell 0
         yield members, np.ravel_multi_index(tuple(cells), size)
+
+
+def _index(box: int, cells: Array, size: Sequence[int]) -> tuple[Array, ...]:
+    return np.full(len(cells), box), *np.unravel_index(cells, size)

@@ -48,7 +48,7 @@ def _maxima(values: Array, points: Array) -> tuple[Array, Array]:
     """Of the values [L, voxels, C] of points [L, voxels], each with the first point that has it, or -1."""
     length, voxels = points.shape
     maxima = np.fmax.reduce(values, 0, initial=-np.inf)
-    from_end = np.arange(length, 0, -1, np.min_scalar_type(length))  # `argmax` is slow along a first axis
+    from_end = np.arange(length, 0, -1, dtype=np.min_scalar_type(length))  # `argmax` is slow along a first axis
     earliest = ((values == maxima) * from_end[:, None, None]).max(0)
     by_place = np.vstack([np.full(voxels, -1), points[::-1]]).T.astype(np.int32, order="C")
     return maxima, by_place.take(earliest + np.arange(voxels)[:, None] * (length + 1))
