@@ -86,7 +86,9 @@ def test_a_step_lowers_the_loss(name):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OPERATORS)
 def test_the_kernels_give_the_same(kernel, name):
-    (losses, boxes), (expected_losses, expected_boxes) = steps(kernel, name), steps(reference, name)
+    expected_losses, expected_boxes = steps(reference, name)
+    with mm_models.indices_on(kernel.device):
+        losses, boxes = steps(kernel, name)
     torch.testing.assert_close((losses[0], boxes), (expected_losses[0], expected_boxes), rtol=1e-4, atol=1e-4)
     assert losses[1] < losses[0]
 
