@@ -139,6 +139,8 @@ _MMDET3D_PARTS = (
 )
 PARTS = (
     *(_function_part(name) for name in ours.__all__ if name.islower()),
+    _operator("points", "ops.roipoint_pool3d.RoIPointPool3dFunction.apply", _operators.roipoint_pool3d),
+    _operator("points", "ops.roiaware_pool3d.RoIAwarePool3dFunction.apply", _operators.roiaware_pool3d),
     _operator(
         "attention", f"{_ATTENTION}.MultiScaleDeformableAttnFunction.apply", ours.MultiScaleDeformableAttnFunction.apply
     ),
