@@ -101,10 +101,10 @@ def test_gradient_of_many_bins_on_one_cell(route, pool, count, bins):
 
 @compiled_only
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_tile_that_is_not_split_keeps_its_sums_in_the_gradient(kernel, dtype, monkeypatch):
+def test_a_tile_that_is_not_split_keeps_its_long_sums_accurate(kernel, dtype, monkeypatch):
     rois, upstream = torch.tensor([[0.0, 1, 1, 1, 1]] * 300), torch.full((300, 1, 7, 7), 0.1).to(dtype)
     monkeypatch.setattr(_tile_plan, "SUMS_BYTES", 0)
-    monkeypatch.setattr("tritonops.kernels.roi.ps_roi.plan_rounds", _tile_plan.plan_rounds.__wrapped__)
+    monkeypatch.setattr("tritonops.kernels.roi._ps_roi_backward.plan_rounds", _tile_plan.plan_rounds.__wrapped__)
     check(kernel, psroi, torch.ones(1, 1, 2, 2, dtype=dtype), rois, 7, upstream=upstream)
 
 

@@ -145,7 +145,7 @@ def test_crowds_on_every_level_of_a_pyramid(kernel, layout, monkeypatch):
 @compiled_only
 @every_pool
 def test_only_the_crowded_tile_is_split_and_into_many_parts(kernel, pool):
-    rois = torch.cat([seeded_rois(8, 2, HEIGHT, WIDTH), torch.tensor([[1, 18, 8.2, 18.2, 8.4]] * 1000)])
+    rois = torch.cat([seeded_rois(8, 2, HEIGHT, WIDTH), torch.tensor([[1, 19.5, 8.2, 19.7, 8.4]] * 1000)])
     parts = planned(kernel, pool, feature_map(2, 72, HEIGHT, WIDTH), rois, 3).parts
     assert len(parts) <= 2
     assert max(parts.values()) >= 16
@@ -169,10 +169,20 @@ def test_rounds_keep_float32_sums(kernel, name, limit):
 
 
 @compiled_only
-@pytest.mark.parametrize(("name", "size"), [("roi_align", 300_000), ("roi_pool", 5000), ("roi_align_rotated", 4000)])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("roi_align", 300_000), ("roi_pool", 150_000), ("roi_align_rotated", 160_000), ("deformable", 2000)],
+)
 def test_crowds_in_rounds(kernel, name, size, limit, monkeypatch):
     limit("WORK_BYTES", size)
-    run = check(kernel, monkeypatch, POOLS[name], feature_map(2, 5, HEIGHT, WIDTH), crowds(2, 200), 7)
+    run = check(
+        kernel,
+        monkeypatch,
+        POOLS[name],
+        feature_map(2, 8 if name == "deformable" else 5, HEIGHT, WIDTH),
+        crowds(2, 200),
+        7,
+    )
     assert run.rounds > 2
     assert run.parts
 

@@ -94,15 +94,17 @@ def test_one_plane_past_two_to_the_31(route, pool):
     assert route(pool, features, rois_of([0, 2, 65536, 4, 65538]), 1).item() == 7
 
 
-@pytest.mark.parametrize(("pool", "family"), [(roi_pool, "roi_pool"), (ps_roi_align, "ps_roi")], ids=["max", "mean"])
+@pytest.mark.parametrize(
+    ("pool", "module"), [(roi_pool, "_bin_gather"), (ps_roi_align, "_ps_roi_backward")], ids=["max", "mean"]
+)
 @pytest.mark.parametrize("axis", range(4))
 @large_memory
-def test_gradient_offsets_past_two_to_the_31(kernel, pool, family, axis):
+def test_gradient_offsets_past_two_to_the_31(kernel, pool, module, axis):
     """A gradient with one huge stride stands in for one that is too large to fill."""
     strides = [2**30 if dimension == axis else 3 ** (3 - dimension) for dimension in range(4)]
     sparse = torch.empty_strided((3, 3, 3, 3), strides, dtype=torch.float16, device=kernel.device)
     features, rois = torch.arange(81.0).half().view(3, 3, 3, 3), rois_of([2, 0, 0, 3, 3])
-    with mock.patch(f"tritonops.kernels.roi.{family}.empty_features", return_value=sparse):
+    with mock.patch(f"tritonops.kernels.roi.{module}.empty_features", return_value=sparse):
         kernel(lambda *args: with_gradient(*args)[0], pool, features, rois, 1)
     assert_same(sparse, reference(with_gradient, pool, features, rois, 1)[1])
 
@@ -278,8 +280,8 @@ def test_sizes_do_not_recompile(kernel):
             for pool in roi_pool, deformable:
                 with_gradient(pool, *moved((features, seeded_rois(count, 1, 9, 9)), kernel.device), size)
     binaries = compiler.compile_for("sm_90", compiler.described(launches))
-    # Position-sensitive backward and its plan have a tile for few channels and one for many.
-    assert sorted(binaries.values()) == [1, 1, 1, 1, 2, 2]
+    # Position-sensitive backward has a block for few channels and one for many.
+    assert sorted(binaries.values()) == [1, 1, 1, 1, 1, 1, 2]
 
 
 @compiled_only

@@ -29,3 +29,13 @@ def popcount(word) -> tl.tensor:
 def lowest_bit(word) -> tl.tensor:
     """The position of the lowest set bit, or 31 if there is none."""
     return popcount(word ^ (word - 1)) - 1
+
+
+@triton.jit
+def nth_bit(word, rank) -> tl.tensor:
+    """The position of the set bit that has `rank` set bits below it."""
+    position = tl.zeros_like(rank)
+    for level in tl.static_range(1, 6):
+        higher = position + (32 >> level)
+        position = tl.where(popcount(word << (32 - higher).to(tl.uint32)) <= rank, higher, position)
+    return position

@@ -49,11 +49,12 @@ _describers: dict[int, shortcuts.Describer] = {}  # for each device
 
 class Kernel:
     def __init__(
-        self, function: Callable[..., None], threads: int, fusion: bool, aligned: Collection[str], unit: Collection[str]
-    ) -> None:
+        self, function: Callable[..., None], threads: int, fusion: bool, aligned: Collection[str],
+        unit: Collection[str], all_registers: bool,
+    ) -> None:  # fmt: skip
         self.name = f"{function.__module__}:{function.__name__}"
         self.threads, self.fusion, self.aligned, self.unit = threads, fusion, frozenset(aligned), frozenset(unit)
-        self.jit = triton.jit(function)
+        self.all_registers, self.jit = all_registers, triton.jit(function)
         parameters = inspect.signature(function).parameters
         self._variables = [name for name, parameter in parameters.items() if parameter.annotation is not tl.constexpr]
         if self._variables != list(parameters)[: len(self._variables)]:
@@ -106,8 +107,9 @@ class Kernel:
         """The binary for the current device, from Triton's own caches if it is there."""
         target = driver.active.get_current_target()
         warps = max(threads // target.warp_size, 1)
+        options = {"maxnreg": min(2**16 // threads, 255)} if self.all_registers and target.backend == "cuda" else {}
         try:
-            return self.jit.warmup(*stand_ins, grid=(1,), num_warps=warps, enable_fp_fusion=self.fusion)
+            return self.jit.warmup(*stand_ins, grid=(1,), num_warps=warps, enable_fp_fusion=self.fusion, **options)
         except RuntimeError as error:  # for a GPU that it has dropped, Triton says only "PassManager::run failed"
             raise RuntimeError(
                 f"Triton {triton.__version__} can't compile {self.name} for {target.arch}: {error}. If it doesn't "
@@ -139,8 +141,9 @@ class Kernel:
 
 
 def kernel(
-    *, threads: int = 128, fusion: bool = False, aligned: Collection[str] = (), unit: Collection[str] = ()
-) -> Callable[[Callable[..., None]], Kernel]:
+    *, threads: int = 128, fusion: bool = False, aligned: Collection[str] = (), unit: Collection[str] = (),
+    all_registers: bool = False,
+) -> Callable[[Callable[..., None]], Kernel]:  # fmt: skip
     """Declares a kernel. A binary is specific to its constexprs, its arguments' types and `None`s, and to little else.
 
     A tensor that is an argument by itself, as outputs and workspaces are, is known to be aligned to 16 bytes when it
@@ -152,8 +155,11 @@ def kernel(
         fusion: Lets the compiler fuse products and sums. That changes results in the last bit, so never for decisions.
         aligned: Gets a binary of its own when it is a multiple of 16, as an integer or an address.
         unit: Gets a binary of its own when it is 1. There it is a constant, which has no `.to`.
+        all_registers: Stops NVIDIA's assembler from spilling registers in order to fit more programs on a processor.
     """
-    return functools.partial(Kernel, threads=threads, fusion=fusion, aligned=aligned, unit=unit)
+    return functools.partial(
+        Kernel, threads=threads, fusion=fusion, aligned=aligned, unit=unit, all_registers=all_registers
+    )
 
 
 def launch_path() -> str | None:

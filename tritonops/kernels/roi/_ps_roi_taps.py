@@ -6,16 +6,20 @@ each is one tap. Under the others they are samples `skipped`, `skipped + 1`, ...
 `errors` has what rounding took from `origin` and `pitch`, and whether that is to be given back.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from tritonops.kernels.common.arithmetic import all_finite, divide
+from tritonops.kernels.common.arithmetic import all_finite, divide, triton_dtype
 from tritonops.kernels.common.exact import NEAR, at_least, cell_and_fraction, minus, multiple, over, plus, times
+from tritonops.kernels.common.views import Maps
 from tritonops.kernels.roi._bins import cell_range, round_half_away
 from tritonops.kernels.roi._rois import load_roi, scaling_error
+from tritonops.kernels.roi._tile_plan import cells_between
 
 
 @dataclass(frozen=True)
@@ -79,6 +83,33 @@ def load_bin(roi, offset_class, row, column, rois, trans, sizes, factor, std, RU
     y_axis, y_length = _axis(top, bottom, y_shift, row, rows, tl.where(valid, height, 0), factor, samples, RULE)
     x_axis, x_length = _axis(left, right, x_shift, column, columns, tl.where(valid, width, 0), factor, samples, RULE)
     return image, y_axis, x_axis, fill, y_length * std[0], x_length * std[0]
+
+
+@triton.jit
+def reach_of(roi, rois, sizes, factor, shift, RULE: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """As `write_plan` takes it, for bins that move by at most `shift` times their RoI's side."""
+    scale = factor[0] if RULE.scales_first else 1
+    image, x1, y1, x2, y2, valid, _fill = load_roi(rois, roi, sizes.images, scale, factor[0].dtype)
+    rows = _cells_near(y1, y2, shift, sizes.height, factor, RULE)
+    columns = _cells_near(x1, x2, shift, sizes.width, factor, RULE)
+    return tl.where(valid, image, -1), rows[0], rows[1], columns[0], columns[1]
+
+
+@triton.jit
+def _cells_near(low, high, shift, size, factor, RULE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    extent = _extent((low, tl.zeros_like(low)), (high, tl.zeros_like(low)), factor, RULE)
+    start, length = extent[0][0], extent[1][0]
+    margin = tl.abs(length) * shift + 1e-5 * (tl.abs(start) + tl.abs(length) * (1 + shift) + 1)
+    first, last = start + tl.minimum(length, 0) - margin, start + tl.maximum(length, 0) + margin
+    known = all_finite((first, last))
+    return cells_between(tl.where(known, first, 0), tl.where(known, last, size), size)
+
+
+@triton.jit
+def bins_of(section, sections, bins) -> tuple[tl.tensor, ...]:
+    """The first, and the number, of the bins i with `i * sections // bins == section`."""
+    first = (section * bins + sections - 1) // sections
+    return first, ((section + 1) * bins + sections - 1) // sections - first
 
 
 @triton.jit
@@ -213,16 +244,35 @@ def may_reach(axis, first_cell, end_cell, RULE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def cell_weights(axis, cell, size, RULE: tl.constexpr) -> tl.tensor:
-    """The total weight of one bin's taps on each of a block of cells."""
+def cell_weights(axis, wanted, cell, size, RULE: tl.constexpr) -> tl.tensor:
+    """For a vector of bins: the total weight of each `wanted` one's taps on each of the cells [1, N, 1]."""
     origin, pitch, _grid, _skipped, points, share, _errors = axis
     if RULE.sampled:
-        weights = tl.zeros(cell.shape, pitch.dtype)
-        point = tl.full((), 0, tl.int32)
-        while point < points:
+        weights = tl.zeros((1, cell.shape[1], wanted.shape[0]), pitch.dtype)
+        point, most = tl.full((), 0, tl.int32), tl.max(tl.where(wanted, points, 0))
+        while point < most:
             below, fraction, weight = _sample(axis, point, size, RULE, False)
-            weights += weight * tl.where(cell == below, 1 - fraction, tl.where(cell == below + 1, fraction, 0))
+            weights += tl.where(
+                cell == below, weight * (1 - fraction), tl.where(cell == below + 1, weight * fraction, 0)
+            )
             point += 1
     else:
         weights = tl.where((cell >= origin) & (cell < origin + points), share, 0)
     return weights
+
+
+def sizes_of(
+    shape: Sequence[int], trans: Tensor | None, bins: Sequence[int], groups: Sequence[int], samples: int
+) -> Sizes:
+    images, channels, height, width = shape
+    classes, parts = (1, 1) if trans is None else (trans.shape[1] // 2, trans.shape[2])
+    class_depth = channels // (groups[0] * groups[1] * classes)
+    return Sizes(images, height, width, bins[0], bins[1], groups[0], groups[1], classes, class_depth, parts, samples)
+
+
+def offsets_of(trans: Tensor | None) -> Maps | None:
+    return None if trans is None else Maps(trans, *trans.stride())
+
+
+def dtype_of(data: Tensor, rois: Tensor, trans: Tensor | None) -> tl.dtype:
+    return triton_dtype(data, rois) if trans is None else triton_dtype(data, rois, trans)

@@ -26,16 +26,14 @@ from tritonops.kernels.roi._pyramid import alike_levels, load_roi_on_level, pick
 from tritonops.kernels.roi._roi_align_samples import Sampling, sample_taps, samples_between, split_axis
 from tritonops.kernels.roi._tile_plan import (
     BLOCK_TERMS,
-    NO_HIT,
     WORDS,
     Round,
     between_rounds,
+    fold_long_sums,
     join_parts,
     locate_tile,
     own_hits,
     plan_rounds,
-    set_aside,
-    take_first_hit,
     take_job,
     tiles_of_group,
     write_plan,
@@ -45,6 +43,8 @@ TILE_HEIGHT, TILE_WIDTH = 4, 16
 TABLE_CELLS = 32  # are tabulated at once: a whole number of tiles along either axis
 ROWS, COLUMNS, CELLS = tl.constexpr(TILE_HEIGHT), tl.constexpr(TILE_WIDTH), tl.constexpr(TABLE_CELLS)
 BINS = tl.constexpr(8)  # are tabulated at once
+ROI_LOAD = tl.constexpr(8)  # what it costs to turn to a RoI, in bins
+NO_HIT = tl.constexpr(32 * WORDS.value)
 Rows = tuple[tuple[int, ...], ...]
 
 
@@ -61,7 +61,7 @@ def roi_align_plan_kernel(
         level, image, top, left = _locate_tile(levels, tiles_of_group(plan, program))
         bins = sampling.bins_y.to(tl.float32) * sampling.bins_x
         corners = level * images + image, top, left
-        write_plan(work, plan, program, corners, pyramid, bins, _reach, ROWS, COLUMNS, PART_LOAD, True)
+        write_plan(work, plan, program, corners, pyramid, bins, _reach, ROWS, COLUMNS, PART_LOAD, ROI_LOAD)
     else:
         roi, along_x = ((program - plan.groups) // 2).to(tl.int64), (program - plan.groups) % 2
         weights, bin_ranges = _tables(work, roi, cells_y, cells_x, sampling.bins_y, sampling.bins_x, DTYPE)
@@ -161,10 +161,10 @@ def roi_align_backward_kernel(
     planes += tl.minimum(channel, channels - 1).to(tl.int64)[None, :, None] * grad.channel_stride
 
     sums = tl.zeros((ROWS, CHANNELS, COLUMNS), DTYPE)
-    terms, moves = 0, tl.full((), 0, tl.int32)
+    earlier, terms = tl.zeros_like(sums), tl.full((), 0, tl.int32)
     first_word = 0
     while first_word * 32 < plan.rois:
-        hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
+        hit, pending = _take_first_hit(own_hits(work, plan, job, first_word))
         first_tap = 0
         while hit < NO_HIT:
             roi = (first_word * 32 + hit).to(tl.int64)
@@ -181,7 +181,7 @@ def roi_align_backward_kernel(
             if taps > BLOCK_TERMS:  # the next turn takes more of this RoI's bins
                 taps, first_tap = tl.minimum(taps, BLOCK_TERMS), first_tap + BLOCK_TERMS
             else:
-                hit, pending = take_first_hit(pending)
+                hit, pending = _take_first_hit(pending)
                 first_tap = 0
             while bin_y < stop_y:
                 weight_y = tl.load(weights_y + row)[:, None, None]
@@ -201,14 +201,10 @@ def roi_align_backward_kernel(
                 added = tl.fma(tl.broadcast_to(weight_y, sums.shape), tl.broadcast_to(spread, sums.shape), sums)
                 sums = tl.where(weight_y > 0, added, sums)
                 bin_y, weights_y, bin_row = bin_y + 1, weights_y + cells_y, bin_row + grad.y_stride
-                terms += 1
-                if terms == BLOCK_TERMS:
-                    tile = _tile(maps, levels, level, image, channel, channels, row, column, CHANNELS_LAST)
-                    sums = set_aside(work, plan, job, sums, moves, tile, ADD)
-                    terms, moves = 0, moves + 1
+                earlier, sums, terms = fold_long_sums(earlier, sums, terms + 1)
         first_word += WORDS
 
-    sums, complete, held = join_parts(work, plan, job, sums, moves)
+    sums, complete = join_parts(work, plan, job, earlier + sums)
     if not complete:
         return
     height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
@@ -219,23 +215,20 @@ def roi_align_backward_kernel(
     else:
         out = last_axis_first(out + (y * width + x), c * (height.to(tl.int64) * width))
     inside = (y < height) & (x < width) & (c < channels)
-    if held | ADD:
+    if ADD:
         sums += tl.load(out, inside).to(DTYPE)
         tl.debug_barrier()
     tl.store(out, sums, inside)
 
 
 @triton.jit
-def _tile(maps, levels, level, image, channel, channels, row, column, CHANNELS_LAST: tl.constexpr) -> tuple:
-    """As `set_aside` takes it."""
-    height, width = pick_field(levels, level, 0), pick_field(levels, level, 1)
-    plane = height.to(tl.int64) * width
-    if CHANNELS_LAST:
-        view = Maps(pick(maps, level), plane * channels, 1, width.to(tl.int64) * channels, channels)
-    else:
-        view = Maps(pick(maps, level), plane * channels, plane, width, 1)
-    c = channel[None, :, None].to(tl.int64)
-    return view, image, c, row[:, None, None], column[None, None, :], c < channels, height, width
+def _take_first_hit(words) -> tuple[tl.tensor, tl.tensor]:
+    """The position of the first set bit or else `NO_HIT`, and the words without it."""
+    lowest = words & -words
+    exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
+    position = tl.where(words != 0, tl.arange(0, WORDS) * 32 + exponent - 127, NO_HIT)
+    first = tl.min(position)
+    return first, tl.where(position == first, words ^ lowest, words)
 
 
 @triton.jit
@@ -297,5 +290,6 @@ def _tiling(
     cells_y, cells_x = (cdiv(max(shape[axis] for shape in shapes), TABLE_CELLS) * TABLE_CELLS for axis in (2, 3))
     sum_words = TILE_HEIGHT * TILE_WIDTH * block * item_words
     table_words = (bins_y * cells_y + bins_x * cells_x) * item_words + 2 * (cells_y + cells_x)
-    rounds = plan_rounds(count, tiles, cdiv(channels, block), sum_words, bins_y * bins_x, part_load, table_words, True)
+    roi_load = bins_y * bins_x + ROI_LOAD.value
+    rounds = plan_rounds(count, tiles, cdiv(channels, block), sum_words, roi_load, part_load, table_words)
     return rounds, shapes, tuple(levels), cells_y, cells_x

@@ -46,16 +46,14 @@ def axis_from(start, length, bins, size, sampling_ratio) -> tuple[tl.tensor, ...
 def samples_between(axis, bin_index, low, high) -> tuple[tl.tensor, tl.tensor]:
     """The first of a bin's samples that may lie in [low, high], and how many may: a number bounded by that length."""
     start, bin_size, samples = axis[0], axis[1], axis[2]
-    first = tl.zeros_like(bin_index).to(start.dtype)
-    count = first + samples
-    if (samples > FEW_SAMPLES) & (tl.abs(bin_size) > 1):
-        per_cell = samples / bin_size
-        edge = start + bin_index.to(start.dtype) * bin_size
-        at_low, at_high = (low - edge) * per_cell, (high - edge) * per_cell
-        first = tl.minimum(tl.maximum(tl.floor(tl.minimum(at_low, at_high)) - 1, 0), samples)
-        stop = tl.minimum(tl.maximum(tl.ceil(tl.maximum(at_low, at_high)) + 1, 0), samples)
-        count = tl.minimum(stop - first, (high - low) * tl.abs(per_cell) + 4)
-    return first, count.to(tl.int32)
+    spread = (samples > FEW_SAMPLES) & (tl.abs(bin_size) > 1)
+    per_cell = samples / tl.where(spread, bin_size, 1)
+    edge = start + bin_index.to(start.dtype) * bin_size
+    at_low, at_high = (low - edge) * per_cell, (high - edge) * per_cell
+    first = tl.minimum(tl.maximum(tl.floor(tl.minimum(at_low, at_high)) - 1, 0), samples)
+    stop = tl.minimum(tl.maximum(tl.ceil(tl.maximum(at_low, at_high)) + 1, 0), samples)
+    count = tl.minimum(stop - first, (high - low) * tl.abs(per_cell) + 4)
+    return tl.where(spread, first, 0), tl.where(spread, count, samples).to(tl.int32)
 
 
 @triton.jit

@@ -1,22 +1,30 @@
-"""The map's gradient for bins that are spans: programs own tiles, and gather from the bins that reach them."""
+"""The map's gradient for bins that are spans, as a `_bin_gather`."""
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._core.outputs import empty_features
-from tritonops.kernels.common.arithmetic import cdiv
-from tritonops.kernels.common.bits import lowest_bit
-from tritonops.kernels.common.exact import add_compensated
+from tritonops.kernels.common.arithmetic import triton_dtype
 from tritonops.kernels.common.launch import kernel
-from tritonops.kernels.common.views import Maps, Vector
+from tritonops.kernels.roi._bin_gather import (
+    HEIGHT,
+    PLAN_THREADS,
+    WIDTH,
+    Gather,
+    cells_of_tile,
+    gather_tile,
+    plan_or_copy,
+    spread_by_weight,
+)
+from tritonops.kernels.roi._bin_walk import of_lane
 from tritonops.kernels.roi._spans import (
+    DRIFTS,
     REACH,
     SHARE,
-    Sizes,
+    Span,
+    bins_near,
     cells_of,
     entry_of,
     load_spans,
@@ -24,33 +32,15 @@ from tritonops.kernels.roi._spans import (
     samples_near_a_cell,
     weights_at,
 )
-from tritonops.kernels.roi._tile_plan import (
-    BLOCK_TERMS,
-    NO_HIT,
-    WORDS,
-    between_rounds,
-    join_parts,
-    locate_tile,
-    own_hits,
-    plan_rounds,
-    store_tile,
-    take_first_hit,
-    take_job,
-    tiles_of_group,
-    write_plan,
-)
 
-HEIGHT, WIDTH = tl.constexpr(2), tl.constexpr(8)  # of a tile
 CHANNEL_WORDS = 128  # of a program: the sums must fit in registers
 PART_LOAD = tl.constexpr(96)
 
 
-@kernel()
-def span_plan_kernel(work, plan, reach, sizes) -> None:
-    group = tl.program_id(0)
-    corners = locate_tile(tiles_of_group(plan, group), sizes.height, sizes.width, HEIGHT, WIDTH)
-    bins, own = sizes.bins_y.to(tl.float32) * sizes.bins_x, reach + plan.first_roi.to(tl.int64) * REACH
-    write_plan(work, plan, group, corners, own, bins, _reach, HEIGHT, WIDTH, PART_LOAD, True)
+@kernel(threads=PLAN_THREADS)
+def span_plan_kernel(work, plan, copy, grad, reach, sizes) -> None:
+    reach += plan.first_roi.to(tl.int64) * REACH
+    plan_or_copy(work, plan, copy, grad, sizes, tl.program_id(0), reach, _reach, PART_LOAD)
 
 
 @triton.jit
@@ -61,66 +51,67 @@ def _reach(roi, reach) -> tuple[tl.tensor, ...]:
 
 @kernel(threads=32)
 def span_gather_kernel(
-    work, plan, result, grad, winners, table, sizes, CHANNELS: tl.constexpr, ADD: tl.constexpr
+    work, plan, copy, result, winners, table, reach, sizes, CHANNELS: tl.constexpr, ADD: tl.constexpr
 ) -> None:
-    """`grad` is [K, bins, C]. So are `winners`, if each value came from one sample and not from the mean of all."""
-    DTYPE: tl.constexpr = table.dtype.element_ty
-    channels, height, width, bins = sizes.channels, sizes.height, sizes.width, sizes.bins_y * sizes.bins_x
-    job = take_job(work, plan)
-    if job.tile < 0:
-        return
-    image, top, left = locate_tile(job.tile, height, width, HEIGHT, WIDTH)
-    channel = job.block.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
-    y, x = top + tl.arange(0, HEIGHT)[:, None, None], left + tl.arange(0, WIDTH)[None, :, None]
-
-    total = tl.zeros((HEIGHT, WIDTH, CHANNELS), DTYPE)
-    terms, earlier = 0, tl.zeros_like(total)
-    first_word = 0
-    while first_word * 32 < plan.rois:
-        hit, pending = take_first_hit(own_hits(work, plan, job, first_word))
-        while hit < NO_HIT:
-            roi = (first_word * 32 + hit).to(tl.int64) + plan.first_roi
-            hit, pending = take_first_hit(pending)
-            first_bin = 0
-            while first_bin < bins:
-                meeting = _bins_that_meet(table, roi, first_bin, bins, top, left, height, width)
-                while meeting != 0:
-                    bin = first_bin + lowest_bit(meeting)
-                    meeting &= meeting - 1
-                    entry, at = entry_of(table, roi, bin, bins), (roi * bins + bin) * channels + channel
-                    rows, columns = load_spans(entry, bins)
-                    upstream = tl.load(grad.data + at, channel < channels, 0).to(DTYPE)
-                    if winners is None:
-                        down = weights_at(rows, y, samples_near_a_cell(rows), height)[0] * tl.load(entry + SHARE * bins)
-                        across = weights_at(columns, x, samples_near_a_cell(columns), width)[0]
-                    else:
-                        winner = tl.load(winners.data + at, channel < channels, -1)
-                        row = tl.maximum(winner, 0) // columns.samples.to(winner.dtype)
-                        down = tl.where(winner >= 0, _weight(rows, row, y, height), 0)
-                        across = _weight(columns, winner - row * columns.samples.to(winner.dtype), x, width)
-                    weight = down * across
-                    total = tl.where(weight > 0, tl.fma(weight, upstream, total), total)
-                    terms += 1
-                    if terms == BLOCK_TERMS:
-                        earlier, total = add_compensated(earlier, 0.0, total)
-                        terms = 0
-                first_bin += 32
-        first_word += WORDS
-
-    total, complete, _held = join_parts(work, plan, job, earlier + total, 0)
-    if complete:
-        store_tile((result, image, channel, y, x, channel < channels, height, width), total, ADD)
+    """There are `winners` if each value came from one sample, and not from the mean of all."""
+    NOTE: tl.constexpr = _note_weights if winners is None else _note_spans
+    SPREAD: tl.constexpr = spread_by_weight if winners is None else _spread_to_winner
+    gather_tile(
+        work, plan, copy, result, winners, sizes, (table, reach, plan.first_roi), _window, NOTE, SPREAD,
+        table.dtype.element_ty, CHANNELS, ADD,
+    )  # fmt: skip
 
 
 @triton.jit
-def _bins_that_meet(table, roi, first_bin, bins, top, left, height, width) -> tl.tensor:
-    """A bit for each of 32 bins: whether it reads the tile."""
-    lane = tl.arange(0, 32)
-    rows, columns = load_spans(entry_of(table, roi, tl.minimum(first_bin + lane, bins - 1), bins), bins)
-    first_y, end_y = cells_of(rows, height)
-    first_x, end_x = cells_of(columns, width)
-    meets = (first_y < top + HEIGHT) & (end_y > top) & (first_x < left + WIDTH) & (end_x > left)
-    return tl.sum(tl.where(meets & (first_bin + lane < bins), 1 << lane, 0)).to(tl.uint32)
+def _window(roi, walk) -> tuple[tl.tensor, ...]:
+    _table, reach, first_roi = walk.own
+    drifts = reach + (first_roi + roi.to(tl.int64)) * REACH + DRIFTS
+    rows = bins_near(drifts, walk.sizes.rows, walk.top, walk.top + HEIGHT)
+    return rows + bins_near(drifts + 3, walk.sizes.columns, walk.left, walk.left + WIDTH)
+
+
+@triton.jit
+def _note_spans(own_bins, walk) -> tuple:
+    """The notes are the spans in y and in x, and the share of a sample."""
+    (roi, row, column), (table, _reaches, first_roi) = own_bins, walk.own
+    sizes, top, left = walk.sizes, walk.top, walk.left
+    bins = sizes.rows * sizes.columns
+    entry = entry_of(table, first_roi + roi.to(tl.int64), row * sizes.columns + column, bins)
+    rows, columns = load_spans(entry, bins)
+    first_y, end_y = cells_of(rows, sizes.height)
+    first_x, end_x = cells_of(columns, sizes.width)
+    reaches = (first_y < top + HEIGHT) & (end_y > top) & (first_x < left + WIDTH) & (end_x > left)
+    return reaches, (_lanes_last(rows), _lanes_last(columns), tl.load(entry + SHARE * bins))
+
+
+@triton.jit
+def _lanes_last(span) -> Span:
+    return Span(span[0][None, None, :], span[1][None, None, :], span[2][None, None, :], span[3][None, None, :])
+
+
+@triton.jit
+def _note_weights(bins, walk) -> tuple[tl.tensor, tl.tensor]:
+    reaches, spans = _note_spans(bins, walk)
+    (rows, columns, share), (y, x), sizes = spans, cells_of_tile(walk), walk.sizes
+    down = weights_at(rows, y, tl.max(tl.where(reaches, samples_near_a_cell(rows), 0)), sizes.height)[0]
+    across = weights_at(columns, x, tl.max(tl.where(reaches, samples_near_a_cell(columns), 0)), sizes.width)[0]
+    return reaches, down * share * across
+
+
+@triton.jit
+def _spread_to_winner(total, spans, lane, fetched, walk) -> tl.tensor:
+    (upstream, winner), (y, x), sizes = fetched, cells_of_tile(walk), walk.sizes
+    rows, columns = _span_of_lane(spans[0], lane), _span_of_lane(spans[1], lane)
+    in_a_row = columns.samples.to(winner.dtype)
+    row = tl.maximum(winner, 0) // in_a_row
+    down = tl.where(winner >= 0, _weight(rows, row, y, sizes.height), 0)
+    weight = down * _weight(columns, winner - row * in_a_row, x, sizes.width)
+    return tl.where(weight > 0, tl.fma(weight, upstream.to(total.dtype), total), total)
+
+
+@triton.jit
+def _span_of_lane(span, lane) -> Span:
+    return Span(of_lane(span[0], lane), of_lane(span[1], lane), of_lane(span[2], lane), of_lane(span[3], lane))
 
 
 @triton.jit
@@ -129,21 +120,12 @@ def _weight(span, sample, cell, size) -> tl.tensor:
 
 
 def gather_map_gradient(
-    grad: Tensor, winners: Tensor | None, table: Tensor, reach: Tensor, sizes: Sizes, shape: Sequence[int],
-    channels_last: bool,
-) -> Tensor:  # fmt: skip
+    grad: Tensor, winners: Tensor | None, table: Tensor, reach: Tensor, shape: Sequence[int], channels_last: bool
+) -> Tensor:
     """For a gradient and a map that both have elements."""
-    tiles = sizes.images * cdiv(sizes.height, HEIGHT.value) * cdiv(sizes.width, WIDTH.value)
-    block, sum_words = CHANNEL_WORDS * 4 // table.itemsize, HEIGHT.value * WIDTH.value * CHANNEL_WORDS
-    bins, blocks = sizes.bins_y * sizes.bins_x, cdiv(sizes.channels, block)
-    rounds = plan_rounds(sizes.rois, tiles, blocks, sum_words, bins, PART_LOAD.value, 0, True)
-    result = empty_features(grad if len(rounds) == 1 else between_rounds(grad), shape, channels_last)
-    work = grad.new_empty(rounds[0].words, dtype=torch.int32)
-    by_bin = Vector(grad.permute(0, 2, 3, 1).contiguous(), 1)  # several tiles read each bin's channels
-    notes = None if winners is None else Vector(winners.contiguous(), 1)
-    for plan, _, grid in rounds:
-        span_plan_kernel.launch((plan.groups,), work, plan, reach, sizes)
-        span_gather_kernel.launch(
-            grid, work, plan, Maps(result, *result.stride()), by_bin, notes, table, sizes, block, plan.first_roi > 0
-        )
-    return result if len(rounds) == 1 else result.to(grad.dtype)
+    gather = Gather(grad, shape, channels_last, triton_dtype(table), CHANNEL_WORDS, PART_LOAD.value)
+    winners = None if winners is None else winners.contiguous()
+    for common, programs, grid, add in gather.rounds():
+        span_plan_kernel.launch((programs,), *common, gather.grad, reach, gather.sizes)
+        span_gather_kernel.launch(grid, *common, gather.maps, winners, table, reach, gather.sizes, gather.channels, add)
+    return gather.result()

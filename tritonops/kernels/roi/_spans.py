@@ -23,7 +23,8 @@ SHARE = tl.constexpr(9)  # of one sample in the mean
 OFF_MAP = tl.constexpr(10)  # 0 if all samples are on the map, else 1 if the first is, else 2
 GAINS = tl.constexpr(11)  # the share, times the cells that a unit of offset moves a bin: in x, then in y
 FIELDS = tl.constexpr(13)
-REACH = tl.constexpr(5)  # numbers of a RoI: its image, and the rows and columns [first, end) that its bins read
+# A RoI's reach is its image, the rows and columns [first, end) that its bins read, and the bits of a `Drift` for each.
+DRIFTS, REACH = tl.constexpr(5), tl.constexpr(11)
 PLACED = tl.constexpr(64)
 FAR = tl.constexpr(2**30)
 
@@ -35,6 +36,15 @@ class Span(NamedTuple):
     first: Any
     step: Any
     samples: Any
+
+
+class Drift(NamedTuple):
+    """However they have moved, the bins of row or column i read only the cells from `low + i * pitch` to before
+    `high + i * pitch`. The fields are float32."""
+
+    pitch: Any
+    low: Any
+    high: Any
 
 
 class Sizes(NamedTuple):
@@ -60,6 +70,7 @@ def spans_kernel(table, reach, rois, offset, sizes, scale: tl.float64, gamma: tl
     share = 1 / tl.maximum(samples_y * samples_x, 1)
 
     first_y, end_y, first_x, end_x, start = 0 * bins + FAR, 0 * bins, 0 * bins + FAR, 0 * bins, 0
+    drift_y, drift_x = _no_drift(height / sizes.bins_y), _no_drift(width / sizes.bins_x)
     while start < bins:
         bin = tl.minimum(tl.arange(0, PLACED) + start, bins - 1)
         row, column = bin // sizes.bins_x, bin % sizes.bins_x
@@ -88,12 +99,42 @@ def spans_kernel(table, reach, rois, offset, sizes, scale: tl.float64, gamma: tl
             tl.store(entry + field * bins, fields[field], wanted)
         low, high = cells_of(rows, sizes.height)
         first_y, end_y = tl.minimum(first_y, tl.min(tl.where(reads, low, FAR))), tl.maximum(end_y, tl.max(high))
+        drift_y = _widened(drift_y, row, low, high, reads)
         low, high = cells_of(columns, sizes.width)
         first_x, end_x = tl.minimum(first_x, tl.min(tl.where(reads, low, FAR))), tl.maximum(end_x, tl.max(high))
+        drift_x = _widened(drift_x, column, low, high, reads)
         start += PLACED
     numbers = image, tl.minimum(first_y, end_y), end_y, tl.minimum(first_x, end_x), end_x
-    for field in tl.static_range(REACH):
-        tl.store(reach + roi * REACH + field, numbers[field])
+    reach += roi * REACH
+    for field in tl.static_range(DRIFTS):
+        tl.store(reach + field, numbers[field])
+    for field in tl.static_range(3):
+        tl.store(reach + DRIFTS + field, drift_y[field].to(tl.int32, bitcast=True))
+        tl.store(reach + DRIFTS + 3 + field, drift_x[field].to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _no_drift(bin_size) -> Drift:
+    """That of no bins. Any positive pitch would be right, and their size makes it tight."""
+    far = tl.full((), FAR, tl.float32)
+    return Drift(tl.minimum(tl.maximum(bin_size, 2.0**-10), FAR).to(tl.float32), far, -far)
+
+
+@triton.jit
+def _widened(drift, index, first, end, reads) -> Drift:
+    low = tl.min(tl.where(reads, first - index * drift.pitch, drift.low))
+    high = tl.max(tl.where(reads, end - index * drift.pitch, drift.high))
+    return Drift(drift.pitch, tl.minimum(low, drift.low), tl.maximum(high, drift.high))
+
+
+@triton.jit
+def bins_near(drift_bits, bins, first_cell, end_cell) -> tuple[tl.tensor, tl.tensor]:
+    """The rows or columns [first, end) of bins that may read the cells [first_cell, end_cell)."""
+    at = drift_bits.to(tl.pointer_type(tl.float32), bitcast=True)
+    pitch, low, high, limit = tl.load(at), tl.load(at + 1), tl.load(at + 2), bins.to(tl.float32)
+    slack = 1e-6 * (tl.abs(low) + tl.abs(high) + end_cell + pitch * limit)  # more than all rounding errors
+    first, end = tl.ceil((first_cell + 1 - high - slack) / pitch), tl.floor((end_cell - 1 - low + slack) / pitch) + 1
+    return tl.minimum(tl.maximum(first, 0), limit).to(tl.int32), tl.minimum(tl.maximum(end, 0), limit).to(tl.int32)
 
 
 @triton.jit

@@ -7,9 +7,6 @@ as far as the group's spare slots allow. Groups don't share slots, so the plan i
 The second launch has a job for each slot and each tile, for every block of channels. A part leaves its sums in its
 slot, and the last to finish adds all of them in their order. No program waits for another.
 
-Where registers have no room for a second copy of the sums, after every `BLOCK_TERMS` terms a job moves them to memory
-that it owns, its slot or else its tile of the gradient, and goes on from what rounding left over.
-
 The workspace is int32. After the operator's own tables it holds:
 
 - jobs [slots + tiles, 2]: the tile, or -1 for nothing to do, and `parts * 256 + part`;
@@ -26,17 +23,16 @@ import triton.language as tl
 from torch import Tensor
 
 from tritonops._core.dtypes import compute_dtype
-from tritonops.kernels.common.arithmetic import INFINITY, cdiv
+from tritonops.kernels.common.arithmetic import cdiv
+from tritonops.kernels.common.exact import add_compensated
 
 GROUP_TILES, GROUP_SLOTS = 32, 32  # at most; a tile can have no more parts than a word has bits
-ROI_LOAD = 8  # what it costs to turn to a RoI, in bins
 SUMS_BYTES = 64 << 20  # past this, groups get fewer slots
-WORK_BYTES = 256 << 20  # of hits and tables; more RoIs than fit are taken in several rounds
+WORK_BYTES = 256 << 20  # of hits, tables and copies; more RoIs than fit are taken in several rounds
 
-_TILES, _SLOTS, _ROI_LOAD = tl.constexpr(GROUP_TILES), tl.constexpr(GROUP_SLOTS), tl.constexpr(ROI_LOAD)
+_TILES, _SLOTS = tl.constexpr(GROUP_TILES), tl.constexpr(GROUP_SLOTS)
 _SCANNED = tl.constexpr(4)  # words of hits are made at once
 WORDS = tl.constexpr(32)  # of hits are read at once
-NO_HIT = tl.constexpr(32 * WORDS.value)
 BLOCK_TERMS = tl.constexpr(256)
 
 
@@ -72,19 +68,19 @@ def between_rounds(like: Tensor) -> Tensor:
 
 @functools.lru_cache(256)  # padded images come in few sizes, and the number of sampled RoIs seldom changes
 def plan_rounds(
-    count: int, tiles: int, blocks: int, sum_words: int, bins: int, part_load: int, table_words: int, hits: bool
-) -> tuple[Round, ...]:
+    count: int, tiles: int, blocks: int, sum_words: int, roi_load: int, part_load: int, table_words: int,
+    other_bytes: int = 0,
+) -> tuple[Round, ...]:  # fmt: skip
     """Usually one round, for all `count` RoIs. The first needs the largest workspace.
 
     Args:
         sum_words: The size of one program's sums.
-        bins: The most that a program takes from one RoI.
+        roi_load: The most that one RoI adds to a tile's load.
         table_words: What each RoI needs in the operator's tables.
-        hits: Whether the bits are kept. Without them and without tables there is one round.
+        other_bytes: What else it needs during its round, outside the workspace.
     """
-    bits_per_roi = 32 * table_words + hits * tiles
-    step = max(8 * WORK_BYTES // bits_per_roi, 1) if bits_per_roi else count
-    most_parts = min(count, step) * (bins + hits * ROI_LOAD) // part_load
+    step = max(8 * WORK_BYTES // (32 * table_words + 8 * other_bytes + tiles), 1)
+    most_parts = min(count, step) * roi_load // part_load
     groups, slots = cdiv(tiles, GROUP_TILES), 0
     if most_parts > 1:
         groups = max(groups, min(cdiv(tiles, 4), 16))  # few tiles can't keep the device busy, so each gets more slots
@@ -93,7 +89,7 @@ def plan_rounds(
     for first in range(0, count, step):
         rois = min(count - first, step)
         jobs_at = rois * table_words
-        sums_at = cdiv(jobs_at + 2 * (slots + tiles) + slots * blocks + hits * tiles * cdiv(rois, 32), 32) * 32
+        sums_at = cdiv(jobs_at + 2 * (slots + tiles) + slots * blocks + tiles * cdiv(rois, 32), 32) * 32
         plan = Plan(first, rois, tiles, groups, slots, blocks, jobs_at, sums_at)
         rounds.append(Round(plan, sums_at + blocks * slots * sum_words, (blocks * (slots + tiles),)))
     return tuple(rounds)
@@ -134,12 +130,12 @@ def cells_between(low, high, size) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def write_plan(
     work, plan, group, corners, arguments, bins, REACH: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PART_LOAD: tl.constexpr, HITS: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PART_LOAD: tl.constexpr, ROI_LOAD: tl.constexpr,
 ) -> None:  # fmt: skip
     """Plans one group, whose tiles have the `corners` (plane, first row, first column).
 
     `REACH(roi, arguments)` gives a block of RoIs' planes or else -1, their rows [first, end) and their columns. A
-    tile's load is its share of their `bins`. With `HITS` a job turns to each RoI that reaches it, which counts too.
+    tile's load is its share of their `bins`. Each RoI that reaches it adds `ROI_LOAD`.
     """
     tile = tiles_of_group(plan, group)
     plane, top, left = corners[0][:, None, None], corners[1][:, None, None], corners[2][:, None, None]
@@ -155,10 +151,9 @@ def write_plan(
         down = tl.minimum(end_y, top + HEIGHT) - tl.maximum(first_y, top)
         across = tl.minimum(end_x, left + WIDTH) - tl.maximum(first_x, left)
         hit = (owner == plane) & (tl.minimum(down, across) > 0)
-        loads += tl.where(hit, (_ROI_LOAD if HITS else 0) + density * (down * across), 0)
-        if HITS:
-            word = first_word + tl.arange(0, _SCANNED)[None, :]
-            tl.store(hits + word, tl.sum(tl.where(hit, 1 << bit, 0), 2), (tile < plan.tiles)[:, None] & (word < words))
+        loads += tl.where(hit, ROI_LOAD + density * (down * across), 0)
+        word = first_word + tl.arange(0, _SCANNED)[None, :]
+        tl.store(hits + word, tl.sum(tl.where(hit, 1 << bit, 0), 2), (tile < plan.tiles)[:, None] & (word < words))
         first_word += _SCANNED
 
     # Short of slots, the crowded tiles share them by load. One whose share is under two stays whole.
@@ -205,60 +200,24 @@ def own_hits(work, plan, job, first_word) -> tl.tensor:
 
 
 @triton.jit
-def take_first_hit(words) -> tuple[tl.tensor, tl.tensor]:
-    """The position of the first set bit or else `NO_HIT`, and the words without it."""
-    lowest = words & -words
-    exponent = (lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255
-    position = tl.where(words != 0, tl.arange(0, WORDS) * 32 + exponent - 127, NO_HIT)
-    first = tl.min(position)
-    return first, tl.where(position == first, words ^ lowest, words)
+def fold_long_sums(earlier, sums, terms) -> tuple[tl.tensor, ...]:
+    """Once the sums have `BLOCK_TERMS` terms, moves them to the `earlier` ones, and leaves what rounding lost."""
+    if terms >= BLOCK_TERMS:
+        earlier, sums = add_compensated(earlier, 0.0, sums)
+        terms = tl.zeros_like(terms)
+    return earlier, sums, terms
 
 
 @triton.jit
-def _slots(work, plan, job, sums) -> tuple[tl.tensor, tl.tensor]:
-    """The first slot of a split tile, and the places of the sums in a slot."""
-    place = tl.arange(0, sums.shape[0])[:, None, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :, None]
-    place = place * sums.shape[2] + tl.arange(0, sums.shape[2])[None, None, :]
-    slots = (work + plan.sums_at).to(tl.pointer_type(sums.dtype))
-    return slots + (job.block * plan.slots + job.slot - job.part) * sums.numel, place
-
-
-@triton.jit
-def _move(sums, out, inside, filled) -> tl.tensor:
-    """Adds to `out` as much of the sums as its type can hold, and returns the rest. What isn't finite stays behind."""
-    held = tl.load(out, inside & filled, other=0).to(sums.dtype)
-    total = (held + sums).to(out.dtype.element_ty).to(sums.dtype)
-    total = tl.where(tl.abs(total) < INFINITY, total, held)
-    tl.debug_barrier()
-    tl.store(out, total, inside)
-    tl.debug_barrier()
-    return sums - tl.where(tl.abs(total) < INFINITY, total - held, 0)
-
-
-@triton.jit
-def set_aside(work, plan, job, sums, moves, tile, ADD: tl.constexpr) -> tl.tensor:
-    """Moves a job's sums to memory, as it has `moves` times before, and returns what is left of them."""
-    if job.parts > 1:
-        slots, place = _slots(work, plan, job, sums)
-        sums = _move(sums, slots + job.part * sums.numel + place, place >= 0, moves > 0)
-    else:
-        # The compiler can't tell that this is 0, so it doesn't hold the addresses in registers throughout the loops.
-        out, inside = _cells(tile, moves >> 31)
-        sums = _move(sums, out, inside, (moves > 0) | ADD)
-    return sums
-
-
-@triton.jit
-def join_parts(work, plan, job, sums, moves) -> tuple[tl.tensor, ...]:
-    """From this job's sums, a 3-D block: the tile's, whether this program has them and must store them, and whether
-    some were set aside in the gradient."""
+def join_parts(work, plan, job, sums) -> tuple[tl.tensor, tl.tensor]:
+    """From this job's sums, a 3-D block: the tile's, and whether this program has them and must store them."""
     complete = job.parts == 1
     if job.parts > 1:
         first_slot = job.slot - job.part
-        slots, place = _slots(work, plan, job, sums)
-        if moves > 0:
-            sums += tl.load(slots + job.part * sums.numel + place)
-            tl.debug_barrier()
+        place = tl.arange(0, sums.shape[0])[:, None, None] * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :, None]
+        place = place * sums.shape[2] + tl.arange(0, sums.shape[2])[None, None, :]
+        slots = (work + plan.sums_at).to(tl.pointer_type(sums.dtype))
+        slots += (job.block * plan.slots + first_slot) * sums.numel
         tl.store(slots + job.part * sums.numel + place, sums)
         tl.debug_barrier()  # one thread reports for all
         arrived = tl.atomic_add(_arrivals(work, plan) + first_slot * plan.blocks + job.block, 1, sem="acq_rel")
@@ -269,24 +228,18 @@ def join_parts(work, plan, job, sums, moves) -> tuple[tl.tensor, ...]:
         while part < job.parts:
             sums += tl.load(slots + part * sums.numel + place, cache_modifier=".cg")
             part += 1
-    return sums, complete, (moves > 0) & (job.parts == 1)
+    return sums, complete
 
 
 @triton.jit
-def _cells(tile, shift) -> tuple[tl.tensor, tl.tensor]:
+def store_tile(tile, sums, ADD: tl.constexpr) -> None:
+    """`tile` is `(maps, image, channel, y, x, exists, height, width)`. `channel` is int64, and `exists` for those that
+    do. With `ADD` the sums join what is there."""
     maps, image, channel, y, x, exists, height, width = tile
-    channel, y, x = channel + shift, y + shift, x + shift
     cells = y.to(tl.int64) * maps.y_stride + x.to(tl.int64) * maps.x_stride
     out = maps.data + image.to(tl.int64) * maps.image_stride + channel * maps.channel_stride + cells
-    return out, exists & ((y < height) & (x < width))
-
-
-@triton.jit
-def store_tile(tile, sums, add) -> None:
-    """`tile` is `(maps, image, channel, y, x, exists, height, width)`. `channel` is int64, and `exists` for those that
-    do. With `add` the sums join what is there."""
-    out, inside = _cells(tile, 0)
-    if add:
+    inside = exists & ((y < height) & (x < width))
+    if ADD:
         sums += tl.load(out, inside).to(sums.dtype)
         tl.debug_barrier()
     tl.store(out, sums, inside)

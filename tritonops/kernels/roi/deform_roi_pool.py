@@ -131,7 +131,7 @@ def deform_roi_pool_backward(
     sizes = Sizes(rois.shape[0], *input.shape, *offset.shape[2:])
     table, reach = place_bins(input, rois, offset, sizes, scale, gamma, sampling_ratio, True)
     if wanted[0]:
-        input_grad = gather_map_gradient(grad, None, table, reach, sizes, input.shape, last)
+        input_grad = gather_map_gradient(grad, None, table, reach, input.shape, last)
     if wanted[1]:
         parts = table.new_empty(sizes.rois, cdiv(sizes.channels, BLOCKS[last][0]), *offset.shape[1:])
         _walk(parts, Maps(grad, *grad.stride()), input, table, reach, sizes)

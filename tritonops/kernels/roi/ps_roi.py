@@ -1,4 +1,4 @@
-"""Position-sensitive pooling and its gradients. Where a bin lies is in `_ps_roi_taps`; this module tiles the work.
+"""Position-sensitive pooling and its offsets' gradient. `_ps_roi_taps` places the bins; the map's gradient is apart.
 
 The output channels of one offset class share their bins' geometry, so a program computes it once for a block of them.
 Without offsets there is one class. No kernel adds floats atomically.
@@ -6,36 +6,25 @@ Without offsets there is one class. No kernel adds floats atomically.
 
 from collections.abc import Sequence
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tritonops._core.outputs import empty_features
-from tritonops.kernels.common.arithmetic import cdiv, rounded, triton_dtype
+from tritonops.kernels.common.arithmetic import cdiv
 from tritonops.kernels.common.exact import add_compensated, pair_of_argument
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Maps, Matrix
-from tritonops.kernels.roi._ps_roi_taps import RULES, Sizes, cell_weights, load_bin, may_reach, tap, tap_count
-from tritonops.kernels.roi._rois import load_roi
-from tritonops.kernels.roi._tile_plan import (
-    BLOCK_TERMS,
-    cells_between,
-    join_parts,
-    locate_tile,
-    plan_rounds,
-    set_aside,
-    store_tile,
-    take_job,
-    tiles_of_group,
-    write_plan,
-)
+from tritonops.kernels.roi._ps_roi_backward import ps_roi_backward
+from tritonops.kernels.roi._ps_roi_taps import RULES, bins_of, dtype_of, load_bin, offsets_of, sizes_of, tap, tap_count
+from tritonops.kernels.roi._tile_plan import BLOCK_TERMS
 
-CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, CANDIDATE_BLOCK = 8, 32, 4, 32
+__all__ = ["ps_roi", "ps_roi_backward", "ps_roi_trans_backward"]
+
+CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK = 8, 32, 4
 
 
-@kernel(unit=["maps.x_stride"])
+@kernel(unit=["maps.x_stride"], all_registers=True)
 def ps_roi_kernel(
     out, maps, count, rois, trans, sizes, scale: tl.float64, trans_std: tl.float64,
     RULE: tl.constexpr, DTYPE: tl.constexpr, CHANNELS: tl.constexpr, BINS: tl.constexpr, TAPS: tl.constexpr,
@@ -62,104 +51,7 @@ def ps_roi_kernel(
     tl.store(out + (roi * classes * class_depth + channel) * rows * columns + number, mean + fill, wanted)
 
 
-@kernel()
-def ps_roi_plan_kernel(
-    work, plan, rois, sizes, scale: tl.float64,
-    DTYPE: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, PART_LOAD: tl.constexpr,
-) -> None:  # fmt: skip
-    """Keeps no hits: a RoI seldom has a given group's bin on a tile that it reaches, and offsets move bins anywhere."""
-    group, arguments = tl.program_id(0), (rois, sizes, rounded(scale, DTYPE))
-    corners = locate_tile(tiles_of_group(plan, group), sizes.height, sizes.width, HEIGHT, WIDTH)
-    bins = (tl.cdiv(sizes.rows, sizes.group_rows) * tl.cdiv(sizes.columns, sizes.group_columns)).to(tl.float32)
-    write_plan(work, plan, group, corners, arguments, bins, _reach, HEIGHT, WIDTH, PART_LOAD, False)
-
-
-@triton.jit
-def _reach(roi, arguments) -> tuple[tl.tensor, ...]:
-    rois, sizes, factor = arguments
-    image, x1, y1, x2, y2, valid, _fill = load_roi(rois, roi, sizes.images, factor, factor.dtype)
-    top, bottom = cells_between(tl.minimum(y1, y2) - 0.5, tl.maximum(y1, y2) - 0.5, sizes.height)
-    left, right = cells_between(tl.minimum(x1, x2) - 0.5, tl.maximum(x1, x2) - 0.5, sizes.width)
-    return tl.where(valid, image, -1), top, bottom, left, right
-
-
-@kernel(threads=32, unit=["result.x_stride"])
-def ps_roi_backward_kernel(
-    work, plan, result, grad, rois, trans, sizes, scale: tl.float64, trans_std: tl.float64,
-    RULE: tl.constexpr, DTYPE: tl.constexpr,
-    CHANNELS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, CANDIDATES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Sums one tile of one group over that group's bins, in their order. The parts of a tile take RoIs in turn."""
-    job = take_job(work, plan)
-    if job.tile < 0:
-        return
-    factor, std = pair_of_argument(scale, DTYPE), pair_of_argument(trans_std, DTYPE)
-    _images, height, width, rows, columns, group_rows, group_columns, classes, class_depth, _parts, _samples = sizes
-    image, top, left = locate_tile(job.tile, height, width, HEIGHT, WIDTH)
-    group, block = job.block % (group_rows * group_columns), job.block // (group_rows * group_columns)
-    offset_class = (block % classes).to(tl.int64)
-    member = block // classes * CHANNELS + tl.arange(0, CHANNELS)
-    channel = offset_class * class_depth + member
-    y, x = top + tl.arange(0, HEIGHT)[None, :, None], left + tl.arange(0, WIDTH)[None, None, :]
-    first_row, own_rows = _bins_of(group // group_columns, group_rows, rows)
-    first_column, own_columns = _bins_of(group % group_columns, group_columns, columns)
-    own_bins = own_rows * own_columns
-    planes = grad.data + channel * grad.channel_stride
-    plane = channel[:, None, None] * group_rows * group_columns + group
-    tile = result, image, plane, y, x, member[:, None, None] < class_depth, height, width
-
-    # A candidate is one of the group's bins in one RoI. A block of them starts at bin `first_bin` of `first_roi`.
-    total = tl.zeros((CHANNELS, HEIGHT, WIDTH), DTYPE)
-    terms, moves = 0, tl.full((), 0, tl.int32)
-    lane = tl.arange(0, CANDIDATES)
-    count = plan.rois
-    first_roi, first_bin = tl.where(own_bins > 0, job.part, count).to(tl.int64), tl.full((), 0, tl.int32)
-    while first_roi < count:
-        candidates, numbers = first_roi + (first_bin + lane) // own_bins * job.parts, (first_bin + lane) % own_bins
-        real = tl.minimum(candidates, count - 1)
-        # Most blocks of a large batch don't name this image at all, and cost only this.
-        named = tl.floor(tl.load(rois.data + real * rois.row_stride).to(DTYPE)) == image.to(DTYPE)
-        if tl.max(named.to(tl.int32)) > 0:
-            owners, y_axes, x_axes, _fills, _y_reaches, _x_reaches = load_bin(
-                real,
-                offset_class,
-                first_row + numbers // own_columns,
-                first_column + numbers % own_columns,
-                rois,
-                trans,
-                sizes,
-                factor,
-                std,
-                RULE,
-            )
-            reaches = may_reach(y_axes, top, top + HEIGHT, RULE) & may_reach(x_axes, left, left + WIDTH, RULE)
-            pending = tl.where(reaches & (owners == image) & (candidates < count), lane, CANDIDATES)
-            hit = tl.min(pending)
-            while hit < CANDIDATES:
-                roi, number = first_roi + (first_bin + hit) // own_bins * job.parts, (first_bin + hit) % own_bins
-                row, column = first_row + number // own_columns, first_column + number % own_columns
-                source = row.to(tl.int64) * grad.y_stride + column.to(tl.int64) * grad.x_stride
-                upstream = tl.load(planes + (roi * grad.image_stride + source), member < class_depth, other=0).to(DTYPE)
-                _image, y_axis, x_axis, _fill, _y_reach, _x_reach = load_bin(
-                    roi, offset_class, row, column, rois, trans, sizes, factor, std, RULE
-                )
-                weight = cell_weights(y_axis, y, height, RULE) * cell_weights(x_axis, x, width, RULE)
-                total = tl.where(weight > 0, total + upstream[:, None, None] * weight, total)
-                terms += 1
-                if terms == BLOCK_TERMS:
-                    total = set_aside(work, plan, job, total, moves, tile, False)
-                    terms, moves = 0, moves + 1
-                pending = tl.where(lane == hit, CANDIDATES, pending)
-                hit = tl.min(pending)
-        first_roi += (first_bin + CANDIDATES) // own_bins * job.parts
-        first_bin = (first_bin + CANDIDATES) % own_bins
-
-    total, complete, held = join_parts(work, plan, job, total, moves)
-    if complete:
-        store_tile(tile, total, held)
-
-
-@kernel(unit=["maps.x_stride"])
+@kernel(unit=["maps.x_stride"], all_registers=True)
 def ps_roi_trans_backward_kernel(
     result, grad, maps, count, rois, trans, sizes, scale: tl.float64, trans_std: tl.float64,
     RULE: tl.constexpr, DTYPE: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr, TAPS: tl.constexpr,
@@ -170,8 +62,8 @@ def ps_roi_trans_backward_kernel(
     roi, program = (tl.program_id(0) % count).to(tl.int64), tl.program_id(0) // count
     offset_class = (program % classes).to(tl.int64)
     part = program // classes * PARTS + tl.arange(0, PARTS)[None, :, None]
-    first_row, own_rows = _bins_of(part // parts, parts, rows)
-    first_column, own_columns = _bins_of(part % parts, parts, columns)
+    first_row, own_rows = bins_of(part // parts, parts, rows)
+    first_column, own_columns = bins_of(part % parts, parts, columns)
     most = tl.cdiv(rows, parts)  # bins along a side of a part
 
     x_total = tl.zeros((CHANNELS, PARTS, 1), DTYPE)
@@ -210,13 +102,6 @@ def ps_roi_trans_backward_kernel(
 
 
 @triton.jit
-def _bins_of(section, sections, bins) -> tuple[tl.tensor, ...]:
-    """The first, and the number, of the bins i with `i * sections // bins == section`."""
-    first = (section * bins + sections - 1) // sections
-    return first, ((section + 1) * bins + sections - 1) // sections - first
-
-
-@triton.jit
 def _weighted_sum(
     planes, wanted, maps, y_axis, x_axis, height, width,
     RULE: tl.constexpr, SLOPE: tl.constexpr, TAPS: tl.constexpr,
@@ -250,76 +135,28 @@ def ps_roi(
     data: Tensor, rois: Tensor, trans: Tensor | None, rule: str, bins: Sequence[int], groups: Sequence[int],
     scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
-    count, sizes = rois.shape[0], _sizes(data.shape, trans, bins, groups, sampling_ratio)
+    count, sizes = rois.shape[0], sizes_of(data.shape, trans, bins, groups, sampling_ratio)
     out = data.new_empty(count, sizes.classes * sizes.class_depth, *bins)
     programs = count * cdiv(bins[0] * bins[1], BIN_BLOCK) * sizes.classes * cdiv(sizes.class_depth, CHANNEL_BLOCK)
     if programs:
         ps_roi_kernel.launch(
-            (programs,), out, Maps(data, *data.stride()), count, Matrix(rois, *rois.stride()), _offsets(trans), sizes,
-            scale, trans_std, RULES[rule], _dtype(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK,
+            (programs,), out, Maps(data, *data.stride()), count, Matrix(rois, *rois.stride()), offsets_of(trans), sizes,
+            scale, trans_std, RULES[rule], dtype_of(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK,
             threads=tuning().ps_roi_threads,
         )  # fmt: skip
     return out
-
-
-def ps_roi_backward(
-    grad: Tensor, rois: Tensor, trans: Tensor | None, shape: Sequence[int], channels_last: bool,
-    rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
-) -> Tensor:  # fmt: skip
-    result = empty_features(grad, shape, channels_last)
-    count, sizes = rois.shape[0], _sizes(shape, trans, bins, groups, sampling_ratio)
-    if not (count and result.numel()):
-        return result.zero_()
-    # Finding a tile's bins costs more than adding them, so a program takes all the channels that it can.
-    block, tile_height, tile_width = (32, 8, 8) if sizes.class_depth > 8 else (8, 8, 16)
-    tiles = sizes.images * cdiv(sizes.height, tile_height) * cdiv(sizes.width, tile_width)
-    blocks = groups[0] * groups[1] * sizes.classes * cdiv(sizes.class_depth, block)
-    dtype, boxes, part_load = (
-        _dtype(grad, rois, trans),
-        Matrix(rois, *rois.stride()),
-        tuning().ps_roi_backward_part_load,
-    )
-    sum_words = block * tile_height * tile_width * dtype.primitive_bitwidth // 32
-    own_bins = cdiv(bins[0], groups[0]) * cdiv(bins[1], groups[1])
-    ((plan, words, grid),) = plan_rounds(count, tiles, blocks, sum_words, own_bins, part_load, 0, False)
-    work = grad.new_empty(words, dtype=torch.int32)
-    ps_roi_plan_kernel.launch(
-        (plan.groups,), work, plan, boxes, sizes, scale, dtype, tile_height, tile_width, part_load
-    )
-    ps_roi_backward_kernel.launch(
-        grid, work, plan, Maps(result, *result.stride()), Maps(grad, *grad.stride()), boxes, _offsets(trans), sizes,
-        scale, trans_std, RULES[rule], dtype, block, tile_height, tile_width, CANDIDATE_BLOCK,
-    )  # fmt: skip
-    return result
 
 
 def ps_roi_trans_backward(
     grad: Tensor, data: Tensor, rois: Tensor, trans: Tensor,
     rule: str, bins: Sequence[int], groups: Sequence[int], scale: float, sampling_ratio: int, trans_std: float,
 ) -> Tensor:  # fmt: skip
-    count, sizes = rois.shape[0], _sizes(data.shape, trans, bins, groups, sampling_ratio)
+    count, sizes = rois.shape[0], sizes_of(data.shape, trans, bins, groups, sampling_ratio)
     result = trans.new_empty(*trans.shape)
     if programs := count * sizes.classes * cdiv(sizes.parts * sizes.parts, BIN_BLOCK):
         ps_roi_trans_backward_kernel.launch(
             (programs,), result, Maps(grad, *grad.stride()), Maps(data, *data.stride()), count,
-            Matrix(rois, *rois.stride()), _offsets(trans), sizes, scale, trans_std, RULES[rule],
-            _dtype(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, threads=tuning().ps_roi_threads,
+            Matrix(rois, *rois.stride()), offsets_of(trans), sizes, scale, trans_std, RULES[rule],
+            dtype_of(data, rois, trans), CHANNEL_BLOCK, BIN_BLOCK, TAP_BLOCK, threads=tuning().ps_roi_threads,
         )  # fmt: skip
     return result
-
-
-def _sizes(
-    shape: Sequence[int], trans: Tensor | None, bins: Sequence[int], groups: Sequence[int], samples: int
-) -> Sizes:
-    images, channels, height, width = shape
-    classes, parts = (1, 1) if trans is None else (trans.shape[1] // 2, trans.shape[2])
-    class_depth = channels // (groups[0] * groups[1] * classes)
-    return Sizes(images, height, width, bins[0], bins[1], groups[0], groups[1], classes, class_depth, parts, samples)
-
-
-def _offsets(trans: Tensor | None) -> Maps | None:
-    return None if trans is None else Maps(trans, *trans.stride())
-
-
-def _dtype(data: Tensor, rois: Tensor, trans: Tensor | None) -> tl.dtype:
-    return triton_dtype(data, rois) if trans is None else triton_dtype(data, rois, trans)

@@ -107,4 +107,4 @@ def roi_align_max_backward(
         return empty_features(grad, shape, channels_last).zero_()
     sizes = Sizes(rois.shape[0], shape[0], grad.shape[1], shape[2], shape[3], grad.shape[2], grad.shape[3])
     table, reach = place_bins(grad, rois, None, sizes, scale, 0.0, sampling_ratio, aligned)
-    return gather_map_gradient(grad, winners, table, reach, sizes, shape, channels_last)
+    return gather_map_gradient(grad, winners, table, reach, shape, channels_last)
