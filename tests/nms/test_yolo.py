@@ -1,6 +1,6 @@
 """Ultralytics' `non_max_suppression`, by hand and against its definition."""
 
-from math import nan
+from math import inf, nan
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from tests.support.routes import compiled_only, reference
 from tritonops._cases.inputs import clustered_boxes, generator
 from tritonops._cases.nms.yolo import head
 from tritonops.compat.ultralytics import non_max_suppression
+from tritonops.kernels.nms._passing_order import passing_order
 
 # Rows are anchors: centre, size, two class scores and one extra channel. The first two boxes have IoU 0.8.
 PREDICTION = torch.tensor([[5, 5, 10, 10, 1, 0.5, 7], [5, 4, 10, 8, 0.25, 0.75, 8], [50, 50, 2, 4, 0.375, 0, 9]]).T[
@@ -122,3 +123,17 @@ def test_none_switches_a_setting_off(route):
     prediction = torch.tensor([[[5.0, 25, 45], [5, 5, 5], [4, 4, 4], [4, 4, 4], [0.7, 0.9, 0.8]]])
     unset = dict.fromkeys(("agnostic", "multi_label", "max_det", "nc", "rotated", "end2end"))
     assert route(non_max_suppression, prediction, **unset, return_idxs=True)[1][0].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("lists", "count", "share"),
+    [(2, 70, 0.5), (1, 33, 0), *(pytest.param(*row, marks=compiled_only) for row in [(2, 4097, 1), (33, 2100, 0.05)])],
+)
+def test_passing_scores_are_ordered_as_by_a_stable_sort(kernel, lists, count, share):
+    rng = generator()
+    scores = torch.randint(1, 40, (lists, count), generator=rng) / 4  # with ties in every block of rivals
+    scores[torch.rand(lists, count, generator=rng) >= share] = -inf
+    with kernel.active() as launches:
+        order = passing_order(scores.to(kernel.device), 0.2)
+    assert [launch.kernel.name.split(":")[1] for launch in launches] == ["_passing_order_kernel"]
+    assert torch.equal(order.cpu(), scores.sort(descending=True, stable=True).indices)

@@ -198,3 +198,24 @@ def test_every_setting(kernel, setting, value):
         call = pool, feature_map(2, 144, HEIGHT, WIDTH).contiguous(memory_format=layout), crowds(2, 60), 3
         with overridden(**{setting: value}):
             assert_same(kernel(with_gradient, *call), reference(with_gradient, *call))
+
+
+def deformed(x, rois, bins):
+    """Most RoIs' bins move a little, and a few RoIs' by more than their own side."""
+    offset = feature_map(len(rois), 2, bins, bins) * torch.where(torch.arange(len(rois)) % 7 == 0, 20, 1).view(
+        -1, 1, 1, 1
+    )
+    return mmcv.deform_roi_pool(x, rois, offset.to(rois.device), bins)
+
+
+def largest(x, rois, bins):
+    return mmcv.roi_align(x, rois, bins, 1.0, 2, "max")
+
+
+@compiled_only
+@pytest.mark.parametrize("pool", [deformed, largest])
+def test_crowds_of_spans_in_rounds(kernel, pool, limit, monkeypatch):
+    limit("WORK_BYTES", 800_000)
+    run = check(kernel, monkeypatch, pool, feature_map(2, 144, HEIGHT, WIDTH), crowds(3, 100), 3)
+    assert run.rounds > 1
+    assert run.parts

@@ -37,7 +37,8 @@ def _is_dense_float(value: Any) -> bool:
 
 
 def check_features(name: str, value: Any) -> None:
-    check_tensor(name, value, "N", "C", "H", "W", dtypes=FLOATS)
+    if not (_is_dense_float(value) and value.dim() == 4):
+        check_tensor(name, value, "N", "C", "H", "W", dtypes=FLOATS)
 
 
 def is_pooled_map(value: Any) -> bool:

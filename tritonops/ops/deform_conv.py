@@ -71,14 +71,12 @@ def checked_convolution(
     stride, padding = checked_pair("stride", stride, 1), checked_pair("padding", padding, 0)
     dilation = checked_pair("dilation", dilation, 1)
     check_features("input", input)
-    images, channels = input.shape[:2]
-    _check_weight(weight, channels)
-    rows, columns = (
-        output_side(input.shape[2 + axis], weight.shape[2 + axis], stride[axis], padding[axis], dilation[axis])
-        for axis in range(2)
-    )
+    images, channels, height, width = input.shape
+    kernel_height, kernel_width = _checked_kernel_size(weight, channels)
+    rows = output_side(height, kernel_height, stride[0], padding[0], dilation[0])
+    columns = output_side(width, kernel_width, stride[1], padding[1], dilation[1])
     check_tensor("offset", offset, images, "2 * offset_groups * kh * kw", rows, columns, dtypes=FLOATS)
-    _check_offset_groups(offset.shape[1], weight.shape[2] * weight.shape[3], channels)
+    _check_offset_groups(offset.shape[1], kernel_height * kernel_width, channels)
     if mask is not None:
         check_tensor("mask", mask, images, offset.shape[1] // 2, rows, columns, dtypes=FLOATS)
     if bias is not None:
@@ -134,6 +132,9 @@ class DeformConv2d(nn.Module):
 
 
 def checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
+    y, x = value if type(value) is tuple and len(value) == 2 else (value, value)
+    if type(y) is int and type(x) is int and low <= y <= MAX_SIDE and low <= x <= MAX_SIDE:  # the usual, sooner
+        return y, x
     several = isinstance(value, list | tuple | range) or (isinstance(value, Tensor | np.ndarray) and value.ndim > 0)
     values = value if several else (value, value)
     if len(values) != 2:
@@ -144,7 +145,7 @@ def checked_pair(name: str, value: Any, low: int) -> tuple[int, int]:
     return y, x
 
 
-def _check_weight(weight: Any, channels: int) -> None:
+def _checked_kernel_size(weight: Any, channels: int) -> tuple[int, int]:
     check_tensor("weight", weight, "out_channels", "C // groups", "kh", "kw", dtypes=FLOATS)
     outputs, group_channels, kernel_height, kernel_width = weight.shape
     if kernel_height == 0 or kernel_width == 0:
@@ -154,6 +155,7 @@ def _check_weight(weight: Any, channels: int) -> None:
         raise ValueError(f"weight.shape[1] must split input's {channels} channels into groups, got {group_channels}")
     if outputs % groups != 0:
         raise ValueError(f"weight.shape[0] must be a multiple of the {groups} groups, got {outputs}")
+    return kernel_height, kernel_width
 
 
 def _check_offset_groups(offset_channels: int, taps: int, channels: int) -> None:

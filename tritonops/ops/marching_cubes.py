@@ -75,9 +75,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.level_moves = isolevel is None
     ctx.save_for_backward(volumes, output[2], output[3])
     ctx.mark_non_differentiable(output[3])
+    ctx.set_materialize_grads(False)  # or autograd fills zeros the size of the faces and the edges
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Tensor]:
+def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None]:
+    if grads[0] is None:
+        return (None,)
     volumes, edges, ranges = ctx.saved_tensors
     grad = _marching_cubes_backward(grads[0], volumes, edges, ranges, ctx.local)
     if ctx.level_moves:

@@ -29,7 +29,7 @@ from tritonops.kernels.common.tuning import tuning
 MIN_TILES_PER_CHUNK = 8
 
 
-@kernel(threads=32, unit=BOX_UNITS)
+@kernel(threads=32, unit=BOX_UNITS, all_registers=True)
 def box_overlap_kernel(
     first, second, out, rows, columns, eps: tl.float64,
     MEASURE: tl.constexpr, FORMAT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,

@@ -49,10 +49,16 @@ def minimum(a, b) -> tl.tensor:
 @triton.jit
 def all_finite(values) -> tl.tensor:
     """For a tuple of tensors, where none of them is infinite or NaN."""
-    finite = tl.abs(values[0]) < INFINITY
-    for i in tl.static_range(1, len(values)):
-        finite &= tl.abs(values[i]) < INFINITY
-    return finite
+    if values[0].dtype == tl.float32:  # LLVM can pass a chain of comparisons through local memory
+        largest = tl.abs(values[0])
+        for i in tl.static_range(1, len(values)):
+            largest = maximum(largest, tl.abs(values[i]))
+        return largest < INFINITY
+    else:
+        finite = tl.abs(values[0]) < INFINITY
+        for i in tl.static_range(1, len(values)):
+            finite &= tl.abs(values[i]) < INFINITY
+        return finite
 
 
 LOG2_E = tl.constexpr(1.4426950408889634)

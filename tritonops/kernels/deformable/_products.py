@@ -10,18 +10,19 @@ HALVES = (torch.float16, torch.bfloat16)
 DEPTH, HALF_DEPTH = 512, 16384
 
 
-def multiply(first: Tensor, second: Tensor) -> Tensor:
+def multiply(first: Tensor, second: Tensor, out: Tensor | None = None) -> Tensor:
     """`torch.bmm`, with a long sum cut into blocks that torch then adds as a tree. The result is contiguous."""
     groups, rows, depth = first.shape
     limit, columns = HALF_DEPTH if first.dtype in HALVES else DEPTH, second.shape[2]
     if depth <= limit or first.dtype == torch.float64:
-        return _multiply(first, second)
+        return _multiply(first, second, out)
     blocks, size = _blocks(depth, limit)
     left, right = _in_blocks(first, 2, blocks, size), _in_blocks(second, 1, blocks, size)
-    total, end = _multiply(left, right).view(groups, blocks, rows, columns).sum(1), blocks * size
+    total, end = torch.sum(_multiply(left, right).view(groups, blocks, rows, columns), 1, out=out), blocks * size
     return total if end == depth else total.add_(_multiply(first[:, :, end:], second[:, end:]))
 
 
+@functools.lru_cache(256)
 def _blocks(depth: int, limit: int) -> tuple[int, int]:
     """Their number and size. Blocks that divide the depth save a product for the rest."""
     fewest = -(-depth // limit)
@@ -39,13 +40,14 @@ def _in_blocks(matrices: Tensor, axis: int, blocks: int, size: int) -> Tensor:
     return matrices.as_strided((groups, *shape), (strides[0], *steps)).flatten(0, 1)
 
 
-def _multiply(first: Tensor, second: Tensor) -> Tensor:
+def _multiply(first: Tensor, second: Tensor, out: Tensor | None = None) -> Tensor:
     """With a float32 result the partial sums are float32 too, whatever torch's flags allow for half results.
 
     Autocast leaves a call with `out` alone.
     """
     half = first.dtype in HALVES
-    out = first.new_empty(*first.shape[:2], second.shape[2], dtype=torch.float32 if half else first.dtype)
+    if out is None:
+        out = first.new_empty(*first.shape[:2], second.shape[2], dtype=torch.float32 if half else first.dtype)
     if not half:
         return torch.bmm(first, second, out=out)
     if first.is_cpu:  # it stands for a device, but has no `out_dtype`. The terms are exact, so the sums are the same.

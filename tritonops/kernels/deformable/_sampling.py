@@ -10,7 +10,7 @@ from torch import Tensor
 from tritonops._core.dtypes import compute_dtype
 from tritonops._core.outputs import empty_gradient
 from tritonops.kernels.common.arithmetic import cdiv, next_power_of_2
-from tritonops.kernels.common.tuning import tuning
+from tritonops.kernels.common.tuning import Tuning, tuning
 from tritonops.kernels.deformable._sample_bins import SLOT, ledger_length, place_samples_kernel
 from tritonops.kernels.deformable._sample_gather import CELLS, SIDE_BY_SIDE, SLOTS, gather_samples_kernel
 from tritonops.kernels.deformable._sample_sums import sample_slopes_kernel, sum_samples_kernel
@@ -21,7 +21,7 @@ MAX_PIECE_CHANNELS = 256  # wider heads don't fit in one block, so their crowds 
 PIECE_VALUES = 1024  # that one step of a piece reads
 SHORT_SUM = 64  # forward compensates sums that have more steps
 SORTED_SAMPLES = 2**22  # the most that torch sorts at once, unless one head has more
-_LOCATIONS, _TAPS, _CELLS, _SLOTS = LOCATIONS.value, TAPS.value, CELLS.value, SLOTS.value
+_LOCATIONS, _TAPS = LOCATIONS.value, TAPS.value
 
 
 class Sampling(NamedTuple):
@@ -38,13 +38,45 @@ class Sampling(NamedTuple):
     scale: float  # of an offset from a tap, or in sides of a box
 
 
+class _Blocks(NamedTuple):
+    """How the launches share out a call."""
+
+    grid: tuple[int]  # of a kernel that visits every sample
+    threads: int
+    queries: int  # these three are a program's
+    points: int
+    channels: int
+    ledger_words: int  # of all heads
+    cell_blocks: int
+    gather_grid: tuple[int]
+    pieces: tuple[int, int, int]  # the gather's CROWD, PIECE_CHANNELS and ENTRIES
+
+
+@functools.lru_cache(256)  # a model's layers all have the same sizes
+def _blocks(images: int, channels: int, sizes: tuple[int, ...], tuned: Tuning) -> _Blocks:
+    cells, queries, heads, levels, points = sizes
+    maps, samples, threads = images * heads, queries * levels * points, tuned.ms_deform_attn_threads
+    point_block = _block(points, MAX_POINTS)
+    query_block = threads // point_block
+    # A piece's rows take the place of as many records as channels.
+    piece_channels = next_power_of_2(channels) if channels <= MAX_PIECE_CHANNELS else 0
+    crowd = max(piece_channels, SLOT.value)
+    cell_blocks = maps * cdiv(cells, CELLS.value)
+    jobs = maps * cdiv(samples, crowd * SLOTS.value) if piece_channels else 0
+    return _Blocks(
+        (maps * cdiv(queries, query_block),), threads, query_block, point_block, _block(channels, MAX_CHANNELS),
+        maps * ledger_length(cells, samples), cell_blocks, (cell_blocks + jobs,),
+        (crowd, piece_channels, max(PIECE_VALUES // crowd, SIDE_BY_SIDE.value)),
+    )  # fmt: skip
+
+
 def sum_samples(out: Tensor, sampling: Sampling) -> None:
     geometry, _, channels, value = sampling[:4]
-    grid, threads, _, locating = _locating(sampling)
+    blocks, _, locating = _locating(sampling)
     rows, wide = _as_rows(value, sampling, geometry.cells)
     sum_samples_kernel.launch(
-        grid, out, rows, *locating, channels, _block(channels, MAX_CHANNELS), wide,
-        geometry.levels * cdiv(geometry.points, MAX_POINTS) > SHORT_SUM, threads=threads,
+        blocks.grid, out, rows, *locating, channels, blocks.channels, wide,
+        geometry.levels * cdiv(geometry.points, MAX_POINTS) > SHORT_SUM, threads=blocks.threads,
     )  # fmt: skip
 
 
@@ -55,8 +87,9 @@ def sample_gradients(
     geometry, images, channels, value, places, weights, softmax, references, _ = sampling
     cells, queries, heads, levels, points = geometry[:5]
     maps, samples = images * heads, queries * levels * points
-    grid, threads, dtype, locating = _locating(sampling)
-    ledgers = places.new_zeros(maps * ledger_length(cells, samples), dtype=torch.int32) if of_value else None
+    blocks, dtype, locating = _locating(sampling)
+    grid, threads, _, _, block, ledger_words, cell_blocks, gather_grid, pieces = blocks
+    ledgers = places.new_zeros(ledger_words, dtype=torch.int32) if of_value else None
     # The softmax's gradient borrows the memory that the records get afterwards.
     spare = places.new_empty(maps * samples * (4 if of_value else 1), dtype=dtype) if softmax and of_weights else None
     pulls = None
@@ -64,7 +97,6 @@ def sample_gradients(
         pulls = places.new_empty(images, queries, heads, levels, references.shape[3], dtype=dtype)
     place_grad, weight_grad = empty_gradient(places, of_places), empty_gradient(weights, of_weights)
     (rows, wide_rows), (upstream, wide) = _as_rows(value, sampling, cells), _as_rows(grad, sampling, queries)
-    block = _block(channels, MAX_CHANNELS)
     sample_slopes_kernel.launch(
         grid, ledgers, place_grad if of_places else None, weight_grad if of_weights else None, pulls, spare, upstream,
         rows, *locating, channels, block, wide or wide_rows, threads=threads,
@@ -77,24 +109,14 @@ def sample_gradients(
         place_samples_kernel.launch(grid, records, keys, ledgers, level_bits, *locating, threads=threads)
         if keys is not None:
             _sort(records.view(maps, samples, 4), keys)
-        crowd, piece_channels, entries = _pieces(channels)
-        blocks, jobs = maps * cdiv(cells, _CELLS), maps * cdiv(samples, crowd * _SLOTS) if piece_channels else 0
         value_grad = empty_gradient(value, True)
         gather_samples_kernel.launch(
-            (blocks + jobs,), value_grad, records, ledgers, blocks, level_bits, upstream, geometry,
-            _TAPS if type(geometry) is Window else _LOCATIONS, channels, block, wide, crowd, piece_channels, entries,
+            gather_grid, value_grad, records, ledgers, cell_blocks, level_bits, upstream, geometry,
+            _TAPS if type(geometry) is Window else _LOCATIONS, channels, block, wide, *pieces,
         )  # fmt: skip
     else:
         value_grad = empty_gradient(value, False)
     return value_grad, place_grad, weight_grad, None if pulls is None else pulls.sum(2)
-
-
-@functools.cache
-def _pieces(channels: int) -> tuple[int, int, int]:
-    """The gather's CROWD, PIECE_CHANNELS and ENTRIES. A piece's rows take the place of as many records as channels."""
-    block = next_power_of_2(channels) if channels <= MAX_PIECE_CHANNELS else 0
-    crowd = max(block, SLOT.value)
-    return crowd, block, max(PIECE_VALUES // crowd, SIDE_BY_SIDE.value)
 
 
 def _sort(records: Tensor, keys: Tensor) -> None:
@@ -105,11 +127,10 @@ def _sort(records: Tensor, keys: Tensor) -> None:
         part.copy_(part.gather(1, order[:, :, None].expand_as(part)))
 
 
-def _locating(sampling: Sampling) -> tuple[tuple[int], int, torch.dtype, tuple[Any, ...]]:
-    """For a kernel that visits every sample: its grid, threads and type, and the arguments that locate them."""
-    geometry, images, _, value, places, weights, softmax, references, scale = sampling
-    threads, point_block = tuning().ms_deform_attn_threads, _block(geometry.points, MAX_POINTS)
-    query_block = threads // point_block
+def _locating(sampling: Sampling) -> tuple[_Blocks, torch.dtype, tuple[Any, ...]]:
+    """For a kernel that visits every sample: the blocks, its type, and the arguments that locate them."""
+    geometry, images, channels, value, places, weights, softmax, references, scale = sampling
+    blocks = _blocks(images, channels, geometry[:5], tuning())
     anchors: Tensor | References | None = references
     if references is None:
         form, dtype = _TAPS if type(geometry) is Window else _LOCATIONS, compute_dtype(value, places, weights)
@@ -118,12 +139,12 @@ def _locating(sampling: Sampling) -> tuple[tuple[int], int, torch.dtype, tuple[A
         if not references.is_contiguous():
             anchors = References(references, *references.stride())
     logits_at_once = (1 if geometry.levels * geometry.points % 4 else 4) if softmax else 0
-    return (images * geometry.heads * cdiv(geometry.queries, query_block),), threads, dtype, (
+    return blocks, dtype, (
         geometry,
         places if places.is_contiguous() else _strided(places, sampling, 2),
         weights if weights.is_contiguous() else _strided(weights, sampling),
         anchors,
-        scale, form, logits_at_once, tl.float64 if dtype is torch.float64 else tl.float32, query_block, point_block,
+        scale, form, logits_at_once, tl.float64 if dtype is torch.float64 else tl.float32, blocks.queries, blocks.points,
     )  # fmt: skip
 
 

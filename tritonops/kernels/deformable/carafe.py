@@ -17,8 +17,9 @@ from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.views import Maps
 from tritonops.kernels.roi._layout import last_axis_first
 
-CELLS, POSITIONS = tl.constexpr(128), tl.constexpr(4)
+CELLS, POSITIONS = tl.constexpr(64), tl.constexpr(4)
 CHANNELS, TAPS = tl.constexpr(16), tl.constexpr(8)
+AT_ONCE = tl.constexpr(4)  # channels whose loads the masks' gradient waits for together
 BLOCK_TERMS = tl.constexpr(128)  # channels that are summed plainly
 
 
@@ -59,7 +60,7 @@ def _on_map(y, x, sizes) -> tl.tensor:
     return (y >= 0) & (y < sizes.height) & (x >= 0) & (x < sizes.width)
 
 
-@kernel()
+@kernel(threads=CELLS.value)
 def carafe_kernel(out, operands, sizes, DTYPE: tl.constexpr) -> None:
     features, masks = operands
     _groups, channels, height, width, side, scale = sizes
@@ -87,7 +88,7 @@ def carafe_kernel(out, operands, sizes, DTYPE: tl.constexpr) -> None:
     tl.store(last_axis_first(out + (group * channels + channel) * large, target), total, wanted & (channel < channels))
 
 
-@kernel()
+@kernel(threads=CELLS.value)
 def carafe_features_kernel(result, operands, sizes, DTYPE: tl.constexpr) -> None:
     """A cell gathers from the positions whose masks cover it."""
     grad, masks = operands
@@ -103,12 +104,13 @@ def carafe_features_kernel(result, operands, sizes, DTYPE: tl.constexpr) -> None
     while tap < side * side:
         source_y, source_x = y - tap // side + side // 2, x - tap % side + side // 2
         reads, sums = _on_map(source_y, source_x, sizes), tl.zeros_like(total)
-        position = 0
+        position = tl.full((), 0, tl.int32)
         while position < scale * scale:
-            source = _in_large_map(source_y, source_x, position, sizes)
-            upstream = tl.load(last_axis_first(planes, source), reads, 0)
-            sums = tl.fma(upstream.to(DTYPE), tl.load(masks + source, reads, 0).to(DTYPE), sums)
-            position += 1
+            for _ in tl.static_range(POSITIONS):
+                source, counts = _in_large_map(source_y, source_x, position, sizes), reads & (position < scale * scale)
+                upstream = tl.load(last_axis_first(planes, source), counts, 0)
+                sums = tl.fma(upstream.to(DTYPE), tl.load(masks + source, counts, 0).to(DTYPE), sums)
+                position += 1
         total += sums
         masks += large
         tap += 1
@@ -121,7 +123,7 @@ def carafe_features_kernel(result, operands, sizes, DTYPE: tl.constexpr) -> None
     tl.store(last_axis_first(out, cell), total, (y < height) & (channel < channels))
 
 
-@kernel()
+@kernel(threads=CELLS.value)
 def carafe_masks_kernel(out, operands, sizes, DTYPE: tl.constexpr) -> None:
     grad, features = operands
     _groups, channels, height, width, side, scale = sizes
@@ -136,14 +138,18 @@ def carafe_masks_kernel(out, operands, sizes, DTYPE: tl.constexpr) -> None:
     features, grad = features + group * channels * small, grad + group * channels * large
 
     total = tl.zeros((TAPS, POSITIONS, CELLS), DTYPE)
-    channel = 0
+    channel = tl.full((), 0, tl.int32)
     while channel < channels:
         sums, stop = tl.zeros_like(total), tl.minimum(channel + BLOCK_TERMS, channels)
         while channel < stop:
-            values = tl.load(last_axis_first(features, source), reads, 0)
-            sums = tl.fma(values.to(DTYPE), tl.load(last_axis_first(grad, target), wanted, 0).to(DTYPE), sums)
-            features, grad = features + small, grad + large
-            channel += 1
+            for _ in tl.static_range(AT_ONCE):
+                values = tl.load(last_axis_first(features, source), reads, 0)
+                upstream = tl.load(last_axis_first(grad, target), wanted, 0)
+                sums = tl.where(channel < stop, tl.fma(values.to(DTYPE), upstream.to(DTYPE), sums), sums)
+                # The last channel is read again. With a fixed step, the compiler would also keep a pointer for each load.
+                channel += 1
+                features += tl.where(channel < channels, small, 0)
+                grad += tl.where(channel < channels, large, 0)
         total += sums
     out += (group * side * side + tap) * large
     tl.store(last_axis_first(out, target), tl.where(reads, total, 0), wanted & (tap < side * side))

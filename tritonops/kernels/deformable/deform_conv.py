@@ -160,6 +160,10 @@ def deform_conv2d(
     for _, features, tiles in convolution.batches():
         for tile in tiles:
             patches, headroom = convolution.patches(convolution.visit(features, tile))
+            if tile is None and bias is None and out.shape[0] == 1 and out.dtype == convolution.dtype:
+                # The products of one image are its output, which saves a copy.
+                multiply(matrices, patches.mT, out.view(*matrices.shape[:2], -1))
+                return out
             products = _restored(multiply(matrices, patches.mT), headroom)
             del patches  # before the next tile's are made
             target = _part(out, tile)

@@ -117,8 +117,7 @@ def rotated_feature_align_backward(
     if not result.numel():
         return result
     keys, factors, sizes = _samples(grad, boxes, scale, points)
-    total = factors.new_empty(sizes.images, sizes.height, sizes.width, sizes.channels).copy_(grad.permute(0, 2, 3, 1))
-    by_sample = total.unsqueeze(3).expand(-1, -1, -1, points, -1).clone(memory_format=torch.contiguous_format)
-    maps = total.permute(0, 3, 1, 2)
-    gather_map_gradient(maps, by_sample, keys, factors, sizes, add=True)
-    return result.copy_(maps)
+    by_sample = factors.new_empty(sizes.images, sizes.height, sizes.width, points, sizes.channels)
+    by_sample.copy_(grad.permute(0, 2, 3, 1).unsqueeze(3))
+    gather_map_gradient(result.copy_(grad), by_sample, keys, factors, sizes, add=True)
+    return result

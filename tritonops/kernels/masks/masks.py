@@ -14,7 +14,7 @@ from tritonops.kernels.common.tuning import tuning
 from tritonops.kernels.common.views import Maps, Matrices, Matrix
 
 ROWS, COLUMNS = tl.constexpr(16), tl.constexpr(128)
-CELLS, BANDS = tl.constexpr(32), tl.constexpr(64)
+CELLS, SUMMED_ROWS, BANDS = tl.constexpr(16), tl.constexpr(8), tl.constexpr(64)
 
 
 @triton.jit
@@ -124,9 +124,12 @@ def _pixel_range(span, low_cell, high_cell, extent) -> tuple[tl.tensor, tl.tenso
     return tl.minimum(tl.maximum(start, 0), limit).to(tl.int32), tl.minimum(tl.maximum(stop, 0), limit).to(tl.int32)
 
 
-@kernel()
+@kernel(threads=32)
 def _paste_backward_kernel(grad, boxes, result, rows, columns, padding, height, width, DTYPE: tl.constexpr) -> None:
-    """CELLS cells of a mask's row gather from the pixels that blend them."""
+    """CELLS cells of a mask's row gather from the pixels that blend them.
+
+    Every thread works out the weights of the same rows of pixels, so few threads each take several columns.
+    """
     line, first_cell = list_and_start(columns, CELLS)
     mask, row, cell = line // rows, (line % rows).to(tl.int32), first_cell + tl.arange(0, CELLS)
     y_span, x_span, finite = _load_spans(boxes, mask, rows, columns, padding, DTYPE)
@@ -140,12 +143,12 @@ def _paste_backward_kernel(grad, boxes, result, rows, columns, padding, height, 
             sums, start = tl.zeros((COLUMNS,), DTYPE), top
             lost = sums
             while start < bottom:
-                y = start + tl.arange(0, ROWS)[:, None]
+                y = start + tl.arange(0, SUMMED_ROWS)[:, None]
                 weight = _weight(_taps(y, y_span, rows, padding), row)
                 pixels = image + y.to(tl.int64) * grad.y_stride + x.to(tl.int64) * grad.x_stride
                 terms = tl.load(pixels, (weight > 0) & (y < bottom) & (x < right), 0).to(DTYPE) * weight
                 sums, lost = add_compensated(sums, lost, tl.sum(terms, 0))
-                start += ROWS
+                start += SUMMED_ROWS
             weights = _weight(_taps(x[None, :], x_span, columns, padding), cell[:, None])
             shares = tl.where(weights > 0, weights * sums[None, :], 0)
             total, total_lost = add_compensated(total, total_lost, tl.sum(shares, 1))

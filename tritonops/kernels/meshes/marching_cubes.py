@@ -20,7 +20,7 @@ from tritonops.kernels.meshes._cells import WORDS, empty_workspace, triangulate
 
 VOXELS = tl.constexpr(32 * WORDS.value)
 VERTICES = tl.constexpr(256)
-ENDS = tl.constexpr(64)
+ENDS = tl.constexpr(128)
 SNAP = tl.constexpr(1e-5)
 
 _VECTOR_LOADS = ("volumes.data", "volumes.batch_stride", "voxels")
@@ -135,41 +135,63 @@ def _vertices_kernel(volumes, ranges, edges, vertices, count, local) -> None:
 
 
 @triton.jit
-def _find(edges, count, wanted) -> tuple[tl.tensor, tl.tensor]:
-    """A binary search: the index of each of `wanted` among the ascending `edges`, and whether it is there."""
-    index, span = tl.zeros(wanted.shape, tl.int64), count.to(tl.int64)
-    while span > 1:
-        half = span // 2
-        index = tl.where(tl.load(edges + index + half) <= wanted, index + half, index)
-        span -= half
-    return index, tl.load(edges + index) == wanted
+def _first_from(edges, count, wanted) -> tuple[tl.tensor, ...]:
+    """Three binary searches in step: for each of `wanted`, the first of the ascending `edges` that isn't below it."""
+    zeros, span = tl.zeros(wanted[0].shape, count.dtype), count
+    first, second, third = zeros, zeros, zeros
+    while span > 0:
+        step = (span + 1) >> 1
+        first += tl.where(tl.load(edges + (step - 1) + first) < wanted[0], step, 0)
+        second += tl.where(tl.load(edges + (step - 1) + second) < wanted[1], step, 0)
+        third += tl.where(tl.load(edges + (step - 1) + third) < wanted[2], step, 0)
+        span -= step
+    return first, second, third
 
 
-@kernel()
+@triton.jit
+def _is_at(edges, count, vertex, edge) -> tl.tensor:
+    listed = (vertex >= 0) & (vertex < count)
+    return listed & (tl.load(edges + vertex, listed, 0) == edge)
+
+
+@kernel(threads=ENDS.value)
 def _gradient_kernel(grad, volumes, ranges, edges, result, count, local) -> None:
     """Each end of a crossed edge gathers from all six edges of its voxel, and the first of them stores the sum."""
     DTYPE: tl.constexpr = result.dtype.element_ty
-    end = tl.program_id(0).to(tl.int64) * ENDS + tl.arange(0, ENDS)[:, None]
-    height, width = volumes.height, volumes.width
-    own_edge, area = tl.load(edges + tl.minimum(end // 2, count - 1)), height.to(tl.int64) * width
-    voxel = own_edge // 3 + end % 2 * _by_axis(own_edge % 3, 1, width, area)
-    volume, _, address = _locate(volumes, voxel)
+    end = tl.program_id(0).to(tl.int64) * ENDS + tl.arange(0, ENDS)
+    sides, strides = (
+        (volumes.width, volumes.height, volumes.depth),
+        (volumes.x_stride, volumes.y_stride, volumes.z_stride),
+    )
+    own_edge, area = tl.load(edges + tl.minimum(end >> 1, count - 1)), sides[1].to(tl.int64) * sides[0]
+    voxel = own_edge // 3 + (end & 1) * _by_axis(own_edge % 3, 1, sides[0], area)
+    volume, _point, address = _locate(volumes, voxel)
+    own, level = tl.load(address).to(DTYPE), _level(ranges, volume)
 
     # An edge that would leave the grid is never listed, so a wrapped neighbour is simply not found.
-    slot = tl.arange(0, 8)[None, :]
-    axis, arriving = slot // 2, slot % 2 == 1
-    edge = 3 * (voxel - tl.where(arriving, _by_axis(axis, 1, width, area), 0)) + axis
-    vertex, found = _find(edges, count, tl.where(slot < 6, edge, -1))
-    step = _by_axis(axis, volumes.x_stride, volumes.y_stride, volumes.z_stride)
-    low = address - tl.where(arriving, step, 0)
-    first, second = tl.load(low, found, 0).to(DTYPE), tl.load(low + step, found, 0).to(DTYPE)
-    fraction, moves = _crossing(first, second, _level(ranges, volume))
-    along = tl.load(grad.data + vertex * grad.row_stride + axis.to(tl.int64) * grad.column_stride, found, 0)
-    if local != 0:
-        along = 2 * along / (_by_axis(axis, width, height, volumes.depth).to(DTYPE) - 1)
-    terms = tl.where(found & moves, along * tl.where(arriving, -fraction, fraction - 1) / (second - first), 0)
-    stores = tl.min(tl.where(found, vertex, count), 1, keep_dims=True) == end // 2
-    tl.store(result + voxel, tl.sum(terms, 1, keep_dims=True), stores)
+    arrivals = 3 * (voxel - 1), 3 * (voxel - sides[0]) + 1, 3 * (voxel - area) + 2
+    leaving, along_y, along_z = _first_from(edges, count, (3 * voxel, arrivals[1], arrivals[2]))
+    along_x = leaving  # it is among the three edges before those that leave
+    for back in tl.static_range(1, 4):
+        along_x = tl.where(_is_at(edges, count, leaving - back, arrivals[0]), leaving - back, along_x)
+    arriving = along_x, along_y, along_z
+
+    total, lowest = tl.zeros((ENDS,), DTYPE), tl.zeros_like(leaving) + count
+    for axis in tl.static_range(3):
+        for arrives in tl.static_range(2):
+            vertex = arriving[axis] if arrives else leaving
+            found = _is_at(edges, count, vertex, arrivals[axis] if arrives else 3 * voxel + axis)
+            other = tl.load(address - strides[axis] if arrives else address + strides[axis], found, 0).to(DTYPE)
+            first, second = (other, own) if arrives else (own, other)
+            fraction, moves = _crossing(first, second, level)
+            at = grad.data + vertex.to(tl.int64) * grad.row_stride + grad.column_stride.to(tl.int64) * axis
+            along = tl.load(at, found, 0)
+            along = tl.where(local != 0, 2 * along / (sides[axis].to(DTYPE) - 1), along)
+            total += tl.where(found & moves, along * (-fraction if arrives else fraction - 1) / (second - first), 0)
+            lowest = tl.where(found, tl.minimum(lowest, vertex), lowest)
+            if not arrives:
+                leaving += found.to(leaving.dtype)
+    tl.store(result + voxel, total, (lowest == end >> 1) & (lowest < count))
 
 
 def marching_cubes(volumes: Tensor, isolevel: float | None, local: bool) -> list[Tensor]:

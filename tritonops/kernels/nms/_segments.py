@@ -75,7 +75,7 @@ def segment_mask_kernel(
             position += (tl.num_programs(2) - 1) * GROUP
 
 
-@kernel(threads=TILE.value, aligned=["segments_at", "masks_at"])
+@kernel(threads=TILE.value, aligned=["segments_at", "masks_at"], all_registers=True)
 def segment_scan_kernel(workspace, length, segments_at, masks_at, DTYPE: tl.constexpr) -> None:
     """Marks in the first record what a bucket suppresses. Words that weren't written meet no kept box of this one."""
     workspace = numbers_in(workspace, DTYPE)

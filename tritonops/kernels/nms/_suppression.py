@@ -42,8 +42,9 @@ def store_entries(at, pitch, entries, mask) -> None:
 
 
 @triton.jit
-def load_entries(at, pitch) -> tuple[tl.tensor, ...]:
-    return tl.load(at), tl.load(at + pitch), tl.load(at + 2 * pitch), tl.load(at + 3 * pitch), tl.load(at + 4 * pitch)
+def load_entries(at, pitch, mask=None) -> tuple[tl.tensor, ...]:
+    corners = tl.load(at, mask), tl.load(at + pitch, mask), tl.load(at + 2 * pitch, mask), tl.load(at + 3 * pitch, mask)
+    return corners + (tl.load(at + 4 * pitch, mask),)
 
 
 @triton.jit

@@ -58,7 +58,7 @@ def mask_kernel(
             position += window - GROUP
 
 
-@kernel(threads=TILE.value, aligned=["masks_at"])
+@kernel(threads=TILE.value, aligned=["masks_at"], all_registers=True)
 def scan_kernel(
     workspace, counts, indices, length, masks_at, first_tile, tiles, limit, width, threshold: tl.float64,
     DTYPE: tl.constexpr, LABELLED: tl.constexpr, INCLUSIVE: tl.constexpr, SWEEP: tl.constexpr,

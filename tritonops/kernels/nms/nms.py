@@ -50,7 +50,7 @@ def _ranks_among_few(keys, count, room) -> tl.tensor:
     return rank
 
 
-@kernel(threads=FEW.value)
+@kernel(threads=FEW.value, all_registers=True)
 def _few_kernel(
     workspace, counts, indices, boxes, scores, idxs, count, width, sharing, unordered, filtering,
     score_threshold: tl.float64, iou_threshold: tl.float64, DTYPE: tl.constexpr, INCLUSIVE: tl.constexpr,

@@ -45,7 +45,7 @@ def _tally_kernel(order, tallies, borders, count, LEVELS: tl.constexpr) -> None:
     image, first = list_and_start(count, BLOCK)
     _, level = _sorted_anchors(order, borders, count, image, first)
     levels = tl.arange(0, LEVELS)
-    tally = tl.sum((level[None, :] == levels[:, None]).to(tl.int32), 1)
+    tally = tl.sum(tl.where(level[None, :] == levels[:, None], 1.0, 0.0), 1).to(tl.int32)
     tl.store(tallies + tl.program_id(0).to(tl.int64) * LEVELS + levels, tally)
 
 
@@ -57,7 +57,7 @@ def _decode_axis(low, high, shift, log_growth, extent) -> tuple[tl.tensor, tl.te
     return minimum(maximum(centre - half, 0.0), extent), minimum(maximum(centre + half, 0.0), extent)
 
 
-@kernel(threads=256)
+@kernel(threads=256, all_registers=True)
 def _rpn_kernel(
     workspace, decoded, order, tallies, objectness, deltas, anchors, image_sizes, borders, count, length, top,
     score_threshold: tl.float64, min_size: tl.float64, LEVELS: tl.constexpr,

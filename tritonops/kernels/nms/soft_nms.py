@@ -23,7 +23,7 @@ from tritonops.kernels.nms._labels import BUCKETS, label_codes, list_bucket
 from tritonops.kernels.nms._results import shortened
 from tritonops.kernels.nms._suppression import load_entries, side
 
-THREADS = 512
+THREADS = 256
 
 
 @triton.jit
@@ -73,7 +73,40 @@ def _choose(best, no_keys, stop) -> tl.tensor:
     return tl.min(tl.where((best[0] == tl.max(best[0])) & (best[0] != no_keys), best[1], stop))
 
 
-@kernel(threads=THREADS)
+@triton.jit
+def _load_block(slots, slot, stop, LABELLED: tl.constexpr) -> tuple:
+    """The boxes' indices, which are complemented once they are out, their labels and their entries."""
+    present = slot < stop
+    label = tl.load(slots.labels + slot, present, 0) if LABELLED else tl.zeros_like(slot)
+    box = load_entries(slots.table + slot, slots.pitch, present)
+    return tl.load(slots.sources + slot, present, -1), label, box
+
+
+@triton.jit
+def _after_selection(state, box, label, slot, selection, rule, METHOD: tl.constexpr, INCLUSIVE: tl.constexpr) -> tuple:
+    """A block's scores, and which are alive. The chosen box keeps the score that it was selected with."""
+    (score, alive), (chosen, winner, winner_label), (parameter, floor, strict) = state, selection, rule
+    weight = _weight(_iou(winner, box, INCLUSIVE), parameter, METHOD).to(score.dtype)
+    alive &= slot != chosen
+    score = tl.where(alive & (score > 0) & (label == winner_label), tl.where(weight == 0, 0, score * weight), score)
+    return score, alive & tl.where(strict != 0, score > floor, ~(score < floor))
+
+
+@triton.jit
+def _report(out_indices, out_scores, slots, current, order, selections, BLOCK: tl.constexpr) -> None:
+    first = 0
+    while first < selections:
+        turn = first + tl.arange(0, BLOCK)
+        slot = tl.load(order + turn, turn < selections, 0)
+        source, score = tl.load(slots.sources + slot, turn < selections), tl.load(current + slot, turn < selections)
+        index = tl.where(source < 0, -1 - source, source)
+        tl.store(out_scores + (index if out_indices is None else turn), score, turn < selections)
+        if out_indices is not None:
+            tl.store(out_indices + turn, index, turn < selections)
+        first += BLOCK
+
+
+@kernel(threads=THREADS, all_registers=True)
 def _soft_nms_kernel(
     workspace, current, out_indices, out_scores, out_counts, boxes, scores, idxs, count, limit, strict, unordered,
     parameter: tl.float64, score_threshold: tl.float64, DTYPE: tl.constexpr, METHOD: tl.constexpr,
@@ -104,37 +137,37 @@ def _soft_nms_kernel(
             tl.store(out_scores + index, float("-inf"), present)
         best = _better(best, score, slot, alive)
         first += BLOCK
+    tl.debug_barrier()
 
-    # One pass over the boxes applies a selection and finds the next.
-    selections, passing, chosen = 0, 0, _choose(best, no_keys, stop)
+    # One pass over the boxes applies a selection and finds the next. The first block stays in registers.
+    held_slot = start + lanes
+    held_index, held_label, held_box = _load_block(slots, held_slot, stop, idxs is not None)
+    held = tl.load(current + held_slot, held_slot < stop, 0), held_index >= 0
+    rule, order = (rounded(parameter, DTYPE), floor, strict), slots.suppressed + start
+    selections, chosen = 0, _choose(best, no_keys, stop)
+    first_passes = tl.max((best[0] >= score_keys(floor)).to(tl.int32))  # MMCV selects its first even if it doesn't
     while chosen < stop and selections < limit:
-        tl.debug_barrier()
-        winner, winner_label = load_entries(slots.table + chosen, slots.pitch), tl.load(slots.labels + chosen)
-        winner_index, winner_score = tl.load(slots.sources + chosen), tl.load(current + chosen)
-        if out_indices is None:
-            tl.store(out_scores + winner_index, winner_score)
-        else:
-            tl.store(out_indices + selections, winner_index)
-            tl.store(out_scores + selections, winner_score)
-        selections += 1
-        passing += (~(winner_score < floor)).to(tl.int32)  # MMCV's first needn't be
-        tl.debug_barrier()
-        best, first = (no_keys, lanes), start
+        tl.store(order + selections, chosen)
+        winner_label = 0 if idxs is None else tl.load(slots.labels + chosen)
+        selection = chosen, load_entries(slots.table + chosen, slots.pitch), winner_label
+        held = _after_selection(held, held_box, held_label, held_slot, selection, rule, METHOD, INCLUSIVE)
+        best, first = _better((no_keys, lanes), held[0], held_slot, held[1]), start + BLOCK
         while first < stop:
-            slot, present = first + lanes, first + lanes < stop
-            score, alive = tl.load(current + slot, present, 0), tl.load(slots.sources + slot, present, -1) >= 0
-            box = load_entries(slots.table + tl.minimum(slot, stop - 1), slots.pitch)
-            weight = _weight(_iou(winner, box, INCLUSIVE), rounded(parameter, DTYPE), METHOD).to(score.dtype)
-            if idxs is not None:
-                weight = tl.where(tl.load(slots.labels + slot, present) == winner_label, weight, 1)
-            score = tl.where(score > 0, tl.where(weight == 0, 0, score * weight), score)
-            stays = (slot != chosen) & tl.where(strict != 0, score > floor, ~(score < floor))
+            slot = first + lanes
+            index, label, box = _load_block(slots, slot, stop, idxs is not None)
+            state = tl.load(current + slot, slot < stop, 0), index >= 0
+            score, alive = _after_selection(state, box, label, slot, selection, rule, METHOD, INCLUSIVE)
             tl.store(current + slot, score, alive)
-            tl.store(slots.sources + slot, -1, alive & ~stays)
-            best = _better(best, score, slot, alive & stays)
+            tl.store(slots.sources + slot, -1 - index, state[1] & ~alive)
+            best = _better(best, score, slot, alive)
             first += BLOCK
-        chosen = _choose(best, no_keys, stop)
-    tl.store(out_counts + tl.program_id(0), passing)
+        tl.debug_barrier()
+        selections, chosen = selections + 1, _choose(best, no_keys, stop)
+    tl.debug_barrier()
+    tl.store(current + held_slot, held[0], held_slot < stop)
+    tl.debug_barrier()
+    _report(out_indices, out_scores, slots, current, order, selections, BLOCK)
+    tl.store(out_counts + tl.program_id(0), selections * first_passes)
 
 
 def soft_nms(

@@ -15,11 +15,10 @@ from tritonops.kernels.boxes._loading import load_boxes, load_four
 from tritonops.kernels.common.arithmetic import rounded
 from tritonops.kernels.common.launch import kernel
 from tritonops.kernels.common.lists import list_and_start, list_grid
-from tritonops.kernels.common.ranking import descending_order, order_of_keys, worth_counting
-from tritonops.kernels.common.views import Matrix
 from tritonops.kernels.nms._candidates import numbers_in, pad_candidates, slots_of, store_candidates
 from tritonops.kernels.nms._fast_nms import empty_candidates, fast_nms, store_oriented
 from tritonops.kernels.nms._greedy import empty_results, make_plan, suppress
+from tritonops.kernels.nms._passing_order import passing_order
 
 BLOCK = tl.constexpr(128)
 CHANNELS = tl.constexpr(16)
@@ -155,9 +154,7 @@ def yolo_detections(
     _score_kernel.launch(
         list_grid(images, anchors, BLOCK.value), view, allowed, scores, best_classes, anchors, classes, score_threshold
     )
-    # These scores are positive or -inf, which every device sorts alike, so they serve as their own keys.
-    counted = worth_counting(images, count)
-    order = descending_order(Matrix(scores, count, 1), images, count) if counted else order_of_keys(scores)
+    order = passing_order(scores, score_threshold)
     scored, length = (view, scores, best_classes), min(count, max_candidates)
     grid, (kept, counts) = list_grid(images, length, BLOCK.value), empty_results(rows, images, max_output)
     if rotated:

@@ -53,8 +53,8 @@ class Walk(NamedTuple):
     sizes: Sizes
     top: Any  # of the tile
     left: Any
-    channel: Any
-    copy: Any  # [RoIs, bins, C]
+    exists: Any  # for each of the program's channels
+    copy: Any  # [RoIs, bins, C], from the first of those
     picks: Any  # likewise: where a maximum came from. For a mean it is the copy again, and goes unread.
 
 
@@ -88,9 +88,9 @@ def _fetch(bins, lane, walk) -> tuple[tl.tensor, tl.tensor]:
     """A bin's gradient and its picks."""
     (roi, row, column), sizes = bins, walk.sizes
     number = (roi * sizes.rows + row) * sizes.columns + column  # the copy's size keeps it within 32 bits
-    at, exists = integer_of_lane(number, lane).to(tl.int64) * sizes.channels, walk.channel < sizes.channels
-    upstream = tl.load(walk.copy + at + walk.channel, exists, 0)
-    return upstream[None, None, :], tl.load(walk.picks + at + walk.channel, exists, -1)[None, None, :]
+    at, channel = integer_of_lane(number, lane).to(tl.int64) * sizes.channels, tl.arange(0, walk.exists.numel)
+    upstream = tl.load(walk.copy + at + channel, walk.exists, 0)
+    return upstream[None, None, :], tl.load(walk.picks + at + channel, walk.exists, -1)[None, None, :]
 
 
 @triton.jit
@@ -111,14 +111,16 @@ def gather_tile(
     job = take_job(work, plan)
     if job.tile >= 0:
         image, top, left = locate_tile(job.tile, height, width, HEIGHT, WIDTH)
-        channel = job.block * CHANNELS + tl.arange(0, CHANNELS)
+        first_channel = job.block.to(tl.int64) * CHANNELS
         own_picks = copy if picks is None else picks + plan.first_roi.to(tl.int64) * rows * columns * channels
-        walk, zeros = Walk(own, sizes, top, left, channel, copy, own_picks), tl.zeros((HEIGHT, WIDTH, CHANNELS), DTYPE)
+        exists = tl.arange(0, CHANNELS) < channels - job.block * CHANNELS
+        walk = Walk(own, sizes, top, left, exists, copy + first_channel, own_picks + first_channel)
+        zeros = tl.zeros((HEIGHT, WIDTH, CHANNELS), DTYPE)
         total = sum_over_bins(work, plan, job, zeros, walk, WINDOW, NOTE, _fetch, SPREAD)
         total, complete = join_parts(work, plan, job, total)
         if complete:
-            (y, x), plane = cells_of_tile(walk), channel.to(tl.int64)[None, None, :]
-            store_tile((result, image, plane, y, x, plane < channels, height, width), total, ADD)
+            (y, x), channel = cells_of_tile(walk), first_channel + tl.arange(0, CHANNELS)[None, None, :]
+            store_tile((result, image, channel, y, x, exists[None, None, :], height, width), total, ADD)
 
 
 class Gather:
@@ -138,11 +140,19 @@ class Gather:
             bins * channels * grad.itemsize,
         )  # fmt: skip
         self._copiers = cdiv(bins, COPIED.value) * cdiv(channels, COPIED.value)
-        self._result = empty_features(grad if len(self._rounds) == 1 else between_rounds(grad), shape, channels_last)
+        self._layout = shape, channels_last
         self._work = grad.new_empty(self._rounds[0].words, dtype=torch.int32)
         self._copy = grad.new_empty(self._rounds[0].plan.rois * bins * channels)
         self.sizes = Sizes(images, channels, height, width, rows, columns)
-        self.grad, self.maps = Maps(grad, *grad.stride()), Maps(self._result, *self._result.stride())
+        self.grad = Maps(grad, *grad.stride())
+        self._maps: Maps | None = None
+
+    def maps(self) -> Maps:
+        """Of the result, which is made only now so that the first launch leaves sooner."""
+        if self._maps is None:
+            result = empty_features(self._copy if len(self._rounds) == 1 else between_rounds(self._copy), *self._layout)
+            self._maps = Maps(result, *result.stride())
+        return self._maps
 
     def rounds(self) -> Iterator[tuple[tuple[Tensor, Plan, Tensor], int, tuple[int], bool]]:
         """Both kernels' first three arguments, the programs of `plan_or_copy`, `gather_tile`'s grid, and its `ADD`."""
@@ -150,4 +160,5 @@ class Gather:
             yield (self._work, plan, self._copy), plan.groups + plan.rois * self._copiers, grid, plan.first_roi > 0
 
     def result(self) -> Tensor:
-        return self._result if len(self._rounds) == 1 else self._result.to(self._copy.dtype)
+        result = self.maps().data
+        return result if len(self._rounds) == 1 else result.to(self._copy.dtype)

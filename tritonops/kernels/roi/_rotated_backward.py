@@ -154,5 +154,5 @@ def roi_align_rotated_backward(
     for common, programs, grid, add in gather.rounds():
         programs += cdiv(common[1].rois, TURNED.value)
         roi_align_rotated_plan_kernel.launch((programs,), *common, gather.grad, *arguments, part_load)
-        roi_align_rotated_backward_kernel.launch(grid, *common, gather.maps, *arguments, gather.channels, add)
+        roi_align_rotated_backward_kernel.launch(grid, *common, gather.maps(), *arguments, gather.channels, add)
     return gather.result()

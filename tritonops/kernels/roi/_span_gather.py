@@ -127,5 +127,7 @@ def gather_map_gradient(
     winners = None if winners is None else winners.contiguous()
     for common, programs, grid, add in gather.rounds():
         span_plan_kernel.launch((programs,), *common, gather.grad, reach, gather.sizes)
-        span_gather_kernel.launch(grid, *common, gather.maps, winners, table, reach, gather.sizes, gather.channels, add)
+        span_gather_kernel.launch(
+            grid, *common, gather.maps(), winners, table, reach, gather.sizes, gather.channels, add
+        )
     return gather.result()

@@ -204,7 +204,9 @@ def roi_pool_backward(
     pooling = Matrix(boxes, *boxes.stride()), gather.sizes, int(unrounded), scale, dtype
     for common, programs, grid, add in gather.rounds():
         roi_pool_plan_kernel.launch((programs,), *common, gather.grad, *pooling, part_load)
-        roi_pool_backward_kernel.launch(grid, *common, gather.maps, argmax.contiguous(), *pooling, gather.channels, add)
+        roi_pool_backward_kernel.launch(
+            grid, *common, gather.maps(), argmax.contiguous(), *pooling, gather.channels, add
+        )
     return gather.result()
 
 
