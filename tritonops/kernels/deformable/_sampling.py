@@ -139,12 +139,13 @@ def _locating(sampling: Sampling) -> tuple[_Blocks, torch.dtype, tuple[Any, ...]
         if not references.is_contiguous():
             anchors = References(references, *references.stride())
     logits_at_once = (1 if geometry.levels * geometry.points % 4 else 4) if softmax else 0
+    number_type = tl.float64 if dtype is torch.float64 else tl.float32
     return blocks, dtype, (
         geometry,
         places if places.is_contiguous() else _strided(places, sampling, 2),
         weights if weights.is_contiguous() else _strided(weights, sampling),
         anchors,
-        scale, form, logits_at_once, tl.float64 if dtype is torch.float64 else tl.float32, blocks.queries, blocks.points,
+        scale, form, logits_at_once, number_type, blocks.queries, blocks.points,
     )  # fmt: skip
 
 

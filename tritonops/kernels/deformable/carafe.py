@@ -146,7 +146,7 @@ def carafe_masks_kernel(out, operands, sizes, DTYPE: tl.constexpr) -> None:
                 values = tl.load(last_axis_first(features, source), reads, 0)
                 upstream = tl.load(last_axis_first(grad, target), wanted, 0)
                 sums = tl.where(channel < stop, tl.fma(values.to(DTYPE), upstream.to(DTYPE), sums), sums)
-                # The last channel is read again. With a fixed step, the compiler would also keep a pointer for each load.
+                # Past the end, the last is read again. A fixed step would also cost registers, a pointer for each load.
                 channel += 1
                 features += tl.where(channel < channels, small, 0)
                 grad += tl.where(channel < channels, large, 0)

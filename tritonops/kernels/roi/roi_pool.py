@@ -26,6 +26,7 @@ from tritonops.kernels.roi._bin_gather import (
     gather_tile,
     plan_or_copy,
 )
+from tritonops.kernels.roi._bin_walk import integer_of_lane
 from tritonops.kernels.roi._bins import cell_range, round_half_away
 from tritonops.kernels.roi._rois import load_roi
 from tritonops.kernels.roi.outputs import empty_roi_pool_outputs
@@ -126,16 +127,29 @@ def _window(roi, walk) -> tuple[tl.tensor, ...]:
 
 
 @triton.jit
-def _note(bins, _walk) -> tuple[tl.tensor, tl.tensor]:
-    """The window is tight, and `argmax` says the rest."""
-    return bins[0] >= 0, bins[0]
+def _note(bins, walk) -> tuple[tl.tensor, tl.tensor]:
+    """A bit for each patch of the tile that a bin covers. A patch is half a row."""
+    _first_roi, _rois, sizes, unrounded, _factor = walk.own
+    _image, x1, y1, x2, y2, _valid, _fill = _load_in_round(bins[0], walk.own)
+    top, bottom = _cells_of_bin(_bins(y1, y2, sizes.rows, unrounded), bins[1], sizes.height)
+    left, right = _cells_of_bin(_bins(x1, x2, sizes.columns, unrounded), bins[2], sizes.width)
+    patches = tl.zeros_like(top)
+    for patch in tl.static_range(2 * HEIGHT):
+        y, x = walk.top + patch // 2, walk.left + patch % 2 * (WIDTH // 2)
+        patches |= tl.where((top <= y) & (y < bottom) & (left < x + WIDTH // 2) & (x < right), 1 << patch, 0)
+    return patches != 0, patches
 
 
 @triton.jit
-def _spread(total, _notes, _lane, fetched, walk) -> tl.tensor:
+def _spread(total, notes, lane, fetched, walk) -> tl.tensor:
     """Past the map's edge, the cells' numbers are those of the next row. Their sums are never stored."""
-    (upstream, argmax), (y, x) = fetched, cells_of_tile(walk)
-    return tl.where(argmax == y.to(argmax.dtype) * walk.sizes.width + x, total + upstream.to(total.dtype), total)
+    (upstream, argmax), (y, x), patches = fetched, cells_of_tile(walk), integer_of_lane(notes, lane)
+    cell = y.to(argmax.dtype) * walk.sizes.width + x
+    own_patch = 2 * tl.arange(0, HEIGHT)[:, None, None] + tl.arange(0, WIDTH)[None, :, None] // (WIDTH // 2)
+    for patch in tl.static_range(2 * HEIGHT):
+        if patches & (1 << patch) != 0:  # a thread holds every cell, so the others' code folds away
+            total = tl.where((own_patch == patch) & (argmax == cell), total + upstream.to(total.dtype), total)
+    return total
 
 
 @triton.jit
