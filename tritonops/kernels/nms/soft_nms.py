@@ -85,7 +85,9 @@ def _load_block(slots, slot, stop, LABELLED: tl.constexpr) -> tuple:
 @triton.jit
 def _after_selection(state, box, label, slot, selection, rule, METHOD: tl.constexpr, INCLUSIVE: tl.constexpr) -> tuple:
     """A block's scores, and which are alive. The chosen box keeps the score that it was selected with."""
-    (score, alive), (chosen, winner, winner_label), (parameter, floor, strict) = state, selection, rule
+    score, alive = state
+    chosen, winner, winner_label = selection
+    parameter, floor, strict = rule
     weight = _weight(_iou(winner, box, INCLUSIVE), parameter, METHOD).to(score.dtype)
     alive &= slot != chosen
     score = tl.where(alive & (score > 0) & (label == winner_label), tl.where(weight == 0, 0, score * weight), score)

@@ -86,7 +86,8 @@ def cells_of_tile(walk) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _fetch(bins, lane, walk) -> tuple[tl.tensor, tl.tensor]:
     """A bin's gradient and its picks."""
-    (roi, row, column), sizes = bins, walk.sizes
+    roi, row, column = bins
+    sizes = walk.sizes
     number = (roi * sizes.rows + row) * sizes.columns + column  # the copy's size keeps it within 32 bits
     at, channel = integer_of_lane(number, lane).to(tl.int64) * sizes.channels, tl.arange(0, walk.exists.numel)
     upstream = tl.load(walk.copy + at + channel, walk.exists, 0)
@@ -119,7 +120,8 @@ def gather_tile(
         total = sum_over_bins(work, plan, job, zeros, walk, WINDOW, NOTE, _fetch, SPREAD)
         total, complete = join_parts(work, plan, job, total)
         if complete:
-            (y, x), channel = cells_of_tile(walk), first_channel + tl.arange(0, CHANNELS)[None, None, :]
+            y, x = cells_of_tile(walk)
+            channel = first_channel + tl.arange(0, CHANNELS)[None, None, :]
             store_tile((result, image, channel, y, x, exists[None, None, :], height, width), total, ADD)
 
 

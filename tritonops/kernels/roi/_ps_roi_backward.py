@@ -140,7 +140,8 @@ def _window(roi, arguments) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _note(bins, arguments) -> tuple:
     """The weights of the tile's rows, and of its columns."""
-    (roi, row, column), walk = bins, arguments[0]
+    roi, row, column = bins
+    walk = arguments[0]
     RULE: tl.constexpr = arguments[5]
     _image, y_axis, x_axis, _fill, _y_reach, _x_reach = load_bin(
         walk.first_roi + roi.to(tl.int64), walk.offset_class, row, column, arguments[1], arguments[2], walk.sizes,

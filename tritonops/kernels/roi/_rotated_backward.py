@@ -103,7 +103,8 @@ def _bins_between(axis, bins, low, high) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _note(bins, walk) -> tuple[tl.tensor, tl.tensor]:
     """The weight of each of the tile's cells in each bin's mean."""
-    (roi, row, column), top, left = bins, walk.top, walk.left
+    roi, row, column = bins
+    top, left = walk.top, walk.left
     frame, shadow = _frame_and_shadow(roi, walk)
     DTYPE: tl.constexpr = frame.x.dtype
     lattice = ()

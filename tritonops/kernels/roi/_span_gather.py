@@ -49,7 +49,7 @@ def _reach(roi, reach) -> tuple[tl.tensor, ...]:
     return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4)
 
 
-@kernel(threads=32)
+@kernel(threads=32, unit=["result.channel_stride", "result.x_stride"])
 def span_gather_kernel(
     work, plan, copy, result, winners, table, reach, sizes, CHANNELS: tl.constexpr, ADD: tl.constexpr
 ) -> None:
@@ -73,7 +73,8 @@ def _window(roi, walk) -> tuple[tl.tensor, ...]:
 @triton.jit
 def _note_spans(own_bins, walk) -> tuple:
     """The notes are the spans in y and in x, and the share of a sample."""
-    (roi, row, column), (table, _reaches, first_roi) = own_bins, walk.own
+    roi, row, column = own_bins
+    table, _reaches, first_roi = walk.own
     sizes, top, left = walk.sizes, walk.top, walk.left
     bins = sizes.rows * sizes.columns
     entry = entry_of(table, first_roi + roi.to(tl.int64), row * sizes.columns + column, bins)
@@ -92,7 +93,9 @@ def _lanes_last(span) -> Span:
 @triton.jit
 def _note_weights(bins, walk) -> tuple[tl.tensor, tl.tensor]:
     reaches, spans = _note_spans(bins, walk)
-    (rows, columns, share), (y, x), sizes = spans, cells_of_tile(walk), walk.sizes
+    rows, columns, share = spans
+    y, x = cells_of_tile(walk)
+    sizes = walk.sizes
     down = weights_at(rows, y, tl.max(tl.where(reaches, samples_near_a_cell(rows), 0)), sizes.height)[0]
     across = weights_at(columns, x, tl.max(tl.where(reaches, samples_near_a_cell(columns), 0)), sizes.width)[0]
     return reaches, down * share * across
@@ -100,7 +103,9 @@ def _note_weights(bins, walk) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _spread_to_winner(total, spans, lane, fetched, walk) -> tl.tensor:
-    (upstream, winner), (y, x), sizes = fetched, cells_of_tile(walk), walk.sizes
+    upstream, winner = fetched
+    y, x = cells_of_tile(walk)
+    sizes = walk.sizes
     rows, columns = _span_of_lane(spans[0], lane), _span_of_lane(spans[1], lane)
     in_a_row = columns.samples.to(winner.dtype)
     row = tl.maximum(winner, 0) // in_a_row

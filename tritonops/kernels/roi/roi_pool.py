@@ -143,7 +143,9 @@ def _note(bins, walk) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _spread(total, notes, lane, fetched, walk) -> tl.tensor:
     """Past the map's edge, the cells' numbers are those of the next row. Their sums are never stored."""
-    (upstream, argmax), (y, x), patches = fetched, cells_of_tile(walk), integer_of_lane(notes, lane)
+    upstream, argmax = fetched
+    y, x = cells_of_tile(walk)
+    patches = integer_of_lane(notes, lane)
     cell = y.to(argmax.dtype) * walk.sizes.width + x
     own_patch = 2 * tl.arange(0, HEIGHT)[:, None, None] + tl.arange(0, WIDTH)[None, :, None] // (WIDTH // 2)
     for patch in tl.static_range(2 * HEIGHT):
