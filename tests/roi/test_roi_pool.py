@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torchvision
+import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,6 +19,7 @@ from tritonops import ps_roi_align, ps_roi_pool, roi_pool
 from tritonops._cases.roi.inputs import feature_map, huge_rois, invalid_rois, padding_rois, ramp, seeded_rois
 from tritonops._core.tensors import moved
 from tritonops.diagnostics.agreement import assert_same
+from tritonops.kernels.roi._bin_gather import Gather
 
 
 def psroi_pooling(data, rois, size):
@@ -301,3 +303,9 @@ def test_argmax_is_identical_on_both_routes(kernel, size):
     features, rois = feature_map(2, 5, 37, 41).round(), seeded_rois(150, 2, 37, 41)
     rois[::2, 1:] = rois[::2, 1:] * 1.5 - 9
     assert_equal(*(route(with_gradient, roi_pool, features, rois, size) for route in (kernel, reference)))
+
+
+def test_backward_kernel_refuses_more_bins_than_it_can_number():
+    grad = torch.empty(1, 1, 2**16, 2**15, device="meta")
+    with pytest.raises(ValueError, match=r"output_size must have at most 2\*\*30 bins"):
+        Gather(grad, (1, 1, 4, 4), False, tl.float32, 128, 96)

@@ -24,8 +24,9 @@ def differentiate_wanted(forward: Operator[..., Any], backward: Operator[..., An
     count = places[-1] + 1
 
     def differentiate(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-        needed, results = ctx.needs_input_grad, list[Tensor | None]([None] * count)
+        needed = ctx.needs_input_grad
         gradients = backward(grad, *ctx.saved_tensors, *ctx.options, [needed[place] for place in places])
+        results: list[Tensor | None] = [None] * count
         for place, gradient in zip(places, gradients, strict=True):
             if needed[place]:
                 results[place] = gradient

@@ -32,6 +32,7 @@ from tritonops.kernels.roi._tile_plan import (
 
 HEIGHT, WIDTH = tl.constexpr(2), tl.constexpr(8)  # of a tile. A row of float32 fills a memory sector.
 COPIED = tl.constexpr(64)  # a program copies this many bins of this many channels
+MAX_BINS = 2**30  # they are numbered in 32 bits
 PLAN_THREADS = 256  # with fewer, they run out of registers
 ROI_LOAD = 8  # stands for the bins that a tile shares with its neighbours, which its load leaves out
 _ROI_LOAD = tl.constexpr(ROI_LOAD)
@@ -135,6 +136,8 @@ class Gather:
         """The gradient and the map must have elements. A program takes `channel_words` of sums for each cell."""
         (images, channels, height, width), (count, _, rows, columns) = shape, grad.shape
         item_words, bins = dtype.primitive_bitwidth // 32, rows * columns
+        if bins > MAX_BINS:
+            raise ValueError(f"output_size must have at most 2**30 bins in the backward pass, got {rows} x {columns}")
         self.channels = channel_words // item_words
         self._rounds = plan_rounds(
             count, images * cdiv(height, HEIGHT.value) * cdiv(width, WIDTH.value), cdiv(channels, self.channels),

@@ -181,10 +181,12 @@ def ps_roi_backward(
     item_words, part_load, side = dtype.primitive_bitwidth // 32, tuning().ps_roi_backward_part_load, SIDE.value
     # Finding a tile's bins costs more than adding them, so a program takes all the channels that it can.
     block = 32 // item_words if sizes.class_depth > 8 else 8
+    own_bins = cdiv(bins[0], groups[0]) * cdiv(bins[1], groups[1])
     rounds = plan_rounds(
         count, sizes.images * cdiv(sizes.height, side) * cdiv(sizes.width, side),
         groups[0] * groups[1] * sizes.classes * cdiv(sizes.class_depth, block), block * side * side * item_words,
-        cdiv(bins[0], groups[0]) * cdiv(bins[1], groups[1]), part_load, 0 if trans is None else item_words,
+        own_bins, part_load, 0 if trans is None else item_words,
+        own_bins // 4,  # no memory, but it keeps a round's bins, which a walk counts, within 32 bits
     )  # fmt: skip
     result = empty_features(grad if len(rounds) == 1 else between_rounds(grad), shape, channels_last)
     work = grad.new_empty(rounds[0].words, dtype=torch.int32)
