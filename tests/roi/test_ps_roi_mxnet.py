@@ -121,3 +121,12 @@ def test_deformable_psroi_pooling_at_real_sizes(kernel, depth, groups, classes, 
     assert_same(result, reference(with_gradients, *call, **options))
     monkeypatch.setenv("PTXSIM_REVERSE", "1")
     torch.testing.assert_close(kernel(with_gradients, *call, **options), result, rtol=0, atol=0)
+
+
+def test_offsets_carry_the_gradient_to_tiles_that_the_roi_misses(kernel):
+    trans = torch.tensor([[[[4.1, 0.1], [0.1, 0.1]], [[0.1, 0.1], [0.1, -3.1]]]])
+    call = deformable_psroi_pooling, feature_map(1, 1, 24, 24), torch.tensor([[0.0, 2, 18, 5, 21]]), trans
+    result = kernel(with_gradients, *call, pooled_size=2, **ONE_CHANNEL)
+    assert_same(result, reference(with_gradients, *call, pooled_size=2, **ONE_CHANNEL))
+    assert result[1][0, 0, :, 16:].any()
+    assert result[1][0, 0, :16].any()

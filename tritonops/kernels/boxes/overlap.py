@@ -112,6 +112,8 @@ def box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: s
     if not grad.numel():
         return grad.new_zeros(*batch, rows, 4)
     tile_rows, tile_columns = (128, 2) if grad.stride(-2) == 1 else (8, 32)
+    if measure == "complete":  # its gradient takes the most registers
+        tile_rows //= 2
     row_programs = math.prod(batch) * cdiv(rows, tile_rows)
     chunks, chunk_columns = column_chunks(row_programs, columns, tile_columns, MIN_TILES_PER_CHUNK)
     sums = grad.new_empty(*batch, chunks, rows, 4)

@@ -87,11 +87,11 @@ def _after_selection(state, box, label, slot, selection, rule, METHOD: tl.conste
     """A block's scores, and which are alive. The chosen box keeps the score that it was selected with."""
     score, alive = state
     chosen, winner, winner_label = selection
-    parameter, floor, strict = rule
+    parameter, least_key = rule
     weight = _weight(_iou(winner, box, INCLUSIVE), parameter, METHOD).to(score.dtype)
     alive &= slot != chosen
     score = tl.where(alive & (score > 0) & (label == winner_label), tl.where(weight == 0, 0, score * weight), score)
-    return score, alive & tl.where(strict != 0, score > floor, ~(score < floor))
+    return score, alive & (score_keys(score) >= least_key)
 
 
 @triton.jit
@@ -145,9 +145,10 @@ def _soft_nms_kernel(
     held_slot = start + lanes
     held_index, held_label, held_box = _load_block(slots, held_slot, stop, idxs is not None)
     held = tl.load(current + held_slot, held_slot < stop, 0), held_index >= 0
-    rule, order = (rounded(parameter, DTYPE), floor, strict), slots.suppressed + start
+    least_key = score_keys(floor) + strict  # of a score that stays
+    rule, order = (rounded(parameter, DTYPE), least_key), slots.suppressed + start
     selections, chosen = 0, _choose(best, no_keys, stop)
-    first_passes = tl.max((best[0] >= score_keys(floor)).to(tl.int32))  # MMCV selects its first even if it doesn't
+    first_passes = tl.max((best[0] >= least_key).to(tl.int32))  # MMCV selects its first even if it doesn't
     while chosen < stop and selections < limit:
         tl.store(order + selections, chosen)
         winner_label = 0 if idxs is None else tl.load(slots.labels + chosen)
