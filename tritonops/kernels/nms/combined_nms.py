@@ -1,5 +1,6 @@
 """TensorFlow's multi-class NMS: every class of every image is a list of its own, and the survivors are merged."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -90,6 +91,18 @@ def _merge_kernel(
     tl.store(out_counts + image + 0 * rank, rank + found, (found | (rank == 0)) & ~followed)
 
 
+def _outputs(
+    new: Callable[..., Tensor], boxes: Tensor, scores: Tensor, width: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    images = scores.shape[0]
+    return (
+        new(images, width, 4, dtype=compute_dtype(boxes)),
+        new(images, width, dtype=compute_dtype(scores)),
+        new(images, width, dtype=torch.float32),
+        new(images, dtype=torch.int32),
+    )
+
+
 def combined_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -100,20 +113,13 @@ def combined_nms(
     clip: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     images, count, classes = scores.shape
-    new = scores.new_empty if scores.numel() and max_output else scores.new_zeros
-    outputs = (
-        new(images, max_output, 4, dtype=compute_dtype(boxes)),
-        new(images, max_output, dtype=compute_dtype(scores)),
-        new(images, max_output, dtype=torch.float32),
-        new(images, dtype=torch.int32),
-    )
     if not (scores.numel() and max_output):
-        return outputs
+        return _outputs(scores.new_zeros, boxes, scores, max_output)
 
     # No class can place more than `max_output` boxes, so none looks for more.
     limit = min(max_per_class, max_output, count)
     lists = images * classes
-    class_scores = outputs[1].new_empty(lists, count)
+    class_scores = scores.new_empty(lists, count, dtype=compute_dtype(scores))
     # Lists that go in rounds are sorted there, which bounds the memory.
     presorted = not worth_counting(lists, count) and lists * count <= MAX_CANDIDATES
     keys = empty_keys(scores, lists, count, class_scores.dtype) if presorted else None
@@ -129,6 +135,7 @@ def combined_nms(
     pooled = class_scores.new_empty(images, classes * limit)
     _pool_kernel.launch(list_grid(lists, limit, BLOCK.value), class_scores, survivors, pooled, count, limit)
     order = descending_order(Matrix(pooled, classes * limit, 1), images, classes * limit)
+    outputs = _outputs(scores.new_empty, boxes, scores, max_output)  # only now, so that the device starts sooner
     image_stride, row_stride, class_stride, column_stride = boxes.stride()
     _merge_kernel.launch(
         list_grid(images, max_output, BLOCK.value),
