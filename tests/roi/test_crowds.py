@@ -145,7 +145,7 @@ def test_crowds_on_every_level_of_a_pyramid(kernel, layout, monkeypatch):
 @compiled_only
 @every_pool
 def test_only_the_crowded_tile_is_split_and_into_many_parts(kernel, pool):
-    rois = torch.cat([seeded_rois(8, 2, HEIGHT, WIDTH), torch.tensor([[1, 18, 8.2, 18.2, 8.4]] * 1000)])
+    rois = torch.cat([seeded_rois(8, 2, HEIGHT, WIDTH), torch.tensor([[1, 19.5, 8.2, 19.7, 8.4]] * 1000)])
     parts = planned(kernel, pool, feature_map(2, 72, HEIGHT, WIDTH), rois, 3).parts
     assert len(parts) <= 2
     assert max(parts.values()) >= 16
@@ -169,10 +169,20 @@ def test_rounds_keep_float32_sums(kernel, name, limit):
 
 
 @compiled_only
-@pytest.mark.parametrize(("name", "size"), [("roi_align", 300_000), ("roi_pool", 5000), ("roi_align_rotated", 4000)])
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("roi_align", 300_000), ("roi_pool", 150_000), ("roi_align_rotated", 160_000), ("deformable", 2000)],
+)
 def test_crowds_in_rounds(kernel, name, size, limit, monkeypatch):
     limit("WORK_BYTES", size)
-    run = check(kernel, monkeypatch, POOLS[name], feature_map(2, 5, HEIGHT, WIDTH), crowds(2, 200), 7)
+    run = check(
+        kernel,
+        monkeypatch,
+        POOLS[name],
+        feature_map(2, 8 if name == "deformable" else 5, HEIGHT, WIDTH),
+        crowds(2, 200),
+        7,
+    )
     assert run.rounds > 2
     assert run.parts
 
@@ -188,3 +198,24 @@ def test_every_setting(kernel, setting, value):
         call = pool, feature_map(2, 144, HEIGHT, WIDTH).contiguous(memory_format=layout), crowds(2, 60), 3
         with overridden(**{setting: value}):
             assert_same(kernel(with_gradient, *call), reference(with_gradient, *call))
+
+
+def deformed(x, rois, bins):
+    """Most RoIs' bins move a little, and a few RoIs' by more than their own side."""
+    offset = feature_map(len(rois), 2, bins, bins) * torch.where(torch.arange(len(rois)) % 7 == 0, 20, 1).view(
+        -1, 1, 1, 1
+    )
+    return mmcv.deform_roi_pool(x, rois, offset.to(rois.device), bins)
+
+
+def largest(x, rois, bins):
+    return mmcv.roi_align(x, rois, bins, 1.0, 2, "max")
+
+
+@compiled_only
+@pytest.mark.parametrize("pool", [deformed, largest])
+def test_crowds_of_spans_in_rounds(kernel, pool, limit, monkeypatch):
+    limit("WORK_BYTES", 800_000)
+    run = check(kernel, monkeypatch, pool, feature_map(2, 144, HEIGHT, WIDTH), crowds(3, 100), 3)
+    assert run.rounds > 1
+    assert run.parts

@@ -29,7 +29,7 @@ from tritonops.kernels.common.tuning import tuning
 MIN_TILES_PER_CHUNK = 8
 
 
-@kernel(threads=32, unit=BOX_UNITS)
+@kernel(threads=32, unit=BOX_UNITS, all_registers=True)
 def box_overlap_kernel(
     first, second, out, rows, columns, eps: tl.float64,
     MEASURE: tl.constexpr, FORMAT: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
@@ -112,6 +112,8 @@ def box_overlap_backward(grad: Tensor, boxes: Tensor, others: Tensor, measure: s
     if not grad.numel():
         return grad.new_zeros(*batch, rows, 4)
     tile_rows, tile_columns = (128, 2) if grad.stride(-2) == 1 else (8, 32)
+    if measure == "complete":  # its gradient takes the most registers
+        tile_rows //= 2
     row_programs = math.prod(batch) * cdiv(rows, tile_rows)
     chunks, chunk_columns = column_chunks(row_programs, columns, tile_columns, MIN_TILES_PER_CHUNK)
     sums = grad.new_empty(*batch, chunks, rows, 4)
