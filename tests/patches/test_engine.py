@@ -311,3 +311,11 @@ def test_a_part_that_is_slower_on_a_cpu_needs_a_chosen_backend_there(toy):
         assert [toy.loss(torch.ones(size)) for size in (1, 2)] == ["theirs", "ours"]
         with tritonops.backend("reference"):
             assert toy.loss(torch.ones(1)) == "ours"
+
+
+def test_the_choice_by_device_is_made_inside_a_compiled_graph(toy):
+    with patch(known("code.loss")):
+        compiled = torch.compile(lambda x: (x + 1, toy.loss([x])), backend="eager", fullgraph=True)
+        assert [compiled(torch.ones(1, device=device))[1] for device in ("cpu", "meta")] == ["ours", "theirs"]
+        with tritonops.backend("reference"):
+            assert compiled(torch.ones(1, device="meta"))[1] == "ours"
