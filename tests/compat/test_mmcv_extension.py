@@ -161,9 +161,9 @@ def test_the_poolings_of_points(ops, route, name, mode):
     port = type("Port", (getattr(inspect.getmodule(layer), f"{name}Function"),), {})
     numbers = {str(place): value for place, value in enumerate([*options[:-1], layer.mode] if mode else options)}
     torch.testing.assert_close(route(both_passes, port.apply, differentiable, tensors | numbers), expected)
-    if not mode:
-        flat = tensors | {"boxes3d": tensors["boxes3d"].flatten(0, 1)}
-        torch.testing.assert_close(route(both_passes, layer, (), flat), expected)
+    if not mode:  # MMCV sizes its result for 7 boxes a cloud, and writes past that
+        with pytest.raises(ValueError, match="boxes3d"):
+            route(both_passes, layer, (), tensors | {"boxes3d": tensors["boxes3d"].flatten(0, 1)})
 
 
 def test_attention(ops, route):

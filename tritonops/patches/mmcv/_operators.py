@@ -11,7 +11,7 @@ from torch import Tensor
 from tritonops._core.checks import detached
 from tritonops.compat import mmcv as ours
 from tritonops.compat.mmcv._entries.common import chosen
-from tritonops.ops import roiaware_pool, roipoint_pool
+from tritonops.ops import roiaware_pool
 from tritonops.ops._rois import check_features
 from tritonops.ops.attention import ms_deform_attn
 from tritonops.ops.deform_conv import Pair, checked_pair, output_side
@@ -119,15 +119,6 @@ def roi_align_rotated(
     pooled = ours.roi_align_rotated(input, rois, output_size, spatial_scale, sampling_ratio, aligned, clockwise)
     check_sides(rois, aligned)
     return pooled
-
-
-def roipoint_pool3d(
-    points: Tensor, point_features: Tensor, boxes3d: Tensor, num_sampled_points: int = 512
-) -> tuple[Tensor, Tensor]:
-    """MMCV also takes the boxes of all clouds as one list."""
-    if isinstance(points, Tensor) and isinstance(boxes3d, Tensor) and points.dim() == 3 and boxes3d.dim() == 2:
-        boxes3d = boxes3d.unflatten(0, (len(points), -1))
-    return roipoint_pool.roipoint_pool3d(points, point_features, boxes3d, num_sampled_points)
 
 
 def roiaware_pool3d(

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from tritonops.compat import mmcv as ours
+from tritonops.ops.roipoint_pool import roipoint_pool3d
 from tritonops.patches._engine import Part, Seam, twice_differentiable
 from tritonops.patches._engine.parts import Function
 from tritonops.patches._probes import attention
@@ -139,7 +140,7 @@ _MMDET3D_PARTS = (
 )
 PARTS = (
     *(_function_part(name) for name in ours.__all__ if name.islower()),
-    _operator("points", "ops.roipoint_pool3d.RoIPointPool3dFunction.apply", _operators.roipoint_pool3d),
+    _operator("points", "ops.roipoint_pool3d.RoIPointPool3dFunction.apply", roipoint_pool3d),
     _operator("points", "ops.roiaware_pool3d.RoIAwarePool3dFunction.apply", _operators.roiaware_pool3d),
     _operator(
         "attention", f"{_ATTENTION}.MultiScaleDeformableAttnFunction.apply", ours.MultiScaleDeformableAttnFunction.apply
