@@ -200,6 +200,21 @@ def ones(x, read, write, atomic):
     copy_kernel[(2,)](x, out, read, write=write, ATOMIC=atomic)
     return out
 
+@triton.jit
+def described_kernel(source, target):
+    block = tl.make_tensor_descriptor(source, [4], [1], [8]).load([0])
+    tl.make_tensor_descriptor(target, [4], [1], [8]).store([0], block + 1)
+
+def described(x):
+    described_kernel[(1,)](x, out := torch.empty(4))
+    return out
+
+tritonops.compare(torch.ones_like, torch.zeros(4)).against(described).assert_agrees()
+try:
+    tritonops.compare(torch.ones_like, torch.zeros(0)).against(lambda x: ones(x, 1, 0, False))
+except IndexError as error:
+    print(error)
+
 for flaws in (0, 0, False), (0, 1, False), (0, -3, True), (1, 0, False), (0, 2**45, False):
     try:
         print(bool(tritonops.compare(torch.ones_like, torch.zeros(4)).against(lambda x: ones(x, *flaws))))
@@ -214,7 +229,8 @@ def test_a_stray_access_is_named_by_line_argument_and_offset(tmp_path, interpret
     (tmp_path / "script.py").write_text(f"import os; os.environ['TRITON_INTERPRET'] = '{interpret}'" + STRAYS)
     done = run_python(tmp_path / "script.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    *near, far = done.stdout.splitlines()
+    empty, *near, far = done.stdout.splitlines()
+    assert empty.startswith("copy_kernel loads from offset 1 of source, and 1 more, outside its shape [0]")
     assert near == [
         "True",
         "put stores to offset 4 of target, outside its shape [4]: "
@@ -258,6 +274,17 @@ def test_a_users_own_reference_may_be_numpy_and_is_timed():
     assert repr(result).startswith("in_numpy: your reference on a CPU")
     assert result.sweep(lambda size: (torch.rand(size),), [3])
     assert not result.against(torch.relu)
+
+
+def test_a_users_own_reference_cannot_pass_what_it_does_not_judge():
+    x = torch.linspace(-2, 2, 5, requires_grad=True)
+    for tool in tritonops.compare, tritonops.benchmark:
+        with pytest.raises(ValueError, match="op must return its results, and <lambda> returned no tensor"):
+            tool(lambda x, out: [out.copy_(x), None][1], x, torch.empty(5))
+    result = tritonops.compare(lambda x: np.logaddexp(0, x.numpy()), x).against(softplus)
+    result.assert_agrees()
+    with pytest.raises(AssertionError, match="the reference has no gradient"):
+        result.assert_agrees(require_gradients=True)
 
 
 def test_cases_are_chosen_by_name_and_show_their_inputs():

@@ -55,7 +55,10 @@ def begun(op: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     if isinstance(op, functools.partial):
         return begun(op.func, op.args + args, op.keywords | kwargs)
     arguments = Arguments.of(op, args, kwargs)
-    return op, arguments, runs.on_reference(op, arguments)
+    reference = runs.on_reference(op, arguments)
+    if reference.is_the_users and not reference.rows:  # any function would agree with it
+        raise ValueError(f"op must return its results, and {name_of(op)} returned no tensor, array or number")
+    return op, arguments, reference
 
 
 def wrong_calls(kernel: Run) -> list[str]:
@@ -151,7 +154,7 @@ class Comparison:
 
         Args:
             name: a column to judge instead. If no function was added, the default is the kernel.
-            require_gradients: whether a forward-only function fails.
+            require_gradients: whether a forward-only function fails, and any under a forward-only reference of yours.
         """
         if self._reference.is_the_users and not self._added:
             raise AssertionError(self._headline())
@@ -167,6 +170,8 @@ class Comparison:
             raise AssertionError(f"{name} {verdict}\n\n{self!r}")
         if require_gradients and self.lacks_gradients(name):
             raise AssertionError(f"{name} has no gradient\n\n{self!r}")
+        if require_gradients and self._reference.is_the_users and not self._reference.gradients:
+            raise AssertionError(f"the reference has no gradient to judge that of {name} by\n\n{self!r}")
 
     def lacks_gradients(self, name: str) -> bool:
         """Whether that column is forward-only where the reference isn't."""

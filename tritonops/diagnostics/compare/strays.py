@@ -31,22 +31,22 @@ class StrayAccess(IndexError):
 @contextlib.contextmanager
 def refusing_strays(tensors: dict[str, Tensor]) -> Iterator[None]:
     """Inside, an interpreted access to anything but the storages of `tensors` raises `StrayAccess`."""
-    storages = [tensor.untyped_storage() for tensor in tensors.values()]
-    bounds = np.array([(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages], np.int64)
+    bounds = np.array([_bounds(tensor) for tensor in tensors.values()], np.int64)
     strays, knows_the_bounds = list[str](), bool(tensors)
 
     def checked(verb: str, pointers_at: int, mask_at: int | None, access: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            pointers, mask = args[pointers_at], True if mask_at is None else args[mask_at].data.astype(bool)
+        def call(*args: Any, **options: Any) -> Any:
+            pointers, mask = args[pointers_at], np.asarray(True if mask_at is None else args[mask_at].data, bool)
             starts = pointers.data.astype(np.int64)[np.broadcast_to(mask, pointers.data.shape)].reshape(-1, 1)
             ends = starts + max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
             if knows_the_bounds:
                 gaps = np.maximum(bounds[:, 0] - starts, ends - bounds[:, 1])
                 if len(outside := np.flatnonzero(gaps.min(1) > 0)):
-                    nearest = list(tensors)[gaps[outside[0]].argmin()]
-                    strays.append(_told(verb, nearest, tensors[nearest], starts[outside, 0], args[0].grid_idx))
+                    nearest = list(tensors.values())[gaps[outside[0]].argmin()]
+                    names = " or ".join(name for name, one in tensors.items() if one.data_ptr() == nearest.data_ptr())
+                    strays.append(_told(verb, names, nearest, starts[outside, 0], args[0].grid_idx))
                     raise StrayAccess
-            return access(*args)
+            return access(*args, **options)
 
         return call
 
@@ -72,13 +72,18 @@ def refusing_strays(tensors: dict[str, Tensor]) -> Iterator[None]:
             raise StrayAccess(strays[0]) from None
 
 
+def _bounds(tensor: Tensor) -> tuple[int, int]:
+    """Of its storage. A kernel gets the address 0 for an empty tensor, wherever that is."""
+    storage = tensor.untyped_storage()
+    return (storage.data_ptr(), storage.data_ptr() + storage.nbytes()) if tensor.data_ptr() else (0, 0)
+
+
 def _told(verb: str, name: str, tensor: Tensor, addresses: np.ndarray, program: tuple[int, ...]) -> str:
     import triton
 
     libraries = os.path.dirname(triton.__file__) + os.sep, __file__
     frame = next(each for each in reversed(traceback.extract_stack()) if not each.filename.startswith(libraries))
-    first = tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.element_size()
-    offset = (int(addresses[0]) - first) // tensor.element_size()
+    offset = (int(addresses[0]) - tensor.data_ptr()) // tensor.element_size()
     others = f", and {len(addresses) - 1:,} more" * (len(addresses) > 1)
     file, code = frame.filename.rsplit(COPY_MARK, 1)[0], linecache.getline(frame.filename, frame.lineno or 0).strip()
     return (
