@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.toy_library import patch, read, toy  # noqa: F401
-from tritonops.patches._engine import Part, Rule, Seam
+from tritonops.patches._engine import Part, Rule, Seam, aside
 from tritonops.patches._engine.agreement import agree
 
 pytestmark = [pytest.mark.usefixtures("toy"), pytest.mark.filterwarnings("error:tritonops")]
@@ -58,6 +58,19 @@ def test_a_checked_call_returns_the_originals_own_result(release):
     module = release("return gain * x**2 + 1e-6")
     with patch(seam()):
         assert [module.f(X)[0].item() > 1 for _ in range(4)] == [True, True, False, True]
+
+
+def test_unread_code_that_fails_on_a_device_is_neither_replaced_there_nor_turned_off(release, monkeypatch):
+    """As most releases of Ultralytics' NMS, it has changed its input by then. Here the CPU plays that device."""
+    module = release("if len(x) == 4: x += 1; raise NotImplementedError('no kernel')\n    return gain * x**2")
+    with patch(seam()) as made:
+        for _ in range(3):  # the third call isn't a checked one
+            with monkeypatch.context() as elsewhere:
+                elsewhere.setattr(aside, "device_without_kernels", lambda *_: "mps")
+                with pytest.raises(NotImplementedError, match="no kernel"):
+                    module.f(torch.ones(4))
+            module.f(X)
+    assert made.served == {"loss": 3}
 
 
 def test_known_code_is_neither_probed_nor_checked(release):

@@ -1,12 +1,10 @@
 """What works in Ultralytics without the patch works with it, and bad input still raises."""
 
 import copy
-import inspect
 
 import PIL.Image
 import pytest
 import torch
-import torchvision
 
 import tritonops
 from tests.support.fresh_process import run_python
@@ -22,7 +20,6 @@ from tests.support.ultralytics_models import (
     ultralytics,
 )
 from tests.support.ultralytics_sandbox import sandboxed  # noqa: F401
-from tritonops.patches._engine import aside
 
 tal, loss, nms = ultralytics.utils.tal, ultralytics.utils.loss, ultralytics.utils.nms
 
@@ -171,20 +168,3 @@ def test_detections_keep_their_gradient():
         with torch.no_grad():
             nms.non_max_suppression(prediction)
         assert ran
-
-
-def test_nms_takes_over_from_untouched_boxes_on_a_device_that_torchvision_lacks(monkeypatch):
-    """Most releases have turned the caller's boxes into corners by then. Here the CPU plays that device."""
-
-    def lacking(*_args):
-        prediction = inspect.currentframe().f_back.f_locals["prediction"]
-        prediction[..., :4] += 1  # for the releases that don't
-        raise NotImplementedError("Could not run 'torchvision::nms' with arguments from this backend")
-
-    prediction = torch.tensor([[[10.0, 11, 50], [10, 10, 50], [8, 8, 8], [8, 8, 8], [0.9, 0.8, 0.7]]])
-    expected = nms.non_max_suppression(prediction.clone())
-    with patched() as ran:
-        monkeypatch.setattr(aside, "device_without_kernels", lambda *_: "privateuseone")
-        monkeypatch.setattr(torchvision.ops, "nms", lacking)
-        torch.testing.assert_close(nms.non_max_suppression(prediction), expected)
-    assert ran

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_compiling
 
-from tritonops._core.tensors import map_tensors
 from tritonops._core.torch_private import in_forward_mode, in_fx_trace, in_jit_trace, in_torch_func
 from tritonops.patches._engine.devices import cannot_run_there, device_without_kernels
 from tritonops.patches._engine.guard import Guard, stand_ins
@@ -48,11 +47,11 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: 
             return original(*args, **kwargs)
         device = None if sole or not part.kind else device_without_kernels(args, kwargs)
         if device and (device != "cpu" or (slower_on_cpu and slower_on_cpu(*args, **kwargs))):
-            its_args, its_kwargs = map_tensors(torch.clone, (args, kwargs)) if part.overwrites else (args, kwargs)
             try:
-                result = original(*its_args, **its_kwargs)
+                result = original(*args, **kwargs)
             except RuntimeError as error:
-                if not cannot_run_there(error):
+                # Unread code can't check us there, and may have written to its inputs before it failed.
+                if trial or not cannot_run_there(error):
                     raise
             else:
                 stepped_aside()

@@ -71,7 +71,6 @@ class Part:
         applies: takes the call's arguments, and says whether the replacement is right for them.
         occasional: `applies` only says whether the call has a job for us, so a no isn't counted as stepping aside.
         slower_on_cpu: takes the call's arguments, and says whether the original is quicker than the reference.
-        overwrites: the original may write to its tensors, so it gets copies where we might have to take over from it.
         like: in place of fingerprints, for a documented function: one whose first parameters and defaults it must have.
         wraps: in place of fingerprints: the replacement only surrounds the original, and so suits any version.
         takes_original: the replacement gets the original before the call's arguments.
@@ -94,7 +93,6 @@ class Part:
     applies: Callable[..., bool] | None = None
     occasional: bool = False
     slower_on_cpu: Callable[..., bool] | None = None
-    overwrites: bool = False
     like: Function | None = None
     wraps: bool = False
     takes_original: bool = False

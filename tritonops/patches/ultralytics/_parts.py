@@ -111,7 +111,6 @@ PARTS = (
             untied=_probes.without_limits,
         ),
         applies=_nms.applies,
-        overwrites=True,  # most releases turn the boxes into corners in place, before torchvision can refuse the device
     ),
     Part(
         "assigner",
