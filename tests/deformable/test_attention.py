@@ -1,5 +1,6 @@
 """Multi-scale deformable attention: values by hand, `grid_sample`, block edges and hostile inputs."""
 
+import tracemalloc
 from functools import partial
 from math import inf, nan
 
@@ -430,3 +431,17 @@ def test_points_per_level_compile():
     arguments = ragged([3, 6, 3])[0] | {"spatial_shapes": [(3, 2), (2, 2), (1, 2)]}
     compiled = torch.compile(ms_deform_attn, fullgraph=True, backend="aot_eager")
     assert_same(compiled(**arguments), ms_deform_attn(**arguments))
+
+
+def test_reference_memory_does_not_grow_with_a_crowd_of_wide_samples():
+    queries, channels = 8192, 512
+    value, weights = torch.ones(1, 4, 1, channels, requires_grad=True), torch.ones(1, queries, 1, 1, 8)
+    locations = torch.full((*weights.shape, 2), 0.25)  # the centre of the first cell
+    out = reference(ms_deform_attn, value, torch.tensor([[2, 2]]), torch.tensor([0]), locations, weights)
+    tracemalloc.start()
+    try:
+        out.sum().backward()
+        assert tracemalloc.get_traced_memory()[1] < 4 * weights.numel() * channels
+    finally:
+        tracemalloc.stop()
+    exactly(value.grad[0, :, 0], torch.tensor([[8.0 * queries], [0], [0], [0]]).expand(4, channels))

@@ -1,11 +1,12 @@
-"""Adding weighted rows to the rows of a table, which is how a gather's gradient goes back."""
+"""Adding up rows by key, which is how a gather's gradient goes back. The order repeats."""
 
 import numpy as np
 
+from tritonops_reference.common.runs import rows_at, runs_of
 from tritonops_reference.common.types import Array
 
-SHORT_SUM = 128  # longer sums are taken in float64
-BATCH_VALUES = 1 << 17  # values gathered at once, unless one target has more: they stay in the cache
+# Longer sums are taken in float64: those of a matrix product, and those that go a term at a time.
+SHORT_SUM, SHORT_RUN = 128, 64
 
 
 def for_summing(terms: Array) -> Array:
@@ -14,25 +15,18 @@ def for_summing(terms: Array) -> Array:
 
 
 def add_rows(table: Array, targets: Array, weights: Array, rows: Array, sources: Array) -> None:
-    """`table[targets[i]] += weights[i] * rows[sources[i]]` for every i, in an order that repeats.
+    """`table[targets[i]] += weights[i] * rows[sources[i]]` for every i. `np.add.at` takes several times as long."""
+    for _, entries, channels in runs_of(targets).blocks(table.shape[1]):
+        sums = for_summing(weights.take(entries))[:, None] @ rows_at(rows, sources.take(entries), channels)
+        table[targets.take(entries[:, 0]), channels] += sums[:, 0]
 
-    `np.add.at` takes several times as long. Here the targets that get equally many rows share one matrix product.
-    """
-    if not len(targets) or not table.shape[1]:
-        return
-    bits = len(targets).bit_length()
-    keys = np.left_shift(targets, bits, dtype=np.int64)
-    keys |= np.arange(len(keys))
-    keys.sort()  # far quicker than a stable argsort
-    targets = keys >> bits
-    edges = np.flatnonzero(np.concatenate([[True], targets[1:] != targets[:-1], [True]]))
-    starts, counts = edges[:-1], np.diff(edges)
-    by_count = np.argsort(counts.astype(np.min_scalar_type(counts.max())), kind="stable")
-    for alike in np.split(by_count, np.flatnonzero(np.diff(counts[by_count])) + 1):
-        count = counts[alike[0]]
-        step = max(BATCH_VALUES // (count * table.shape[1]), 1)
-        for first in range(0, len(alike), step):
-            firsts = starts[alike[first : first + step]]
-            terms = keys.take(firsts[:, None] + np.arange(count)) & (1 << bits) - 1
-            sums = for_summing(weights.take(terms))[:, None] @ rows.take(sources.take(terms), 0)
-            table[targets.take(firsts)] += sums[:, 0]
+
+@np.errstate(over="ignore", invalid="ignore")
+def sum_rows(out: Array, keys: Array, rows: Array, sources: Array, factors: Array | None = None) -> None:
+    """Sets each row of `out` that `keys` name to the sum of its `rows[sources] * factors`."""
+    for _, by_run, channels in runs_of(keys).blocks(rows.shape[1]):
+        entries = by_run.T.copy()  # NumPy is slow along a short last axis
+        dtype = np.float64 if len(entries) > SHORT_RUN else out.dtype
+        terms = rows_at(rows, sources[entries], channels).astype(dtype, copy=False)
+        sums = terms.sum(0) if factors is None else np.einsum("lrc,lr->rc", terms, factors[entries].astype(dtype))
+        out[keys[entries[0]], channels] = sums

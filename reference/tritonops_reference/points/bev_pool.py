@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tritonops_reference.common.sums import sum_rows
 from tritonops_reference.common.types import Array, compute_type
-from tritonops_reference.points._runs import sum_rows
 
 COLUMNS = 3, 2, 0, 1  # of the coordinates, in the order of the grid's axes
 

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from tritonops_reference.common.runs import ELEMENTS
+from tritonops_reference.common.sums import SHORT_RUN, sum_rows
 from tritonops_reference.common.types import Array, compute_type
 from tritonops_reference.points._clouds import slices_of
-from tritonops_reference.points._runs import ELEMENTS, SHORT, sum_rows
 
 
 def gather_points(features: Array, indices: Array, weights: Array | None) -> Array:
@@ -27,10 +28,8 @@ def gather_points_backward(grad: Array, indices: Array, weights: Array | None, p
     out = np.empty((*grad.shape[:2], points), compute_type(grad, indices if weights is None else weights))
     for cloud in range(len(grad)):
         results, targets, factors = _taps(indices[cloud], None if weights is None else weights[cloud], points)
-        is_crowded, reads_all = (
-            np.bincount(targets).max(initial=0) > SHORT,
-            np.array_equal(results, np.arange(grad.shape[2])),
-        )
+        is_crowded = np.bincount(targets).max(initial=0) > SHORT_RUN
+        reads_all = np.array_equal(results, np.arange(grad.shape[2]))
         step = max(ELEMENTS // max(len(targets), points, 1), 1)  # channels at once, as one flat array
         places = (np.arange(min(step, grad.shape[1]))[:, None] * points + targets).ravel()
         for first in range(0, grad.shape[1], step):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from tritonops_reference.common.runs import rows_at, runs_of
 from tritonops_reference.common.types import Array, compute_type
-from tritonops_reference.points._runs import rows_at, runs_of
 
 
 def scatter_points(feats: Array, coors: Array, reduce_type: str) -> tuple[Array, Array, Array, Array, Array]:
@@ -22,7 +22,8 @@ def scatter_points(feats: Array, coors: Array, reduce_type: str) -> tuple[Array,
 
     reduced = np.empty((len(starts), channels), feats.dtype)
     winners = np.empty((len(starts), channels if reduce_type == "max" else 0), np.int32)
-    for voxels, points, block in runs.blocks(channels):
+    for voxels, by_voxel, block in runs.blocks(channels):
+        points = by_voxel.T.copy()
         values = rows_at(feats, points, block)
         if reduce_type == "max":
             reduced[voxels, block], winners[voxels, block] = _maxima(values, points)
@@ -36,9 +37,8 @@ def _keys(planes: Array) -> Array:
     """Integers in the order of the coordinates [D, N], the first axis first."""
     keys = planes[0]
     for plane in planes[1:]:
-        if (int(keys.max(initial=0)) + 1) * (
-            int(plane.max(initial=0)) + 1
-        ) >= 2**63:  # their ranks have 30 bits at most
+        if (int(keys.max(initial=0)) + 1) * (int(plane.max(initial=0)) + 1) >= 2**63:
+            # Their ranks have 30 bits at most.
             keys, plane = (np.unique(wide, return_inverse=True)[1] for wide in (keys, plane))
         keys = keys * (plane.max(initial=0) + 1) + plane
     return keys

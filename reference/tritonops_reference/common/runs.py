@@ -11,7 +11,6 @@ import numpy as np
 from tritonops_reference.common.types import Array
 
 ELEMENTS, MOST_ELEMENTS = 2**16, 2**22  # of a block of several runs, and of one unless a single channel has more
-SHORT = 64  # a longer run is summed in float64
 
 
 class Runs(NamedTuple):
@@ -20,14 +19,14 @@ class Runs(NamedTuple):
     lengths: Array
 
     def blocks(self, channels: int) -> Iterator[tuple[Array, Array, slice]]:
-        """Some runs of one length, their entries as [length, runs], and some channels."""
+        """Some runs of one length, their entries as [runs, length], and some channels."""
         alike = runs_of(self.lengths)
         for first, count in zip(alike.starts.tolist(), alike.lengths.tolist(), strict=True):
             length = int(self.lengths[alike.order[first]])
             step, width = max(ELEMENTS // (length * max(channels, 1)), 1), max(MOST_ELEMENTS // length, 1)
             for start in range(first, first + count, step):
                 runs = alike.order[start : min(start + step, first + count)]
-                entries = self.order[self.starts[runs] + np.arange(length)[:, None]]
+                entries = self.order.take(self.starts.take(runs)[:, None] + np.arange(length))
                 yield from ((runs, entries, slice(channel, channel + width)) for channel in range(0, channels, width))
 
 
@@ -35,25 +34,20 @@ def runs_of(keys: Array) -> Runs:
     """Of integers that aren't negative."""
     bits = len(keys).bit_length()
     if int(keys.max(initial=0)) < 2 ** (63 - bits):  # sorting distinct numbers is far quicker than a stable `argsort`
-        order = np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & (2**bits - 1)
+        order = np.left_shift(keys, bits, dtype=np.int64)
+        order |= np.arange(len(keys))
+        order.sort()
+        keys = order >> bits
+        order &= 2**bits - 1
     else:
-        order = np.argsort(keys, kind="stable")
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    return Runs(order, starts, np.diff(starts, append=len(keys)))
+        keys = keys[order := np.argsort(keys, kind="stable")]
+    is_edge = np.ones(len(keys) + 1, bool)
+    is_edge[1:-1] = keys[1:] != keys[:-1]
+    edges = np.flatnonzero(is_edge)
+    return Runs(order, edges[:-1], np.diff(edges))
 
 
 def rows_at(rows: Array, indices: Array, channels: slice) -> Array:
     """`take` is the quicker, but would copy all of a matrix that isn't contiguous."""
     part = rows[:, channels]
     return part.take(indices, 0) if part.flags.c_contiguous else part[indices]
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def sum_rows(out: Array, keys: Array, rows: Array, sources: Array, factors: Array | None = None) -> None:
-    """Sets each row of `out` that `keys` name to the sum of its `rows[sources] * factors`."""
-    for _, entries, channels in runs_of(keys).blocks(rows.shape[1]):
-        terms = rows_at(rows, sources[entries], channels).astype(
-            np.float64 if len(entries) > SHORT else out.dtype, copy=False
-        )
-        sums = terms.sum(0) if factors is None else np.einsum("lrc,lr->rc", terms, factors[entries].astype(terms.dtype))
-        out[keys[entries[0]], channels] = sums
