@@ -221,7 +221,7 @@ def test_batched_nms_with_a_function_for_its_type(ops):
 
 
 def test_batched_nms_takes_labels_from_another_device(ops):
-    with mock.patch.object(ours, "batched_nms") as called:
+    with mock.patch.object(ours, "batched_nms") as called, tritonops.backend("reference"):  # or MMCV gets the call
         ops.batched_nms(torch.ones(3, 4, device="meta"), torch.ones(3, device="meta"), torch.ones(3), None)
     assert called.call_args.args[2].is_meta
 
