@@ -50,7 +50,8 @@ def stand_in(library: str, part: Part, original: Function, guard: Guard, tally: 
             try:
                 result = original(*args, **kwargs)
             except RuntimeError as error:
-                if not cannot_run_there(error):
+                # Unread code can't check us there, and may have written to its inputs before it failed.
+                if trial or not cannot_run_there(error):
                     raise
             else:
                 stepped_aside()
