@@ -162,9 +162,9 @@ def test_a_part_that_covers_another_outlasts_its_coming_and_going(toy):
 
 @pytest.mark.parametrize("argument", ["only", "skip"])
 def test_a_name_that_is_no_part(toy, argument):
-    with pytest.raises(ValueError, match=f"{argument} must name parts among core, loss; got 'nms'"):
+    with pytest.raises(ValueError, match=f"{argument} must be among core, loss; got 'nms'"):
         patch_library("toy", **{argument: ["loss", "nms"]})
-    with pytest.raises(TypeError, match=f"{argument} must be a part's name or a list of them, got bool"):
+    with pytest.raises(TypeError, match=f"{argument} must be a name or a list of them, got bool"):
         patch_library("toy", **{argument: True})
 
 

@@ -163,7 +163,7 @@ def test_modules_are_patched_one_by_one_and_verbose_says_why_not(tmp_path):
 def test_a_name_that_is_no_part_of_the_chosen_patches(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "--patch", "torchvision", "--only", "nms,attention", "a.py"])
-    assert "--only must name parts among assigner, box_loss" in capsys.readouterr().err
+    assert "--only must be among assigner, box_loss" in capsys.readouterr().err
 
 
 def write(folder, files):

@@ -39,3 +39,8 @@ def test_a_crowded_cell_is_accurate_and_repeats(route, monkeypatch):
     torch.testing.assert_close(pooled.double(), summed_by_torch(feats.double(), coords, *size), rtol=1e-6, atol=0)
     monkeypatch.setenv("PTXSIM_REVERSE", "1")
     assert torch.equal(route(tritonops.bev_pool, feats, coords, *size), pooled)
+
+
+def test_a_huge_grid_is_refused_even_without_samples():
+    with pytest.raises(ValueError, match="the grid of B, D, H and W"):
+        tritonops.bev_pool(torch.ones(0, 2), torch.ones(0, 4, dtype=torch.int64), 0, 2**30, 2**30, 2**30)

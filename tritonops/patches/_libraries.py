@@ -60,9 +60,9 @@ def _checked(argument: str, names: Names, kinds: list[str]) -> tuple[str, ...] |
     listed = [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
     for name in listed:
         if not isinstance(name, str):
-            raise TypeError(f"{argument} must be a part's name or a list of them, got {type(name).__name__}")
+            raise TypeError(f"{argument} must be a name or a list of them, got {type(name).__name__}")
         if name not in kinds:
-            raise ValueError(f"{argument} must name parts among {', '.join(kinds)}; got {name!r}")
+            raise ValueError(f"{argument} must be among {', '.join(kinds)}; got {name!r}")
     return tuple(sorted(set(listed)))
 
 
