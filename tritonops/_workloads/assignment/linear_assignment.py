@@ -26,17 +26,18 @@ def _solver(*shape: int, costs: Callable[..., Tensor] | None = None) -> Race:
 
 
 _Solver = partial(Workload, "linear_sum_assignment", peer="SciPy")
+_sweep = partial(sweep, "linear_sum_assignment", "rows and columns", lambda n: _solver(1, n, n), peer="SciPy")
 
 
 WORKLOADS = (
     _Solver("DINO R50", "14 x 900 queries x 100 objects", partial(_solver, 14, 900, 100)),
-    _Solver(None, "14 x 900 x 100, all wanting the same queries", partial(_solver, 14, 900, 100, costs=contested)),
-    *sweep(
-        "linear_sum_assignment",
-        "rows and columns",
-        lambda n: _solver(1, n, n),
-        [10, 30, 100, 300],
-        [1000],
-        peer="SciPy",
+    # A search is serial, and each of its steps takes five calls of NumPy. The shorter the rows, the more that shows.
+    _Solver(
+        None,
+        "14 x 900 x 100, all wanting the same queries",
+        partial(_solver, 14, 900, 100, costs=contested),
+        cpu_bound=2.5,
     ),
+    *_sweep([10, 30, 100]),
+    *_sweep([300], [1000], cpu_bound=8),
 )

@@ -17,7 +17,13 @@ def _layer(shape: tuple[int, ...], groups: int, softmax: bool, dtype: torch.dtyp
 
 _Layer = partial(Workload, "deform_sample", peer="grid_sample", compiled=True, wrt=(0, 1, 2))
 WORKLOADS = (
-    _Layer("InternImage-T", "DCNv3 on 2 x 50 x 84, 16 groups of 16", partial(_layer, (2, 50, 84, 256), 16, True)),
+    # With 16 channels to a sample, sorting the samples by cell is much of the reference's backward pass.
+    _Layer(
+        "InternImage-T",
+        "DCNv3 on 2 x 50 x 84, 16 groups of 16",
+        partial(_layer, (2, 50, 84, 256), 16, True),
+        cpu_bound=3,
+    ),
     _Layer(
         "FlashInternImage",
         "DCNv4 on 8 x 56 x 56, 4 groups of 32, float16",

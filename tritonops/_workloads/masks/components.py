@@ -30,15 +30,17 @@ def _areas_in_scipy(masks: Tensor) -> Tensor:
     return torch.from_numpy(areas).to(masks.device)
 
 
-def _workload(model: str | None, size: str, masks: Callable[[], Tensor]) -> Workload:
+def _workload(model: str | None, size: str, masks: Callable[[], Tensor], cpu_bound: float | None = None) -> Workload:
     def make() -> Race:
         return Race(_areas, _areas_in_scipy, (masks(),))
 
-    return Workload("connected_components", model, size, make, peer="SciPy")
+    return Workload("connected_components", model, size, make, peer="SciPy", cpu_bound=cpu_bound)
 
 
 WORKLOADS = (
     _workload("SAM 2", "100 masks of 256 x 256", lambda: logits(100, 256, 256) > 0),
     _workload(None, "noise of 2,048 x 2,048", partial(noise, 1, 2048, 2048)),
-    _workload(None, "a spiral of 2,048 x 2,048", partial(spiral, 2048, 2048)),
+    _workload(
+        None, "a spiral of 2,048 x 2,048", partial(spiral, 2048, 2048), cpu_bound=3
+    ),  # a million runs of one pixel
 )

@@ -81,7 +81,8 @@ WORKLOADS = (
     Workload("nms", "Faster R-CNN R50-FPN", "4,819 proposals", partial(_nms, 4819, 0.7)),
     Workload("nms", "Faster R-CNN R50-FPN", "8,819 proposals", partial(_nms, 8819, 0.7)),
     Workload("nms", "Faster R-CNN R50-FPN", "4,819 proposals, crowded on 5 objects", partial(_nms, 4819, 0.7, 964)),
-    Workload("nms", "YOLOv8", "200 candidates", partial(_nms, 200, 0.45)),
+    # Our checks and the bridge to NumPy alone take as long as torchvision's whole call.
+    Workload("nms", "YOLOv8", "200 candidates", partial(_nms, 200, 0.45), cpu_bound=7),
     Workload("nms", None, "5,000 boxes", partial(_nms, 5000)),
     Workload("nms", None, "worst case: a chain of 4,096", _chain),
     *sweep("nms", "boxes", _nms, [100, 300, 1000, 3000, 10_000], [30_000, 100_000]),
