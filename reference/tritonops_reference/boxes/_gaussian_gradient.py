@@ -10,22 +10,26 @@ from tritonops_reference.common.types import Array
 def probiou_gradient(a: Gaussians, b: Gaussians, upstream: Array, eps: float) -> Array:
     """[5, ...]: `upstream` times the derivatives by `a`'s x, y, long, short and angle. It is 0 where `upstream` is."""
     t = Comparison(a, b, eps)
-    zero = np.zeros_like(t.iou)
     stretch_a, stretch_b = ((box.long - box.short) * (box.long + box.short) for box in (a, b))
 
-    # The derivatives of the three terms that depend on the box.
+    def by_shape(spread: Array, excess: Array, least: Array | int) -> Array:
+        """From the derivatives of the three terms that depend on the box. Its centre moves only the first."""
+        separation = (spread / 4 - t.separation * (excess + least)) / t.determinant
+        return separation + (excess - (t.excess - eps) * t.per_least * least) / t.ratio * t.per_least / 2
+
     pull = _pull(a, t.along_a, t.across_a) + _pull(b, t.along_b, t.across_b)
-    spread = 2 * np.stack([*-pull, a.long * t.across_a**2, a.short * t.along_a**2, -stretch_a * t.along_a * t.across_a])
     areas, unlike, alike = t.gaps[0], t.cos**2 * t.gaps[1], t.sin**2 * t.gaps[2]
     by_long = areas * a.short + unlike * b.short + alike * b.long
     by_short = areas * a.long - unlike * b.long - alike * b.short
-    excess = 2 * np.stack([zero, zero, by_long, by_short, -t.sin * t.cos * stretch_a * stretch_b])
-    least = 4 * b.long * b.short * np.stack([zero, zero, a.short + zero, a.long + zero, zero])
-
-    separation = (spread / 4 - t.separation * (excess + least)) / t.determinant
-    log_ratio = (excess - (t.excess - eps) * t.per_least * least) / t.ratio * t.per_least
-    slopes = -t.coefficient / (2 * t.distance) * (separation + log_ratio / 2)
-    return upstream * np.where(t.clamped | (upstream == 0), 0, slopes)
+    slopes = np.stack([
+        *pull / (-2 * t.determinant),
+        by_shape(2 * a.long * t.across_a**2, 2 * by_long, 4 * b.long * b.short * a.short),
+        by_shape(2 * a.short * t.along_a**2, 2 * by_short, 4 * b.long * b.short * a.long),
+        by_shape(-2 * stretch_a * t.along_a * t.across_a, -2 * t.sin * t.cos * stretch_a * stretch_b, 0),
+    ])  # fmt: skip
+    slopes *= -t.coefficient / (2 * t.distance)
+    np.copyto(slopes, 0, where=t.clamped | (upstream == 0))
+    return upstream * slopes
 
 
 @np.errstate(all="ignore")

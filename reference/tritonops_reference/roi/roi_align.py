@@ -14,6 +14,7 @@ from tritonops_reference.common.types import Array, compute_type
 from tritonops_reference.roi._bins import NEAR, classify, refined, roi_chunks
 
 WINDOW_ELEMENTS = 1 << 18  # larger windows are taken a few channels at a time
+SERIAL_PRODUCT = 1 << 18  # a larger one wakes OpenBLAS's threads, which then spin and hold up torch's
 FEW_SAMPLES = 16
 SHORT_SUM = 48  # cells along a side; longer sums are taken in float64
 PLACED_AT_ONCE = 64
@@ -139,7 +140,10 @@ def _windows(channels: int, rows: Array, columns: Array) -> Iterator[tuple[Any, 
 
 def _transform(left: Array, values: Array, right: Array) -> Array:
     """`left @ values @ right.T`, where a value with the weight 0 takes no part even if it is infinite or NaN."""
-    result = (left @ values).reshape(-1, right.shape[1]) @ right.T
+    mixed, step = (left @ values).reshape(-1, right.shape[1]), max(SERIAL_PRODUCT // right.size, 1)
+    result = np.empty((len(mixed), len(right)), np.result_type(mixed, right))
+    for first in range(0, len(mixed), step):
+        np.matmul(mixed[first : first + step], right.T, out=result[first : first + step])
     if np.isfinite(result.sum()):
         return result.reshape(len(values), len(left), len(right))
     mixed_rows = np.stack([weights[weights > 0] @ values[:, weights > 0] for weights in left], 1)

@@ -20,4 +20,9 @@ def _probiou() -> Race:
     return Race(tritonops.probiou, Library("ultralytics.utils.metrics").batch_probiou, boxes, agree=close_in_float32)
 
 
-WORKLOADS = (Workload("probiou", "YOLOv8 OBB", "100 objects x 21,504 anchors", _probiou, wrt=(0,), peer="Ultralytics"),)
+# The peer's backward pass reads the matrices that its forward pass kept. Ours keeps none, and computes them again.
+WORKLOADS = (
+    Workload(
+        "probiou", "YOLOv8 OBB", "100 objects x 21,504 anchors", _probiou, wrt=(0,), peer="Ultralytics", cpu_bound=3
+    ),
+)
