@@ -38,7 +38,7 @@ def bev_pool(feats: Tensor, coords: Tensor, B: int, D: int, H: int, W: int) -> T
 
 def checked_grid(*sides: int) -> list[int]:
     size = [checked_int(name, side, 0, MAX_COUNT) for name, side in zip("BDHW", sides, strict=True)]
-    check_count("the grid of B, D, H and W", math.prod(filter(None, size)), "cells")
+    check_count("the grid of B, D, H and W", math.prod([max(side, 1) for side in size]), "cells")
     return size
 
 
