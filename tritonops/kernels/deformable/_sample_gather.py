@@ -117,8 +117,8 @@ def _runs_around(ledger, cell, level, end_level, geometry, FORM: tl.constexpr, i
         within, width = tl.where(inside, cell - start, within), tl.where(inside, level_width, width)
         remaining = tl.where(inside, beyond, remaining)
         level = tl.where(tl.min(width) > 0, end_level, level + 1)
-    in_band = within % tl.maximum(BAND * width, 1)
-    whole_band = in_bands & (in_band + remaining >= BAND * width)
+    in_band = within % tl.maximum(width * BAND, 1)
+    whole_band = in_bands & (in_band + remaining >= width * BAND)
     step = tl.where(whole_band, (in_band & (BAND - 1)) * width + in_band // BAND - in_band, 0)
     cell, within, in_band = cell + step, within + step, in_band + step
     has_left, bounds = in_band > 0, ledger + BOUNDS + cell
